@@ -1,0 +1,100 @@
+"""Keep the state of hyperparameter-search trials: pause them, resume them, survive any crash."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from trialstore._errors import (
+    CorruptStateError,
+    DeviceUnavailableError,
+    FormatVersionError,
+    Interrupted,
+    LockTimeoutError,
+    MisuseError,
+    OwnershipLostError,
+    RestoreError,
+    StateNotFoundError,
+    TrialBusyError,
+    TrialStoreError,
+    TrialStoreWarning,
+    UnsupportedStateError,
+)
+from trialstore._storage.base import BaseStorage, NoStorage
+from trialstore._storage.meta import FileMetaStorage, InMemoryMetaStorage
+from trialstore._storage.storages import FileStateStorage, InMemoryStorage, load, save
+from trialstore._system.files import safe_write
+from trialstore._system.signals import Protected
+from trialstore._trials.store import Experiment, Store
+from trialstore._trials.trial import Checkpoint, Trial
+
+if TYPE_CHECKING:
+    from trialstore._search.asha import ASHA
+    from trialstore._search.journal import open_study
+    from trialstore._search.optimize import optimize
+    from trialstore._search.pbt import PBT
+    from trialstore._search.resumable import resumable
+    from trialstore._training.weights import load_weights
+    from trialstore._trials.run import Run
+
+__version__ = "0.1.0"
+
+StateStorage = FileStateStorage
+
+# Imported on first use, because they bring in torch or Optuna.
+_LAZY = {
+    "ASHA": "_search.asha",
+    "PBT": "_search.pbt",
+    "Run": "_trials.run",
+    "load_weights": "_training.weights",
+    "open_study": "_search.journal",
+    "optimize": "_search.optimize",
+    "resumable": "_search.resumable",
+}
+
+__all__ = [
+    "ASHA",
+    "PBT",
+    "BaseStorage",
+    "Checkpoint",
+    "CorruptStateError",
+    "DeviceUnavailableError",
+    "Experiment",
+    "FileMetaStorage",
+    "FileStateStorage",
+    "FormatVersionError",
+    "InMemoryMetaStorage",
+    "InMemoryStorage",
+    "Interrupted",
+    "LockTimeoutError",
+    "MisuseError",
+    "NoStorage",
+    "OwnershipLostError",
+    "Protected",
+    "RestoreError",
+    "Run",
+    "StateNotFoundError",
+    "StateStorage",
+    "Store",
+    "Trial",
+    "TrialBusyError",
+    "TrialStoreError",
+    "TrialStoreWarning",
+    "UnsupportedStateError",
+    "load",
+    "load_weights",
+    "open_study",
+    "optimize",
+    "resumable",
+    "safe_write",
+    "save",
+]
+
+if not TYPE_CHECKING:  # so that type checkers still flag a misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'trialstore' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"trialstore.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,68 @@
+"""The errors and the warning. Each is built from its message alone, so all survive pickling."""
+
+import os
+import sys
+import warnings
+
+
+class TrialStoreError(Exception):
+    """Base of every error that trialstore defines."""
+
+
+class MisuseError(TrialStoreError, ValueError):
+    """A bad name or argument, or a call at the wrong time."""
+
+
+class StateNotFoundError(TrialStoreError, FileNotFoundError):
+    """No state or checkpoint of that name or step exists."""
+
+
+class CorruptStateError(TrialStoreError):
+    """A file is damaged, or is not what its name says."""
+
+
+class UnsupportedStateError(TrialStoreError, TypeError):
+    """A value is not plain data, so it can't be saved or loaded without ``allow_pickle``."""
+
+
+class FormatVersionError(TrialStoreError):
+    """A file or root was written by a newer trialstore."""
+
+
+class DeviceUnavailableError(TrialStoreError, RuntimeError):
+    """This machine has no such device."""
+
+
+class RestoreError(TrialStoreError, RuntimeError):
+    """A saved state does not fit the object that it is loaded into."""
+
+
+class TrialBusyError(TrialStoreError):
+    """The trial has a live owner."""
+
+
+class OwnershipLostError(TrialStoreError):
+    """This process's lease ran out and another took over, so it may no longer write."""
+
+
+class LockTimeoutError(TrialStoreError, TimeoutError):
+    """A lock stayed with a live holder for too long."""
+
+
+class Interrupted(TrialStoreError):
+    """A stop signal ended the run or search, and the signal's handler returned."""
+
+
+class TrialStoreWarning(UserWarning):
+    """Damage that was worked around, or a set-up that may not resume exactly."""
+
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+def warn(message: str) -> None:
+    """Warn at the line of the caller's code that led here."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, TrialStoreWarning, stacklevel=level)

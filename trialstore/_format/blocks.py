@@ -1,0 +1,151 @@
+"""Move a file's data through a small buffer, one checksummed block at a time.
+
+What is hashed is the very copy that is written or handed out, so a tensor that another thread
+changes during a save can't make a file that fails its own checksum. The buffer stays in the CPU's
+cache, which makes the extra copy cheap, and blocks can be checked on several cores.
+"""
+
+import ctypes
+import os
+import threading
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import TypeVar
+
+import xxhash
+
+from trialstore._format.header import Header, Source, damaged, fill
+
+T = TypeVar("T")
+R = TypeVar("R")
+Span = tuple[int, int]  # an address in host memory, and a length
+
+BLOCK = 1 << 20
+_PARALLEL_FROM = 8 * BLOCK
+_MOST_THREADS = 4
+
+_memmove_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
+_scratch = threading.local()
+
+
+def copy(target: int, source: int, size: int) -> None:
+    # Winning the GIL back from a busy thread takes longer than a short copy.
+    (_memmove_with_gil if size < BLOCK // 4 else ctypes.memmove)(target, source, size)
+
+
+def address_of(buffer: bytearray | memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def view_of(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+
+
+class _Buffer:
+    """This thread's block of scratch memory; a signal handler that saves gets another."""
+
+    def __enter__(self) -> tuple[memoryview, int]:
+        self._view = _scratch.__dict__.pop("view", None) or memoryview(bytearray(BLOCK))
+        return self._view, address_of(self._view)
+
+    def __exit__(self, *exc_info: object) -> None:
+        _scratch.view = self._view
+
+
+def _combine(digests: Iterable[bytes]) -> str:
+    return xxhash.xxh3_128_hexdigest(b"".join(digests))
+
+
+def checksum_in_place(data: memoryview) -> str:
+    return _combine(xxhash.xxh3_128_digest(data[i : i + BLOCK]) for i in range(0, len(data), BLOCK))
+
+
+def write_data(spans: Iterator[Span], put: Callable[[memoryview, int], None], offset: int) -> str:
+    """Call ``put(block, offset)`` with the bytes of `spans`, and return their checksum."""
+    digests = []
+    with _Buffer() as (buffer, base):
+        used = 0
+        for address, size in spans:
+            while size:
+                part = min(size, BLOCK - used)
+                copy(base + used, address, part)
+                address, size, used = address + part, size - part, used + part
+                if used == BLOCK:
+                    digests.append(xxhash.xxh3_128_digest(buffer))
+                    put(buffer, offset)
+                    used, offset = 0, offset + BLOCK
+        if used:
+            digests.append(xxhash.xxh3_128_digest(buffer[:used]))
+            put(buffer[:used], offset)
+    return _combine(digests)
+
+
+def read_data(source: Source, header: Header, targets: Sequence[int] | None = None) -> None:
+    """Check all the data, and copy each entry to its address in `targets`, unless that is 0."""
+    size = source.size - header.data_start
+    ends = list(accumulate(entry.nbytes for entry in header.entries))
+
+    def read_block(start: int) -> bytes:
+        stop = min(start + BLOCK, size)
+        with _Buffer() as (buffer, base):
+            block = buffer[: stop - start]
+            fill(source, block, header.data_start + start)
+            digest = xxhash.xxh3_128_digest(block)
+            index, position = bisect_right(ends, start), start
+            while targets is not None and position < stop:
+                end = min(ends[index], stop)
+                if target := targets[index]:
+                    within = position - (ends[index - 1] if index else 0)
+                    copy(target + within, base + position - start, end - position)
+                index, position = index + 1, end
+        return digest
+
+    if _combine(in_parallel(read_block, range(0, size, BLOCK), size)) != header.data_checksum:
+        raise damaged(source, "its data does not match its checksum")
+
+
+def in_parallel(work: Callable[[T], R], items: Sequence[T], nbytes: int) -> list[R]:
+    """``map``, on several cores if `nbytes` of work repays starting threads."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    count = min(_MOST_THREADS, cores or 1, len(items))
+    if nbytes < _PARALLEL_FROM or count < 2:
+        return [work(item) for item in items]
+    results: dict[int, R] = {}
+    errors: list[BaseException] = []
+    # Runs of neighbours, so that each thread reads on through the file and fills its own pages.
+    stride = max(1, len(items) // (8 * count))
+    starts = iter(range(0, len(items), stride))
+
+    def drain() -> None:
+        try:
+            for start in starts:
+                for index in range(start, min(start + stride, len(items))):
+                    if not errors:
+                        results[index] = work(items[index])
+        except BaseException as error:
+            errors.append(error)
+
+    threads = []
+    try:
+        for _ in range(count - 1):
+            thread = threading.Thread(target=drain, name="trialstore-io")
+            thread.start()
+            threads.append(thread)
+    except RuntimeError:
+        pass  # the interpreter is exiting, so this thread does it all
+    except BaseException as error:
+        errors.append(error)
+    drain()
+    # The threads use raw addresses, so not even Ctrl-C may free the memory under them.
+    while threads:
+        try:
+            threads[-1].join()
+            threads.pop()
+        except BaseException as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return [results[index] for index in range(len(items))]

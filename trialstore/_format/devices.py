@@ -1,0 +1,77 @@
+"""Check a device, and put a loaded state on it."""
+
+import argparse
+import re
+from collections import deque
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from trialstore._errors import DeviceUnavailableError
+
+Device = torch.device | str | int
+Path = tuple[Any, ...]
+
+_RNG_KEY = re.compile("rng|random|generator", re.IGNORECASE)
+
+
+def check_device(device: Device) -> torch.device:
+    try:
+        resolved = torch.device(device)
+        torch.zeros(1, device=resolved)
+    except Exception as error:  # torch raises a different type for each kind of device
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise DeviceUnavailableError(
+            f"The device {str(device)!r} is not available here ({cause}). "
+            f"This machine has {torch.cuda.device_count()} CUDA devices."
+        ) from error
+    return resolved
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor, Path], Any], path: Path = ()) -> Any:
+    """Replace each tensor in a freshly loaded state, in place where the container allows."""
+    if isinstance(value, torch.Tensor):
+        return change(value, path)
+    if isinstance(value, dict | argparse.Namespace):
+        items = value if isinstance(value, dict) else vars(value)
+        for key, item in items.items():
+            items[key] = map_tensors(item, change, (*path, key))
+    elif isinstance(value, list | deque):
+        for index in range(len(value)):
+            value[index] = map_tensors(value[index], change, (*path, index))
+    elif isinstance(value, tuple):
+        changed = [map_tensors(item, change, (*path, i)) for i, item in enumerate(value)]
+        if any(new is not old for new, old in zip(changed, value, strict=True)):
+            return getattr(type(value), "_make", type(value))(changed)
+    return value
+
+
+def _belongs_on_cpu(tensor: torch.Tensor, path: Path) -> bool:
+    """torch takes an RNG state only from the CPU, and keeps optimizers' step counters there."""
+    if tensor.dtype is torch.uint8 and tensor.dim() == 1:
+        named = any(isinstance(key, str) and _RNG_KEY.search(key) for key in path)
+        return named or tensor.shape == torch.get_rng_state().shape
+    return path[-1:] == ("step",) and tensor.dim() == 0
+
+
+def move(state: Any, device: torch.device, leave: Collection[Any] = ()) -> Any:
+    """Move all but the top-level keys in `leave` and what belongs on the CPU. Ties are kept."""
+    if device.type == "cpu":
+        return state
+    moved: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def change(tensor: torch.Tensor, path: Path) -> torch.Tensor:
+        if (path and path[0] in leave) or _belongs_on_cpu(tensor, path):
+            return tensor
+        place: Any = id(tensor)
+        if tensor.layout is torch.strided and tensor.numel():
+            place = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        if place not in moved:
+            moved[place] = tensor.detach().to(device), tensor
+        result = moved[place][0]
+        if isinstance(tensor, torch.nn.Parameter):
+            return torch.nn.Parameter(result, tensor.requires_grad)
+        return result.detach().requires_grad_() if tensor.requires_grad else result
+
+    return map_tensors(state, change)

@@ -1,0 +1,315 @@
+"""Take a state apart into a tagged JSON tree and its tensors.
+
+Types are matched exactly, because a subclass would come back as its base. Whatever `decode` could
+not give back is refused here, by its key path.
+"""
+
+import argparse
+import io
+import json
+import pickle
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from trialstore._errors import UnsupportedStateError
+from trialstore._format import header, scalars, tensors
+from trialstore._format.container import Piece, Snapshot
+
+FACTORIES: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (
+        *(bool, int, float, complex, str, bytes, bytearray, list, tuple, dict, set, frozenset),
+        *(Counter, OrderedDict, deque),
+    )
+}
+SPARSE_PARTS = {
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
+}
+_NATIVE_ARRAYS = frozenset(map(np.dtype, "? u1 i1 u2 i2 f2 u4 i4 f4 u8 i8 f8".split()))  # noqa: SIM905
+_LONGEST_INLINE_BYTES = 256
+_INFINITY = float("inf")
+
+
+class _NotPlain(Exception):
+    """Only pickle can store this value."""
+
+
+def encode(state: Any, *, allow_pickle: bool, info: dict[str, Any] | None = None) -> Snapshot:
+    encoder = _Encoder(allow_pickle)
+    tree = header.dumps(encoder.node(state))
+    return Snapshot(tree, list(encoder.pieces.values()), info or {})
+
+
+def merge(snapshot: Snapshot, more: Snapshot) -> Snapshot:
+    """Join the snapshots of two dicts that have no key in common."""
+    items = json.loads(snapshot.tree)["dict"] + json.loads(more.tree)["dict"]
+    return replace(
+        snapshot, tree=header.dumps({"dict": items}), pieces=snapshot.pieces + more.pieces
+    )
+
+
+class _Encoder:
+    def __init__(self, allow_pickle: bool) -> None:
+        self.pieces: dict[str, Piece] = {}
+        self._allow_pickle = allow_pickle
+        self._path: list[Any] = []
+        self._parents: list[Any] = []
+        self._names: dict[Any, str] = {}  # by place in memory: this is what finds tied weights
+        self._arrays: dict[int, tuple[Any, dict[str, Any]]] = {}
+
+    def node(self, value: Any) -> Any:
+        kind = type(value)
+        if (
+            value is None
+            or kind is bool
+            or (kind is str and (value.isascii() or _is_unicode(value)))
+            or (kind is int and -(2**63) <= value < 2**63)
+            or (kind is float and -_INFINITY < value < _INFINITY)
+        ):
+            return value
+        try:
+            if (method := _METHODS.get(kind)) is not None:
+                return method(self, value)
+            return self._other(value)
+        except _NotPlain as reason:
+            return self._pickle(value, str(reason))
+
+    def _other(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in scalars.ENCODERS:
+            tag, convert = scalars.ENCODERS[kind]
+            try:
+                return {tag: convert(value)}
+            except ValueError as error:
+                raise _NotPlain(f"{error}. Convert it") from None
+        if isinstance(value, np.generic) and kind.__module__ == "numpy":
+            array = np.asarray(value)
+            data = array.tobytes().hex()
+            return {"numpy.scalar": data, "dtype": _descr(array.dtype)}
+        if isinstance(value, np.dtype):
+            return {"numpy.dtype": _descr(value)}
+        if callable(getattr(value, "state_dict", None)) and not isinstance(value, type):
+            raise _NotPlain(f"{kind.__name__} is not plain data. Save its state_dict()")
+        raise _NotPlain(
+            f"{kind.__name__} is not plain data. Turn it into dicts, lists, numbers and tensors"
+        )
+
+    def _refuse(self, why: str) -> UnsupportedStateError:
+        keys = [f"[{key!r}]" for key in self._path]
+        path = "".join(keys if len(keys) <= 12 else [*keys[:8], "...", *keys[-2:]])
+        return UnsupportedStateError(f"Cannot save state{path}: {why}.")
+
+    def _children(self, parent: Any, items: Iterable[tuple[Any, Any]], keyed: bool) -> list[Any]:
+        if len(self._parents) >= header.MAX_DEPTH:
+            ids = [id(ancestor) for ancestor in self._parents]
+            for depth, ancestor in enumerate(ids):
+                if ancestor in ids[:depth]:
+                    del self._path[depth:]
+                    raise self._refuse("it contains itself")
+            raise self._refuse(f"it is nested more than {header.MAX_DEPTH} levels deep")
+        nodes, path, node = [], self._path, self.node
+        self._parents.append(parent)
+        path.append(None)
+        for key, value in items:
+            path[-1] = key
+            if keyed:
+                nodes.append(key if type(key) is str and key.isascii() else node(key))
+            nodes.append(node(value))
+        path.pop()
+        self._parents.pop()
+        return nodes
+
+    def _list(self, value: Any) -> list[Any]:
+        return self._children(value, enumerate(value), keyed=False)
+
+    def _collection(self, value: Any) -> Any:
+        return {type(value).__name__: self._list(value)}
+
+    def _deque(self, value: deque[Any]) -> Any:
+        return {"deque": self._list(value), "maxlen": value.maxlen}
+
+    def _mapping(self, value: Any) -> Any:
+        node: dict[str, Any] = {type(value).__name__: None}
+        if type(value) is defaultdict:
+            factory = value.default_factory
+            node["factory"] = name = getattr(factory, "__name__", None)
+            if factory is not FACTORIES.get(name or ""):
+                raise _NotPlain("this defaultdict's factory is not a builtin. Make it a dict")
+        node[type(value).__name__] = self._children(value, value.items(), keyed=True)
+        # A state_dict keeps its `_metadata` here.
+        if attributes := getattr(value, "__dict__", None):
+            node["attributes"] = self._children(value, attributes.items(), keyed=True)
+        return node
+
+    def _namespace(self, value: argparse.Namespace) -> Any:
+        return {"Namespace": self._children(value, vars(value).items(), keyed=True)}
+
+    def _bytes(self, value: bytes | bytearray) -> Any:
+        if len(value) <= _LONGEST_INLINE_BYTES:
+            return {type(value).__name__: value.hex()}
+        return {type(value).__name__: {"tensor": self._raw(np.frombuffer(value, np.uint8))}}
+
+    def _add(self, piece_for: Callable[[str], Piece], part: str = "") -> str:
+        name = base = ".".join(map(_label, self._path + ([part] if part else []))) or "state"
+        while name in self.pieces or name == "__metadata__":
+            name = f"{base}#{len(self.pieces)}" if name == base else f"{name}#"
+        self.pieces[name] = piece_for(name)
+        return name
+
+    def _raw(self, array: Any) -> str:
+        """Add a C-contiguous array of a native dtype, without copying it."""
+        code = tensors.CODES[getattr(torch, array.dtype.name)]
+        address = array.ctypes.data
+        return self._add(lambda name: Piece(name, code, array.shape, array.nbytes, address, array))
+
+    def _array(self, value: Any) -> Any:
+        if id(value) in self._arrays:
+            return self._arrays[id(value)][1]
+        node: dict[str, Any] = {"ndarray": None}
+        dense = value if value.flags.c_contiguous else value.copy(order="C")
+        if value.dtype not in _NATIVE_ARRAYS or value.dtype.metadata:
+            node["dtype"], node["shape"] = _descr(value.dtype), list(value.shape)
+            dense = dense.reshape(-1).view(np.uint8) if dense.nbytes else np.empty(0, np.uint8)
+        if value.flags.f_contiguous and not value.flags.c_contiguous:
+            node["fortran"] = True
+        node["ndarray"] = self._raw(dense)
+        self._arrays[id(value)] = value, node
+        return node
+
+    def _tensor(self, value: torch.Tensor) -> Any:
+        if value.is_meta:
+            raise self._refuse("a tensor on the meta device has no values")
+        if value.is_nested:
+            raise self._refuse("a nested tensor can't be stored. Save its unbind()")
+        if value.layout is not torch.strided:
+            node = self._sparse(value.detach())
+        elif value.is_quantized:
+            node = self._quantized(value)
+        else:
+            node = self._dense(value)
+        if value.requires_grad:
+            node["requires_grad"] = True
+        if type(value) is not torch.Tensor:
+            node["parameter"] = True
+        return node
+
+    def _dense(self, value: torch.Tensor, part: str = "") -> dict[str, Any]:
+        address, dtype, stride = value.data_ptr(), value.dtype, value.stride()
+        if not address and value.numel():
+            raise self._refuse("this tensor's memory has been freed")
+        place = address, dtype, value.shape, stride, value.device, value.is_conj(), value.is_neg()
+        if not address or (name := self._names.get(place)) is None:
+            name = self._add(lambda name: tensors.piece_of(name, value), part)
+            self._names[place] = name
+        node: dict[str, Any] = {"tensor": name}
+        if dtype not in tensors.CODES:
+            node["dtype"] = scalars.torch_name(dtype)
+        if not value.is_contiguous() and 0 not in stride:
+            # Kernels pick their order of summation by layout, so channels_last must come back.
+            order = sorted(range(value.dim()), key=lambda dim: -stride[dim])
+            if value.permute(order).is_contiguous():
+                node["stride"] = list(stride)
+        return node
+
+    def _sparse(self, value: torch.Tensor) -> dict[str, Any]:
+        node = {"sparse": scalars.torch_name(value.layout), "shape": list(value.shape)}
+        if value.layout is torch.sparse_coo:
+            # The public accessors refuse a tensor that has duplicate indices.
+            parts = {"indices": value._indices(), "values": value._values()}
+            node["coalesced"] = value.is_coalesced()  # type: ignore[assignment]
+        elif value.layout in SPARSE_PARTS:
+            parts = {name: getattr(value, name)() for name in SPARSE_PARTS[value.layout]}
+        else:
+            raise self._refuse(f"the layout {value.layout} can't be stored. Save its to_dense()")
+        return {**node, "parts": [self._dense(part, name) for name, part in parts.items()]}
+
+    def _quantized(self, value: torch.Tensor) -> dict[str, Any]:
+        if value.dtype not in (torch.qint8, torch.quint8, torch.qint32):
+            raise self._refuse(f"{value.dtype} can't be stored. Save its dequantize()")
+        node: dict[str, Any] = {"quantized": self._dense(value.int_repr().contiguous())}
+        node["dtype"] = scalars.torch_name(value.dtype)
+        if value.qscheme() == torch.per_tensor_affine:
+            return {**node, "scale": value.q_scale(), "zero_point": value.q_zero_point()}
+        node["scale"] = self._dense(value.q_per_channel_scales(), "scale")
+        node["zero_point"] = self._dense(value.q_per_channel_zero_points(), "zero_point")
+        return {**node, "axis": value.q_per_channel_axis()}
+
+    def _pickle(self, value: Any, why: str) -> Any:
+        if not self._allow_pickle:
+            raise self._refuse(f"{why}, or pass allow_pickle=True") from None
+        # Tensors stay outside the pickle, so that they load without the device they were on.
+        inside: dict[int, torch.Tensor] = {}
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, obj: Any) -> int | None:
+                if type(obj) not in (torch.Tensor, torch.nn.Parameter):
+                    return None
+                inside.setdefault(id(obj), obj)
+                return positions.setdefault(id(obj), len(positions))
+
+        positions: dict[int, int] = {}
+        stream = io.BytesIO()
+        try:
+            Pickler(stream, protocol=4).dump(value)
+            unpickle(stream.getvalue(), list(inside.values()))
+        except Exception as error:
+            why = f"{type(value).__name__} does not survive pickling ({error})"
+            raise self._refuse(why) from error
+        return {
+            "pickle": self._bytes(stream.getvalue()),
+            "type": type(value).__name__,
+            "tensors": self._list(list(inside.values())),
+        }
+
+
+def unpickle(data: bytes, inside: list[torch.Tensor]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, position: Any) -> Any:
+            return inside[position]
+
+    return Unpickler(io.BytesIO(data)).load()
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _label(key: Any) -> str:
+    if type(key) is str:
+        return key if key.isascii() else key.encode(errors="replace").decode()
+    if isinstance(key, tuple):
+        return ",".join(map(_label, key))
+    return str(key) if isinstance(key, int) and abs(key) < 2**64 else type(key).__name__
+
+
+def _descr(dtype: Any) -> Any:
+    if not dtype.hasobject and not dtype.metadata and dtype.kind != "T":
+        descr = np.lib.format.dtype_to_descr(dtype)
+        if np.lib.format.descr_to_dtype(descr) == dtype:
+            return repr(descr)
+    raise _NotPlain(f"NumPy's dtype {dtype} is not plain data. Use a list")
+
+
+_METHODS: dict[type, Callable[[_Encoder, Any], Any]] = {
+    torch.Tensor: _Encoder._tensor,
+    torch.nn.Parameter: _Encoder._tensor,
+    np.ndarray: _Encoder._array,
+    list: _Encoder._list,
+    deque: _Encoder._deque,
+    argparse.Namespace: _Encoder._namespace,
+    **dict.fromkeys((tuple, set, frozenset), _Encoder._collection),
+    **dict.fromkeys((dict, OrderedDict, Counter, defaultdict), _Encoder._mapping),
+    **dict.fromkeys((bytes, bytearray), _Encoder._bytes),
+}

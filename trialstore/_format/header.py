@@ -1,0 +1,206 @@
+"""The header of a ``.state`` file: build it, and read it back verified.
+
+Nothing in a header is believed before its checksum has been checked.
+"""
+
+import json
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import xxhash
+
+from trialstore._errors import CorruptStateError, FormatVersionError, UnsupportedStateError
+
+VERSION = 1
+MAX_HEADER = 100_000_000  # the safetensors library's own limit
+MAX_DEPTH = 100
+ITEM_SIZES = {
+    **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2"), 1),
+    **dict.fromkeys(("U16", "I16", "F16", "BF16"), 2),
+    **dict.fromkeys(("U32", "I32", "F32"), 4),
+    **dict.fromkeys(("U64", "I64", "F64"), 8),
+}
+
+# Two marks at fixed places, with the header's checksum between them. Either identifies the file.
+_FIRST_MARK = b'{"__metadata__":{"trialstore.checksum":"'
+_SECOND_MARK = b'","trialstore.version":"'
+_DIGEST = 32
+_CHECKSUM = slice(8 + len(_FIRST_MARK), 8 + len(_FIRST_MARK) + _DIGEST)
+_PREAMBLE = _CHECKSUM.stop + len(_SECOND_MARK)
+_DATA_KEY = b'%d","trialstore.data":"' % VERSION
+_DATA_CHECKSUM = slice(_PREAMBLE + len(_DATA_KEY), _PREAMBLE + len(_DATA_KEY) + _DIGEST)
+
+
+class Source(Protocol):
+    """Bytes to read, from any thread."""
+
+    label: str
+    size: int
+
+    def read_into(self, target: memoryview, offset: int) -> int: ...
+
+
+class FileSource:
+    def __init__(self, label: str, fd: int, size: int) -> None:
+        self.label, self.fd, self.size = label, fd, size
+
+    def read_into(self, target: memoryview, offset: int) -> int:
+        return os.preadv(self.fd, [target], offset)
+
+
+class BytesSource:
+    def __init__(self, label: str, data: bytes | bytearray) -> None:
+        self.label, self.size, self._data = label, len(data), memoryview(data)
+
+    def read_into(self, target: memoryview, offset: int) -> int:
+        part = self._data[offset : offset + len(target)]
+        target[: len(part)] = part
+        return len(part)
+
+
+def damaged(source: Source, why: str) -> CorruptStateError:
+    return CorruptStateError(f"{source.label} is damaged: {why}.")
+
+
+def fill(source: Source, target: memoryview, offset: int) -> None:
+    while target:
+        if not (count := source.read_into(target, offset)):
+            raise damaged(source, f"it is truncated, at {offset} bytes")
+        target, offset = target[count:], offset + count
+
+
+def read_bytes(source: Source, offset: int, size: int) -> bytearray:
+    """Up to `size` bytes, and never more than the source holds."""
+    data = bytearray(max(0, min(size, source.size - offset)))
+    fill(source, memoryview(data), offset)
+    return data
+
+
+def is_state(source: Source) -> bool:
+    start = read_bytes(source, 0, _PREAMBLE)
+    return start[8 : _CHECKSUM.start] == _FIRST_MARK or start[_CHECKSUM.stop :] == _SECOND_MARK
+
+
+class Tensor(Protocol):
+    name: str
+    dtype: str
+    shape: Any
+    nbytes: int
+
+
+@dataclass(slots=True)
+class Entry:
+    name: str
+    dtype: str
+    shape: list[int]
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Header:
+    checksum: str
+    data_checksum: str
+    data_start: int
+    entries: list[Entry]  # in file order
+    tree: str
+    info: dict[str, Any]
+    saved: float | None
+    shared_folder: str
+    shared: dict[str, str]  # tensor name to the checksum of the file that holds it
+
+
+def dumps(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False, check_circular=False)
+
+
+def draft(tensors: Iterable[Tensor], fields: dict[str, str]) -> bytearray:
+    """A whole header but for its two checksums, which `seal` fills in."""
+    blank = "0" * _DIGEST
+    metadata = {"checksum": blank, "version": str(VERSION), "data": blank, **fields}
+    parts = [dumps({"__metadata__": {f"trialstore.{k}": v for k, v in metadata.items()}})[:-1]]
+    quote, end = json.encoder.encode_basestring_ascii, 0
+    for tensor in tensors:
+        start, end = end, end + tensor.nbytes
+        parts.append(
+            f'{quote(tensor.name)}:{{"dtype":"{tensor.dtype}","shape":{list(tensor.shape)},'
+            f'"data_offsets":[{start},{end}]}}'
+        )
+    text = (",".join(parts) + "}").encode()
+    text += b" " * (-(8 + len(text)) % 64)
+    if len(text) > MAX_HEADER:
+        raise UnsupportedStateError(
+            f"Cannot save state: its values other than tensors take {len(text):,} bytes, and the "
+            f"limit is {MAX_HEADER:,}. Turn long lists into tensors or arrays."
+        )
+    return bytearray(len(text).to_bytes(8, "little") + text)
+
+
+def seal(header: bytearray, data_checksum: str) -> str:
+    header[_DATA_CHECKSUM] = data_checksum.encode()
+    checksum = xxhash.xxh3_128_hexdigest(header)
+    header[_CHECKSUM] = checksum.encode()
+    return checksum
+
+
+def read_header(source: Source) -> Header:
+    if not is_state(source):
+        raise damaged(source, "it is empty" if not source.size else "it has no trialstore header")
+    length = int.from_bytes(read_bytes(source, 0, 8), "little")
+    if 8 + length > source.size:
+        raise damaged(source, f"it is truncated: a header of {length} bytes in {source.size}")
+    if not _PREAMBLE <= 8 + length <= 8 + MAX_HEADER:
+        raise damaged(source, f"its header claims {length} bytes; the limit is {MAX_HEADER}")
+    raw = read_bytes(source, 0, 8 + length)
+    checksum = raw[_CHECKSUM].decode(errors="replace")
+    raw[_CHECKSUM] = b"0" * _DIGEST
+    if xxhash.xxh3_128_hexdigest(raw) != checksum:
+        raise damaged(source, "its header does not match its checksum")
+    version = raw[_PREAMBLE : _PREAMBLE + 16].partition(b'"')[0].decode(errors="replace")
+    if version != str(VERSION):
+        raise FormatVersionError(
+            f"{source.label} has format version {version}, and this trialstore reads up to "
+            f"version {VERSION}. Upgrade trialstore."
+        )
+    try:
+        header = _parse(json.loads(raw[8:]), checksum, len(raw))
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise damaged(source, f"its header is malformed ({error!r})") from error
+    expected = header.data_start + sum(entry.nbytes for entry in header.entries)
+    if expected != source.size:
+        fault = "truncated" if source.size < expected else "too long"
+        raise damaged(source, f"it is {fault}: {source.size} bytes, where it should be {expected}")
+    return header
+
+
+def _parse(fields: dict[str, Any], checksum: str, data_start: int) -> Header:
+    metadata = fields.pop("__metadata__")
+    entries, end = [], 0
+    for name, field in fields.items():
+        shape, dtype = field["shape"], field["dtype"]
+        nbytes = math.prod(shape) * ITEM_SIZES[dtype]
+        if (
+            type(nbytes) is not int
+            or field["data_offsets"] != [end, end + nbytes]
+            or (shape and min(shape) < 0)
+        ):
+            raise ValueError(f"tensor {name} does not fit its place")
+        entries.append(Entry(name, dtype, shape, nbytes))
+        end += nbytes
+    shared = json.loads(metadata.get("trialstore.shared", '{"folder":"","tensors":{}}'))
+    if any("/" in name or name == ".." for name in (shared["folder"], *shared["tensors"].values())):
+        raise ValueError("a shared file lies outside its folder")
+    saved = metadata.get("trialstore.saved")
+    return Header(
+        checksum=checksum,
+        data_checksum=metadata["trialstore.data"],
+        data_start=data_start,
+        entries=entries,
+        tree=metadata["trialstore.tree"],
+        info=json.loads(metadata.get("trialstore.info", "{}")),
+        saved=None if saved is None else float(saved),
+        shared_folder=shared["folder"],
+        shared=shared["tensors"],
+    )

@@ -1,0 +1,150 @@
+"""Tensors to pieces of raw memory, and back."""
+
+import ctypes
+import mmap
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from trialstore._format import blocks
+from trialstore._format.container import Piece, Snapshot
+from trialstore._format.header import Tensor
+
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "F32": torch.float32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F64": torch.float64,
+}
+CODES = {dtype: code for code, dtype in DTYPES.items()}
+CPU = torch.device("cpu")
+
+_CHUNK = 16 * blocks.BLOCK
+_ALIGN = 64
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def piece_of(name: str, tensor: torch.Tensor) -> Piece:
+    """A dense tensor's values in row-major order. A dtype that safetensors lacks goes as bytes."""
+    code, shape = CODES.get(tensor.dtype), tuple(tensor.shape)
+    if code is None:
+        code, shape = "U8", (*shape, tensor.element_size())
+    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        return Piece(name, code, shape, tensor.nbytes, tensor.data_ptr(), tensor)
+    tensor = tensor.detach()
+    return Piece(name, code, shape, tensor.nbytes, 0, tensor, partial(_stream, tensor))
+
+
+def _copyable(tensor: torch.Tensor) -> torch.Tensor:
+    """Not every dtype has copy kernels, but an integer of the same width does."""
+    if tensor.dtype in CODES or tensor.is_complex():
+        return tensor
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
+
+
+def _stream(tensor: torch.Tensor) -> Iterator[blocks.Span]:
+    """Bring a tensor to host memory a little at a time; each span lasts until the next."""
+    if tensor.nbytes <= _CHUNK:
+        tensor = _copyable(tensor)
+        chunk = torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU).copy_(tensor)
+        yield chunk.data_ptr(), chunk.nbytes
+    elif len(tensor) == 1:
+        yield from _stream(tensor[0])
+    else:
+        for rows in tensor.split(max(1, _CHUNK * len(tensor) // tensor.nbytes)):  # type: ignore[no-untyped-call]
+            yield from _stream(rows)
+
+
+def _prefer_huge_pages(tensor: torch.Tensor) -> None:
+    # Page faults are most of the cost of filling fresh memory.
+    if tensor.nbytes >= blocks.BLOCK // 4 and hasattr(mmap, "MADV_HUGEPAGE"):
+        slack = tensor.data_ptr() % mmap.PAGESIZE
+        _madvise(tensor.data_ptr() - slack, tensor.nbytes + slack, mmap.MADV_HUGEPAGE)
+
+
+def allocate(entry: Tensor) -> torch.Tensor:
+    tensor = torch.empty(entry.shape, dtype=DTYPES[entry.dtype], device=CPU)
+    if entry.nbytes >= blocks.BLOCK // 4:
+        _prefer_huge_pages(tensor)
+    return tensor
+
+
+def room_for(pieces: Sequence[Piece]) -> int:
+    return sum(piece.nbytes + -piece.nbytes % _ALIGN for piece in pieces)
+
+
+def on_cuda(pieces: Sequence[Piece]) -> bool:
+    return any(piece.stream is not None and piece.owner.is_cuda for piece in pieces)
+
+
+def new_buffer(size: int, pinned: bool = False) -> torch.Tensor:
+    buffer = torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=pinned)
+    if not pinned:
+        _prefer_huge_pages(buffer)
+    return buffer
+
+
+def freeze(snapshot: Snapshot, buffer: torch.Tensor | None = None) -> Snapshot:
+    """Copy the live tensors into `buffer`, so that later changes to them don't matter."""
+    if buffer is None:
+        buffer = new_buffer(room_for(snapshot.pieces))
+    base, offset = buffer.data_ptr(), 0
+    frozen, copies, devices = [], [], set()
+    for piece in snapshot.pieces:
+        if piece.stream is None:
+            copies.append((base + offset, piece.address, piece.nbytes))
+        elif piece.nbytes:
+            source = _copyable(piece.owner)
+            place = buffer[offset : offset + piece.nbytes].view(source.dtype).view(source.shape)
+            place.copy_(source, non_blocking=source.is_cuda)
+            devices.add(source.device)
+        frozen.append(
+            Piece(piece.name, piece.dtype, piece.shape, piece.nbytes, base + offset, buffer)
+        )
+        offset += piece.nbytes + -piece.nbytes % _ALIGN
+    _copy_all(copies)
+    for device in devices:
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+    return replace(snapshot, pieces=frozen)
+
+
+def thaw(pieces: Sequence[Piece]) -> dict[str, torch.Tensor]:
+    """Fresh tensors from frozen pieces."""
+    tensors = {piece.name: allocate(piece) for piece in pieces}
+    _copy_all([(tensors[piece.name].data_ptr(), piece.address, piece.nbytes) for piece in pieces])
+    return tensors
+
+
+def _copy_all(copies: list[tuple[int, int, int]]) -> None:
+    large = []
+    for target, source, size in copies:
+        if size < blocks.BLOCK // 4:
+            blocks.copy(target, source, size)
+        else:
+            starts = range(0, size, _CHUNK)
+            large += [(target + i, source + i, min(_CHUNK, size - i)) for i in starts]
+    blocks.in_parallel(lambda job: blocks.copy(*job), large, sum(job[2] for job in large))
+
+
+def sample(tensor: torch.Tensor, nbytes: int) -> bytes:
+    """About `nbytes` of a tensor's values, spread over all of it, from any device or layout."""
+    tensor = _copyable(tensor)
+    while tensor.nbytes > nbytes:
+        longest = max(range(tensor.dim()), key=tensor.size)
+        tensor = tensor[(slice(None),) * longest + (slice(None, None, 4),)]
+    return b"".join(bytes(blocks.view_of(*span)) for span in _stream(tensor))

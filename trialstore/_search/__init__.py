@@ -1,0 +1,1 @@
+"""Searches: schedulers, workers, and the chain of Optuna trials behind each stored trial."""

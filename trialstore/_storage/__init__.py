@@ -1,0 +1,1 @@
+"""Named states and metadata, over a folder on disk or in memory."""

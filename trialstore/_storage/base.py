@@ -1,0 +1,223 @@
+"""The interface of a storage of named states, and the storage that keeps nothing."""
+
+from __future__ import annotations
+
+import inspect
+import io
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
+from datetime import datetime
+from functools import partial
+from typing import IO, TYPE_CHECKING, Any, cast
+
+from trialstore._errors import MisuseError, StateNotFoundError
+from trialstore._storage.meta import BaseMetaStorage, NoMetaStorage
+from trialstore._storage.states import SUFFIX
+from trialstore._system.checks import check_name
+from trialstore._system.files import Bytes
+from trialstore._system.units import Duration
+
+if TYPE_CHECKING:
+    from trialstore._format.devices import Device
+
+Name = str | int
+Callback = Callable[[str], object] | Callable[[], object]
+
+
+def file_name(name: Name) -> str:
+    return check_name(name, "state's name", SUFFIX) + SUFFIX
+
+
+def bind_callback(callback: Callback | None, name: Name) -> Callable[[], object] | None:
+    """The callback gets the state's name if it takes an argument."""
+    if callback is None:
+        return None
+    if not callable(callback):
+        raise MisuseError(f"The callback must be callable, but got {callback!r}.")
+    try:
+        inspect.signature(callback).bind(name)
+    except TypeError:
+        return partial(callback)
+    except ValueError:  # a builtin that has no signature
+        pass
+    return partial(cast(Callable[..., object], callback), name)
+
+
+class BaseStorage(ABC):
+    """Named states, each replaced whole or not at all, and a JSON dict in `meta`."""
+
+    meta: BaseMetaStorage
+
+    @abstractmethod
+    def save(self, name: Name, state: Any) -> bool:
+        """Store a snapshot of `state`. On disk it is durable when this returns True."""
+
+    def save_async(self, name: Name, state: Any, callback: Callback | None = None) -> Future[bool]:
+        """Return once the snapshot is taken. `callback` runs when it is durable."""
+        done = bind_callback(callback, name)
+        future: Future[bool] = Future()
+        future.set_result(self.save(name, state))
+        if done is not None:
+            done()
+        return future
+
+    @abstractmethod
+    def load(self, name: Name, device: Device | None = None) -> Any:
+        """The caller's own copy, on the CPU unless a device is given."""
+
+    def safe_load(self, name: Name, device: Device | None = None) -> Any:
+        """Like `load`, but None if the state is missing. Damage still raises."""
+        try:
+            return self.load(name, device)
+        except StateNotFoundError:
+            return None
+
+    @abstractmethod
+    def exists(self, name: Name) -> bool: ...
+
+    def exits(self, name: Name) -> bool:
+        """Another spelling of `exists`."""
+        return self.exists(name)
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """Sorted."""
+
+    @abstractmethod
+    def remove(self, name: Name) -> bool:
+        """False if there was nothing to remove."""
+
+    @abstractmethod
+    def rename(self, old: Name, new: Name) -> None:
+        """Replaces `new` if it exists."""
+
+    @abstractmethod
+    def copyfile(self, source: Name, target: Name) -> None:
+        """The copy counts as saved now."""
+
+    @abstractmethod
+    def set_base(self, folder: str | os.PathLike[str]) -> None:
+        """Work in another folder from now on. What was saved stays where it is."""
+
+    @abstractmethod
+    def last_save(self, name: Name | None = None) -> datetime | None:
+        """When the newest state, or `name`, was saved. None if there is none."""
+
+    @abstractmethod
+    def write(self, name: Name, data: str | Bytes) -> None:
+        """Store raw text, as UTF-8, or bytes, atomically."""
+
+    @abstractmethod
+    def _read_bytes(self, name: Name) -> bytes: ...
+
+    def read(self, name: Name, mode: str = "r") -> Any:
+        """The entry's text, or with ``mode="rb"`` its bytes."""
+        if mode not in ("r", "rt", "rb"):
+            raise MisuseError(f"read's mode is 'r' or 'rb', not {mode!r}.")
+        data = self._read_bytes(name)
+        try:
+            return data if mode == "rb" else data.decode()
+        except UnicodeDecodeError:
+            raise MisuseError(f"{name!r} is not text. Read it with mode='rb'.") from None
+
+    def open(self, name: Name, mode: str = "r") -> IO[Any]:
+        """A file object. What is written appears whole on close, and not at all after an error."""
+        if mode not in [kind + form for kind in "rwa" for form in ("", "t", "b")]:
+            raise MisuseError(f"open's mode is r, w or a, with or without b, not {mode!r}.")
+        if mode[0] == "r":
+            data = self.read(name, mode)
+            return io.BytesIO(data) if "b" in mode else io.StringIO(data)
+        file_name(name)
+        draft = _BytesDraft() if "b" in mode else _TextDraft()
+        if mode[0] == "a" and self.exists(name):
+            draft.write(self.read(name, "r" + mode[1:]))
+        draft.publish = partial(self.write, name)
+        return draft
+
+    @abstractmethod
+    def show_memory_usage(self) -> dict[str, float]:
+        """The MiB and the count of the stored states."""
+
+    @abstractmethod
+    def garbage_collect(self, gc_time: Duration) -> int:
+        """Delete the states saved over `gc_time` seconds ago, and return the bytes freed."""
+
+
+class _Draft:
+    publish: Callable[[Any], None] | None = None
+
+    def close(self: Any) -> None:
+        publish, self.publish = self.publish, None
+        if publish is not None:
+            publish(self.getvalue())
+        super().close()  # type: ignore[misc]
+
+    def __exit__(self, kind: type[BaseException] | None, *rest: Any) -> None:
+        if kind is not None:
+            self.publish = None
+        self.close()
+
+    def __del__(self) -> None:
+        self.publish = None  # never closed, so perhaps never finished
+
+
+class _BytesDraft(_Draft, io.BytesIO):
+    pass
+
+
+class _TextDraft(_Draft, io.StringIO):
+    pass
+
+
+class NoStorage(BaseStorage):
+    """Accepts every save and keeps nothing: checkpointing, switched off."""
+
+    def __init__(self) -> None:
+        self.meta = NoMetaStorage()
+
+    def _missing(self, name: Name) -> StateNotFoundError:
+        return StateNotFoundError(f"There is no {file_name(name)}: NoStorage keeps nothing.")
+
+    def save(self, name: Name, state: Any) -> bool:
+        file_name(name)
+        return True
+
+    def load(self, name: Name, device: Device | None = None) -> Any:
+        raise self._missing(name)
+
+    def exists(self, name: Name) -> bool:
+        file_name(name)
+        return False
+
+    def names(self) -> list[str]:
+        return []
+
+    def remove(self, name: Name) -> bool:
+        return self.exists(name)
+
+    def rename(self, old: Name, new: Name) -> None:
+        """Does nothing, so that code which saves and then renames still runs."""
+        file_name(old), file_name(new)
+
+    def copyfile(self, source: Name, target: Name) -> None:
+        self.rename(source, target)
+
+    def set_base(self, folder: str | os.PathLike[str]) -> None:
+        pass
+
+    def last_save(self, name: Name | None = None) -> datetime | None:
+        return None
+
+    def write(self, name: Name, data: str | Bytes) -> None:
+        file_name(name)
+
+    def _read_bytes(self, name: Name) -> bytes:
+        raise self._missing(name)
+
+    def show_memory_usage(self) -> dict[str, float]:
+        return {"in_memory": 0.0, "count": 0}
+
+    def garbage_collect(self, gc_time: Duration) -> int:
+        return 0

@@ -1,0 +1,307 @@
+"""The storages that keep states: one implementation, over a folder on disk or in memory."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from datetime import datetime, timezone
+from typing import TYPE_CHECKING, Any
+
+from trialstore._errors import CorruptStateError, FormatVersionError, StateNotFoundError
+from trialstore._format.container import Snapshot
+from trialstore._storage import background, states
+from trialstore._storage.base import BaseStorage, Callback, Name, bind_callback, file_name
+from trialstore._storage.disk import DiskFolder, absolute
+from trialstore._storage.folder import Folder
+from trialstore._storage.memory import MemoryFolder
+from trialstore._storage.meta import FileMetaStorage, InMemoryMetaStorage
+from trialstore._system import files
+from trialstore._system.checks import OURS, is_name
+from trialstore._system.signals import Protected
+from trialstore._system.units import Duration, parse_duration
+
+if TYPE_CHECKING:
+    from trialstore._format.devices import Device
+
+# Expiry checks a state's age and deletes it under this lock, so it can't take a newer save.
+_LOCK = f"{OURS}-states.lock"
+_MIB = 1024 * 1024
+
+
+def load_onto(
+    device: Device | None, folder: Folder, file: str, *, allow_pickle: bool, foreign: bool
+) -> Any:
+    from trialstore._format import devices
+
+    target = None if device is None else devices.check_device(device)
+    state, info = states.load(folder, file, allow_pickle=allow_pickle, foreign=foreign)
+    return state if target is None else devices.move(state, target, info.get("cpu", ()))
+
+
+class FolderStorage(BaseStorage):
+    def __init__(self, folder: Folder, allow_pickle: bool, ttl: Duration | None = None) -> None:
+        self._allow_pickle = allow_pickle
+        self._ttl = None if ttl is None else parse_duration(ttl)
+        self._writer: background.Writer | None = None
+        self._use(folder)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._folder.label}>"
+
+    def _use(self, folder: Folder) -> None:
+        self._folder = folder
+        self._next_expiry = 0.0
+        self._expire()
+
+    @property
+    def _via(self) -> Folder | None:
+        return None
+
+    def _is_checkpoint(self, file: str) -> bool:
+        """Whether the entry is a checkpoint: this may be a trial's folder, opened on its own."""
+        with suppress(CorruptStateError, FileNotFoundError):
+            if states.step_of(file) is not None:
+                return "step" in states.describe(self._folder, file).info
+        return False
+
+    def _target(self, name: Name) -> str:
+        return file_name(name)
+
+    def _expire(self) -> None:
+        if self._ttl is not None and time.time() >= self._next_expiry:
+            # No state can expire before the oldest does, so most calls need not look.
+            self._next_expiry = self._collect(self._ttl)[1] + self._ttl
+
+    def _current(self) -> Folder:
+        background.wait_for(self._folder)
+        self._expire()
+        return self._folder
+
+    @contextmanager
+    def _finding(self, name: Name) -> Iterator[str]:
+        file = file_name(name)
+        folder = self._current()
+        try:
+            yield file
+        except FileNotFoundError as error:
+            raise StateNotFoundError(f"There is no state {name!r} in {folder.label}.") from error
+
+    def _files(self) -> list[str]:
+        return sorted(
+            name
+            for name in self._folder.names()
+            if name.endswith(states.SUFFIX)
+            and is_name(name.removesuffix(states.SUFFIX))
+            and self._is_file(name)
+        )
+
+    def _is_file(self, file: str) -> bool:
+        return (status := self._folder.stat(file)) is not None and not status.is_folder
+
+    def _publish(self, folder: Folder, file: str, content: bytes | Snapshot) -> None:
+        with Protected():
+            folder.write(file, content, self._via, folder.lock(_LOCK))
+
+    def _encode(self, state: Any) -> Snapshot:
+        from trialstore._format.encode import encode
+
+        return encode(state, allow_pickle=self._allow_pickle)
+
+    def save(self, name: Name, state: Any) -> bool:
+        file = self._target(name)
+        with Protected():
+            self._publish(self._current(), file, self._encode(state))
+        return True
+
+    def save_async(self, name: Name, state: Any, callback: Callback | None = None) -> Future[bool]:
+        folder = self._folder
+        if folder.path is None:  # the snapshot is all the work there is
+            return super().save_async(name, state, callback)
+        file, done = self._target(name), bind_callback(callback, name)
+        self._expire()
+        self._writer = self._writer or background.Writer(folder.label)
+        return self._writer.submit(
+            folder, self._encode(state), lambda frozen: self._publish(folder, file, frozen), done
+        )
+
+    def _may_be_foreign(self, file: str) -> bool:
+        return True
+
+    def load(self, name: Name, device: Device | None = None) -> Any:
+        with self._finding(name) as file:
+            foreign = self._may_be_foreign(file)
+            # A file that someone dropped in keeps its own extension: load("model.pt").
+            if not self._is_file(file) and "." in str(name) and self._is_file(str(name)):
+                file = str(name)
+            folder, allow_pickle = self._folder, self._allow_pickle
+            return folder.read_steadily(
+                _LOCK,
+                lambda: load_onto(device, folder, file, allow_pickle=allow_pickle, foreign=foreign),
+            )
+
+    def exists(self, name: Name) -> bool:
+        file = file_name(name)
+        self._current()
+        return self._is_file(file)
+
+    def names(self) -> list[str]:
+        self._current()
+        return sorted(file.removesuffix(states.SUFFIX) for file in self._files())
+
+    def _remove(self, file: str) -> bool:
+        removed = self._folder.remove(file, self._via)
+        if removed:
+            self._folder.sync()
+            states.remove_links(self._folder.child(states.links_name(file)), None, self._via)
+        return removed
+
+    def remove(self, name: Name) -> bool:
+        file = file_name(name)
+        self._current()
+        with Protected():
+            return self._remove(file)
+
+    def _has_links(self, file: str) -> bool:
+        return bool(states.shared_names(self._folder.child(states.links_name(file))))
+
+    def rename(self, old: Name, new: Name) -> None:
+        target = self._target(new)
+        with self._finding(old) as file, Protected():
+            if not self._is_file(file):
+                raise FileNotFoundError(file)
+            if file == target:
+                return
+            if self._has_links(file) or self._via is not None:
+                # Links go by their checkpoint's name, and an owner writes only through its fence.
+                self.copyfile(old, new)
+                self._remove(file)
+                return
+            with self._folder.lock(_LOCK):
+                self._folder.move(file, self._folder, target)
+
+    def copyfile(self, source: Name, target: Name) -> None:
+        copy = self._target(target)
+        with self._finding(source) as file:
+            content = states.whole_copy(self._folder, file)
+        self._publish(self._folder, copy, content)
+
+    def last_save(self, name: Name | None = None) -> datetime | None:
+        folder = self._current()
+        found = self._files() if name is None else [file_name(name)]
+        times = [saved for file in found if (saved := states.saved_at(folder, file)) is not None]
+        return datetime.fromtimestamp(max(times), timezone.utc) if times else None
+
+    def write(self, name: Name, data: str | files.Bytes) -> None:
+        self._publish(self._current(), self._target(name), files.as_bytes(data))
+
+    def _read_bytes(self, name: Name) -> bytes:
+        with self._finding(name) as file:
+            if self._has_links(file):
+                from trialstore._format.container import to_bytes
+
+                content = states.whole_copy(self._folder, file)
+                return bytes(to_bytes(content)) if isinstance(content, Snapshot) else content
+            return self._folder.read_steadily(_LOCK, lambda: self._folder.read(file))
+
+    def show_memory_usage(self) -> dict[str, float]:
+        folder = self._current()
+        found = self._files()
+        stats = [folder.stat(file) for file in found]
+        for links in (folder.child(states.links_name(file)) for file in found):
+            stats += [links.stat(name) for name in states.shared_names(links)]
+        size = sum({stat.identity: stat.size for stat in stats if stat}.values()) / _MIB
+        if folder.path is None:
+            return {"in_memory": size, "count": len(found)}
+        return {"on_disk": size, "on_disk_file_count": len(found)}
+
+    def garbage_collect(self, gc_time: Duration) -> int:
+        age = parse_duration(gc_time)
+        background.wait_for(self._folder)
+        return self._collect(age)[0]
+
+    def _collect(self, age: float) -> tuple[int, float]:
+        """The bytes freed, and when the oldest state that stays was saved."""
+        folder, freed, oldest = self._folder, 0, time.time()
+        cutoff = oldest - age
+        for file in self._files():
+            with suppress(FormatVersionError):  # not ours to judge
+                saved = states.saved_at(folder, file)
+                if saved is None or self._is_checkpoint(file):
+                    continue
+                if saved > cutoff:
+                    oldest = min(oldest, saved)
+                    continue
+                with Protected(), folder.lock(_LOCK) as via:
+                    status = folder.stat(file)
+                    if status and states.saved_at(folder, file) == saved:
+                        freed += status.size * folder.remove(file, self._via or via)
+        for name in folder.names() if folder.path else ():
+            if files.is_stranded(f"{folder.path}/{name}") and (status := folder.stat(name)):
+                files.discard(f"{folder.path}/{name}")
+                freed += status.size
+        return freed, oldest
+
+
+class FileStateStorage(FolderStorage):
+    """States as ``<folder>/<name>.state``, which any number of processes may share.
+
+    With `ttl`, states older than that expire as the storage is used.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        allow_pickle: bool = False,
+        ttl: Duration | None = None,
+    ) -> None:
+        super().__init__(DiskFolder(absolute(folder)), allow_pickle, ttl)
+        self.meta = FileMetaStorage(self._folder.label)
+
+    def set_base(self, folder: str | os.PathLike[str]) -> None:
+        self._use(DiskFolder(absolute(folder)))
+        self.meta = FileMetaStorage(self._folder.label)
+
+
+class InMemoryStorage(FolderStorage):
+    """States in this process's memory: as copies of their tensors, or as a file's bytes."""
+
+    def __init__(
+        self, format: str = "dict", *, allow_pickle: bool = False, ttl: Duration | None = None
+    ) -> None:
+        self._bases = MemoryFolder.new(format)
+        super().__init__(self._bases.child(""), allow_pickle, ttl)
+        self.meta = InMemoryMetaStorage()
+        self._metas = {"": self.meta}
+
+    def set_base(self, folder: str | os.PathLike[str]) -> None:
+        self._use(self._bases.child(os.fspath(folder)))
+        self.meta = self._metas.setdefault(os.fspath(folder), InMemoryMetaStorage())
+
+
+def save(state: Any, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> None:
+    """Write `state` to one file: all of it, durably, or not at all."""
+    from trialstore._format import container, encode
+
+    target = absolute(path)
+    with Protected():
+        snapshot = encode.encode(state, allow_pickle=allow_pickle)
+        background.wait_for(DiskFolder(os.path.dirname(target)))
+        with files.replacing(target) as fd:
+            container.write(snapshot, fd)
+
+
+def load(
+    path: str | os.PathLike[str], device: Device | None = None, *, allow_pickle: bool = False
+) -> Any:
+    """Read a file of trialstore, torch.save or safetensors, whatever its extension."""
+    parent, file = os.path.split(absolute(path))
+    folder = DiskFolder(parent)
+    background.wait_for(folder)
+    try:
+        return load_onto(device, folder, file, allow_pickle=allow_pickle, foreign=True)
+    except FileNotFoundError as error:
+        raise StateNotFoundError(error.errno, error.strerror, os.fspath(path)) from None

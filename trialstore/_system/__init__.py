@@ -1,0 +1,1 @@
+"""Atomic files, locks, leases and signals: what the operating system has to guarantee."""

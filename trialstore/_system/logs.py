@@ -1,0 +1,44 @@
+"""Append-only files of lines. A line counts once its newline is there; appends hold a lock."""
+
+import os
+from contextlib import suppress
+
+from trialstore._system import files, fresh
+
+
+def read_from(path: str, offset: int) -> bytes | None:
+    """Everything after `offset`, or None if the file has lost bytes that came before it."""
+    try:
+        fd, status = fresh.open_fd(path)
+    except FileNotFoundError:
+        return None if offset else b""
+    with open(fd, "rb") as file:
+        if status.st_size <= offset:
+            return b"" if status.st_size == offset else None
+        file.seek(offset)
+        return file.read()
+
+
+def append(path: str, data: bytes, *, end: int | None, durable: bool) -> None:
+    """Add `data`, after cutting off the torn record that follows `end`, if that is given."""
+    with files.blaming(path):
+        fd, status = fresh.open_fd(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        try:
+            if end is not None and status.st_size > end:
+                os.ftruncate(fd, end)
+            written = 0
+            try:
+                while written < len(data):
+                    written += os.write(fd, data[written:])
+            except OSError:
+                # Whole lines stay: a reader may have seen them.
+                kept = data.rfind(b"\n", 0, written) + 1
+                with suppress(OSError):
+                    os.ftruncate(fd, (status.st_size if end is None else end) + kept)
+                raise
+            if durable:
+                files.sync(fd)
+                if status.st_size == 0:
+                    files.sync_folder(os.path.dirname(path))
+        finally:
+            os.close(fd)

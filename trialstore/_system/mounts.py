@@ -1,0 +1,112 @@
+"""Recognise the mount under a path: whether it is local, and whether its flock can be trusted.
+
+Only what is known to be safe is trusted, because soft locks are right everywhere.
+"""
+
+import errno
+import fcntl
+import os
+import re
+import time
+from dataclasses import dataclass
+from functools import lru_cache
+
+_LOCAL = frozenset(
+    {"bcachefs", "btrfs", "ecryptfs", "exfat", "ext2", "ext3", "ext4", "f2fs", "jfs", "ntfs3"}
+    | {"overlay", "ramfs", "rootfs", "squashfs", "tmpfs", "vfat", "xfs", "zfs", "unknown"}
+)
+# Shared file systems whose flock reaches every host, and the options that take that away.
+_PER_HOST_OPTIONS = {
+    "nfs": {"nolock", "local_lock=all", "local_lock=flock"},
+    "nfs4": {"nolock", "local_lock=all", "local_lock=flock"},
+    "lustre": {"localflock", "noflock"},
+    "ceph": set(),
+    "gfs2": {"localflocks"},
+    "ocfs2": {"localflocks"},
+}
+
+
+@dataclass(frozen=True)
+class Mount:
+    kind: str
+    options: frozenset[str] = frozenset()
+
+    @property
+    def is_local(self) -> bool:
+        return self.kind in _LOCAL
+
+    @property
+    def flock_excludes(self) -> bool:
+        if self.kind == "lustre" and "flock" not in self.options:
+            return False
+        if self.kind in _PER_HOST_OPTIONS:
+            return not self.options & _PER_HOST_OPTIONS[self.kind]
+        return self.is_local
+
+
+def find_mount(path: str, mountinfo: str) -> Mount:
+    """The mount that holds the resolved `path`, by the text of /proc/self/mountinfo."""
+    found, longest = Mount("unknown"), -1
+    for line in mountinfo.splitlines():
+        left, _, right = line.partition(" - ")
+        fields, about = left.split(" "), right.split(" ")
+        point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), fields[4]).rstrip("/")
+        # Of two mounts on one point, the later is on top.
+        if len(point) >= longest and (path + "/").startswith(point + "/"):
+            options = frozenset(f"{fields[5]},{about[-1]}".split(","))
+            found, longest = Mount(about[0], options), len(point)
+    return found
+
+
+def mount_of(path: str) -> Mount:
+    try:
+        with open("/proc/self/mountinfo", errors="surrogateescape") as file:
+            return find_mount(os.path.realpath(path), file.read())
+    except OSError:
+        return Mount("unknown")
+
+
+def nearest_existing(path: str) -> tuple[str, os.stat_result]:
+    while True:
+        try:
+            return path, os.stat(path)
+        except OSError:
+            if (parent := os.path.dirname(path)) == path:
+                raise
+            path = parent
+
+
+def flock_excludes(path: str) -> bool:
+    """Whether flock works at `path` and keeps out every host that can reach it."""
+    return _about(*nearest_existing(path))[1]
+
+
+def is_remote(path: str, status: os.stat_result) -> bool:
+    """Whether other hosts may change the existing `path` behind this host's caches."""
+    return _about(path, status)[0]
+
+
+def _about(path: str, status: os.stat_result) -> tuple[bool, bool]:
+    # Device numbers are reused after an unmount, so answers are kept only briefly.
+    known = _answers(int(time.monotonic()))
+    if status.st_dev not in known:
+        mount = mount_of(path)
+        known[status.st_dev] = not mount.is_local, mount.flock_excludes and _has_flock(path)
+    return known[status.st_dev]
+
+
+@lru_cache(maxsize=1)
+def _answers(second: int) -> dict[int, tuple[bool, bool]]:
+    return {}
+
+
+def _has_flock(path: str) -> bool:
+    try:
+        fd = os.open(path if os.path.isdir(path) else os.path.dirname(path), os.O_RDONLY)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        finally:
+            os.close(fd)
+    except OSError as error:
+        return error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+    return True

@@ -1,0 +1,190 @@
+"""Put signals off until a better moment, then deliver them as if they had just arrived.
+
+Handlers are swapped rather than signals masked: a mask covers one thread, and torch has many.
+"""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from signal import SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2
+from types import FrameType
+from typing import Any
+
+from trialstore._errors import Interrupted, MisuseError
+
+STOP_SIGNALS = (SIGINT, SIGTERM, SIGUSR1, SIGUSR2)
+HELD_SIGNALS = (*STOP_SIGNALS, SIGHUP, SIGCHLD)
+
+
+def on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+class Swap:
+    """Send `signals` to `receive` until closed. Off the main thread it does nothing."""
+
+    def __init__(self, signals: Iterable[int], receive: Callable[[int], None]) -> None:
+        self._receive: Callable[[int], None] | None = receive
+        self.previous: dict[int, Any] = {}
+        if not on_main_thread():
+            return
+        _swaps.append(self)
+        try:
+            for signum in signals:
+                handler = signal.getsignal(signum)
+                # None is a handler set from C, which we could not put back.
+                harmless = handler == signal.SIG_IGN or (signum, handler) == (SIGCHLD, 0)
+                if handler is not None and not harmless and signum not in self.previous:
+                    self.previous[signum] = handler
+                    signal.signal(signum, self)
+        except BaseException:
+            self.close()
+            raise
+
+    def __call__(self, signum: int, frame: FrameType | None) -> None:
+        if self._receive is not None:
+            self._receive(signum)
+        else:  # someone saved this handler and put it back after we had closed
+            signal.signal(signum, self.previous[signum])
+            deliver([signum])
+
+    def close(self) -> None:
+        if self not in _swaps or not on_main_thread():
+            self._receive = None
+            return
+        try:
+            # A handler that is back in place may raise; the others must still go back.
+            with ExitStack() as stack:
+                for signum, handler in self.previous.items():
+                    if signal.getsignal(signum) is self:
+                        stack.callback(signal.signal, signum, handler)
+        finally:
+            self._receive = None
+            _swaps.remove(self)
+
+
+_swaps: list[Swap] = []
+_held: set[int] = set()
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    # Python drops a signal that reaches a child before our hook has run there.
+    swapped = {signum for swap in _swaps for signum in swap.previous}
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, swapped)
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _after_fork_in_child() -> None:
+    for swap in _swaps[::-1]:
+        swap.close()
+    _held.clear()
+    _after_fork()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
+)
+
+
+def deliver(signals: Iterable[int]) -> None:
+    """Hand each signal to its present handler, in order, even if an earlier handler raises."""
+    with ExitStack() as stack:
+        for signum in reversed(list(signals)):
+            stack.callback(_deliver_one, signum)
+
+
+def _deliver_one(signum: int) -> None:
+    handler = signal.getsignal(signum)
+    if callable(handler):
+        # Not raised again: asyncio has already been woken for it once.
+        handler(signum, sys._getframe())
+        return
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    signal.raise_signal(signum)
+
+
+class Protected:
+    """Hold signals for the length of a ``with`` block, then deliver each one.
+
+    By default: SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGHUP and SIGCHLD. It nests. Off the main
+    thread, where Python runs no handlers, it does nothing.
+    """
+
+    def __init__(self, signals: Iterable[int] = HELD_SIGNALS) -> None:
+        self._signals = tuple(signals)
+        if signals is not HELD_SIGNALS:
+            for signum in self._signals:
+                if signum not in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+                    raise MisuseError(f"{signum!r} is not a signal that a process can hold.")
+        self._entries: list[tuple[Swap, list[int], list[int], int]] = []
+
+    def __enter__(self) -> "Protected":
+        if on_main_thread():
+            pending: list[int] = []
+            taken = [signum for signum in self._signals if signum not in _held]
+            self._entries.append((Swap(taken, pending.append), taken, pending, os.getpid()))
+            _held.update(taken)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if on_main_thread() and self._entries:
+            swap, taken, pending, pid = self._entries.pop()
+            _held.difference_update(taken)
+            try:
+                swap.close()
+            finally:
+                if pending and pid == os.getpid():
+                    deliver(pending)
+
+
+class StopSignals:
+    """Turn stop signals into a request that the caller honours when it can.
+
+    A second Ctrl-C raises KeyboardInterrupt at once.
+    """
+
+    def __init__(self, notice: str = "", on_first: Callable[[], None] | None = None) -> None:
+        self.received: list[int] = []
+        self.insisted = False
+        self._notice, self._on_first = notice, on_first
+        self._swap = Swap(STOP_SIGNALS, self._receive)
+
+    def _receive(self, signum: int) -> None:
+        if signum not in self.received:
+            self.received.append(signum)
+            if len(self.received) == 1:
+                self._announce(signum)
+        elif signum == SIGINT and not self.insisted:
+            self.insisted = True
+            raise KeyboardInterrupt
+
+    def _announce(self, signum: int) -> None:
+        if self._on_first is not None:
+            self._on_first()
+        if self._notice:
+            hint = " Press Ctrl-C again to stop now." if signum == SIGINT else ""
+            line = f"trialstore: got {signal.Signals(signum).name}; {self._notice}.{hint}\n"
+            # Not print: the handler may have interrupted one.
+            with suppress(OSError):
+                os.write(2, line.encode())
+
+    def close(self) -> None:
+        self._swap.close()
+
+    def pass_on(self, what: str) -> None:
+        """Close, and give any signals to their former handlers. Raises if there were any."""
+        self.close()
+        if self.insisted:
+            raise KeyboardInterrupt
+        if self.received:
+            deliver(self.received)
+            raise Interrupted(f"{signal.Signals(self.received[0]).name} stopped {what}")

@@ -1,0 +1,1 @@
+"""Capture and restore the objects of a training run. No files here."""

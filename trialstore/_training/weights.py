@@ -1,0 +1,112 @@
+"""Warm starts: load the weights that fit, and say what did not."""
+
+import re
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from trialstore._errors import MisuseError, RestoreError
+from trialstore._training.wrappers import Names
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """Keys that the module has and the weights lack, the reverse, and those whose shapes differ."""
+
+    missing: list[str]
+    unexpected: list[str]
+    mismatched: list[str]
+
+
+def load_weights(
+    module: nn.Module,
+    state_dict: Mapping[str, Any],
+    *,
+    strict: bool = True,
+    exclude: str | Iterable[str] = (),
+    strip_prefix: str | None = None,
+    add_prefix: str | None = None,
+) -> LoadReport:
+    """Copy `state_dict` into `module`. A strict failure changes nothing.
+
+    Keys lose `strip_prefix`, then gain `add_prefix`. Those that then start with a prefix in
+    `exclude` are neither loaded nor reported.
+    """
+    if not isinstance(module, nn.Module) or not isinstance(state_dict, Mapping):
+        raise MisuseError(
+            "load_weights takes a torch.nn.Module and then a state dict, not "
+            f"{type(module).__name__} and {type(state_dict).__name__}."
+        )
+    names = Names(module)
+    own = module.state_dict()
+    wanted = names.bare(own)
+    skip = (exclude,) if isinstance(exclude, str) else tuple(exclude)
+
+    def rename(key: str) -> str:
+        key = _uncompiled(key).removeprefix(_uncompiled(strip_prefix or ""))
+        key = _uncompiled(add_prefix or "") + key
+        return names.bare_key(key) if key not in wanted else key
+
+    given: OrderedDict[str, Any] = OrderedDict()
+    for key, value in state_dict.items():
+        if (new := rename(str(key))) in given:
+            raise MisuseError(f"Two keys of the weights become {new!r}; one is {key!r}.")
+        if not new.startswith(skip):
+            given[new] = value
+    report = LoadReport(
+        missing=[key for key in wanted if key not in given and not key.startswith(skip)],
+        unexpected=[key for key in given if key not in wanted],
+        mismatched=[key for key in given if key in wanted and not _fits(given[key], wanted[key])],
+    )
+    if strict and (report.missing or report.unexpected or report.mismatched):
+        raise RestoreError(_explain(report, given, wanted))
+
+    # The module's own values stand in for the rest: some layers can't load with keys missing.
+    left_out = {*report.unexpected, *report.mismatched}
+    merged = OrderedDict((k, v) for k, v in wanted.items() if not nn.parameter.is_lazy(v))
+    merged.update((key, value) for key, value in given.items() if key not in left_out)
+    versions = getattr(state_dict, "_metadata", {})
+    vars(merged)["_metadata"] = {
+        **getattr(wanted, "_metadata", {}),
+        **{rename(path and f"{path}.")[:-1]: entry for path, entry in versions.items()},
+    }
+    module.load_state_dict(names.live(merged), strict=False)
+    return report
+
+
+def _uncompiled(key: str) -> str:
+    return re.sub(r"(?<![^.])_orig_mod\.", "", key)
+
+
+def _fits(given: Any, own: Any) -> bool:
+    if not isinstance(own, torch.Tensor):
+        return True
+    if not isinstance(given, torch.Tensor) or given.is_meta:
+        return False
+    return nn.parameter.is_lazy(own) or (given.shape, given.layout) == (own.shape, own.layout)
+
+
+def _explain(report: LoadReport, given: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
+    def shape(value: Any) -> str:
+        return str(tuple(value.shape)) if isinstance(value, torch.Tensor) else type(value).__name__
+
+    shapes = [f"{k} is {shape(given[k])}, not {shape(wanted[k])}" for k in report.mismatched]
+    lists = {"Missing": report.missing, "Unexpected": report.unexpected, "Mismatched": shapes}
+    text = "The weights don't fit the module, which is unchanged."
+    for title, keys in lists.items():
+        more = f" and {len(keys) - 5} more" if len(keys) > 5 else ""
+        text += f" {title}: {'; '.join(keys[:5])}{more}." if keys else ""
+    for key in report.unexpected:
+        if isinstance(given[key], Mapping) and given[key].keys() & wanted.keys():
+            return f"{text} Try state_dict[{key!r}]."
+    for key in report.unexpected[:1]:
+        for other in report.missing:
+            if key.endswith(f".{other}"):
+                return f"{text} Try strip_prefix={key.removesuffix(other)!r}."
+            if other.endswith(f".{key}"):
+                return f"{text} Try add_prefix={other.removesuffix(key)!r}."
+    return f"{text} Pass strict=False to load what fits."

@@ -1,0 +1,1 @@
+"""Stores, experiments, trials and runs. Only a run and a load import torch."""

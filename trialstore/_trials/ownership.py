@@ -1,0 +1,160 @@
+"""Own a trial: claim it, commit its checkpoints, and let it go.
+
+A commit links, syncs, publishes, syncs, and only then deletes, so a trial always has a whole
+checkpoint to resume from. Every change goes through the owner's lease, which a takeover revokes.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+
+from trialstore._errors import CorruptStateError, OwnershipLostError, TrialBusyError, warn
+from trialstore._format.container import Snapshot
+from trialstore._storage import sharing, states
+from trialstore._system import files, liveness
+from trialstore._system.signals import Protected
+from trialstore._trials.records import Progress, Record
+from trialstore._trials.slots import DAMAGED, LEASE_PREEMPTED, LEASE_TRIAL, Slot, pin_file
+
+
+@dataclass(frozen=True)
+class Retention:
+    last: int
+    best: int
+
+    def keep(self, steps: Collection[int], ranked: Sequence[int]) -> set[int]:
+        """`ranked` is those of `steps` that have a value, best first."""
+        return {*heapq.nlargest(self.last, steps), *ranked[: self.best]}
+
+
+class Owner:
+    def __init__(self, slot: Slot, supervisor: str | None = None) -> None:
+        self.slot, home = slot, slot.home
+        with home.guard():
+            self.settings = home.fix_direction()
+            self.before = slot.settle()
+            if self.before.owner is not None:
+                raise TrialBusyError(
+                    f"Trial {slot.folder.label} is being run by "
+                    f"{liveness.holder_of(self.before.owner)}. It is free once that run ends or "
+                    "its process dies."
+                )
+            self.lease = home.leases.lease()
+            try:
+                # So that a rebuilt record still finds its owner.
+                self.lease.folder.append_log(LEASE_TRIAL, slot.id.encode(), end=None, durable=False)
+                with slot.changing() as self.record:
+                    self.record.status, self.record.owner = "running", self.lease.token
+                    self.record.supervisor = supervisor
+                    self.record.result = self.record.reason = self.record.traceback = None
+            except BaseException:
+                self.lease.close()
+                raise
+
+    def note_preemption(self) -> None:
+        """If the kill comes before the step ends, it is not the trial's fault."""
+        with suppress(OSError):
+            self.lease.folder.append_log(LEASE_PREEMPTED, b"", end=None, durable=False)
+
+    def check(self) -> None:
+        if self.lease.folder.path is not None:
+            files.check_fence(self.lease.folder.path, self.slot.folder.label)
+
+    def load_newest(self) -> states.Loaded | None:
+        """The newest sound checkpoint. Damaged ones are set aside on the way to it."""
+        slot, loaded = self.slot, None
+        steps = slot.steps()
+        for step in reversed(steps):
+            file = states.step_file(step)
+            try:
+                loaded = states.load(slot.folder, file, allow_pickle=slot.home.allow_pickle)
+                if loaded.info.get("step") == step:
+                    break
+                raise CorruptStateError(
+                    f"{slot.folder.label}/{file} is not step {step}'s checkpoint."
+                )
+            except CorruptStateError as error:
+                loaded, earlier = None, [s for s in steps if s < step]
+                then = f"falls back to step {earlier[-1]}" if earlier else "starts over"
+                warn(f"{error} It is set aside as {file}{DAMAGED}, and the trial {then}.")
+                self._set_aside(file)
+        if max(steps, default=0) < self.before.progress.step:
+            warn(
+                f"Trial {slot.folder.label} had reached step {self.before.progress.step}, but that "
+                f"checkpoint is gone. It goes on from step {loaded.info['step'] if loaded else 0}."
+            )
+        return loaded
+
+    def _set_aside(self, file: str) -> None:
+        folder, via = self.slot.folder, self.lease.folder
+        with self.slot.home.guard():
+            self.check()
+            folder.move(file, via, file, via)
+            via.move(file, folder, file + DAMAGED, via)
+            self.slot.remove_links(file, via)
+
+    def commit(self, snapshot: Snapshot, steady: Collection[str]) -> None:
+        """`steady` names the tensors to share."""
+        slot, via, step = self.slot, self.lease.folder, snapshot.info["step"]
+        file = states.step_file(step)
+        links = via.child(states.links_name(file))
+        with Protected():
+            try:
+                if steady and slot.folder.path is not None:
+                    with files.blaming(f"{slot.folder.path}/{file}", via.path):
+                        snapshot = sharing.share(snapshot, steady, slot.home.pool, links)
+                    slot.remove_checkpoint(step, via)  # what an earlier attempt left
+                    via.move(links.name, slot.folder, links.name, via)
+                slot.folder.write(file, snapshot, via)
+            except OSError:
+                with suppress(OSError):
+                    states.remove_links(links, slot.home.pool)
+                    files.discard(links.label)
+                    if slot.folder.stat(file) is None:
+                        slot.remove_links(file, via)
+                raise
+            self._retain(Progress.from_json({**snapshot.info, "metrics": {}}))
+
+    def _retain(self, progress: Progress) -> None:
+        slot, via, steps = self.slot, self.lease.folder, self.slot.steps()
+        retention = Retention(self.settings.keep_last, self.settings.keep_best)
+        kept = retention.keep(steps, progress.ranked(steps, self.settings.sign))
+        for step in steps:
+            if step not in kept and slot.folder.stat(pin_file(step)) is None:
+                file = states.step_file(step)
+                # Freeing a large file is slow, and happens at its last close: after the guard.
+                with suppress(FileNotFoundError), slot.folder.linger(file), slot.home.guard():
+                    if slot.folder.stat(pin_file(step)) is None:
+                        slot.remove_checkpoint(step, via)
+
+    @contextmanager
+    def changing(self) -> Iterator[Record]:
+        with self.slot.changing() as record:
+            if record.owner != self.lease.token:
+                raise OwnershipLostError(
+                    f"Trial {self.slot.folder.label} is no longer this process's: it was silent "
+                    "for longer than its lease and another took over, or the folder was deleted."
+                )
+            self.check()
+            yield record
+        self.record = record
+
+    @contextmanager
+    def releasing(self) -> Iterator[Record]:
+        """Give the record its final status. The trial is free afterwards, even if that fails."""
+        try:
+            with self.changing() as record:
+                if self.slot.catch_up(record) is None:
+                    record.progress = Progress()
+                record.owner = record.supervisor = None
+                yield record
+        finally:
+            self.lease.close()
+
+    def withdraw(self) -> None:
+        """Let go of a trial that never got going, and leave it as it was."""
+        with suppress(OSError, OwnershipLostError), self.releasing() as record:
+            vars(record).update(vars(replace(self.before, created=record.created)))
