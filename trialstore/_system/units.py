@@ -13,7 +13,10 @@ Duration = int | float | str | timedelta
 
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _PREFIXES = "kmgtp"
-_SIZE_WORDS = {"kilo": "k", "mega": "m", "giga": "g", "tera": "t", "peta": "p"}
+_SIZE_WORDS = {
+    **{word: word[0] for word in ("kilo", "mega", "giga", "tera", "peta")},
+    **{word: word[0] + "i" for word in ("kibi", "mebi", "gibi", "tebi", "pebi")},
+}
 _SECONDS = {
     name: seconds
     for seconds, names in [

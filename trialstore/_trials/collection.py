@@ -10,7 +10,7 @@ import errno
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
 from trialstore._storage import states
@@ -25,6 +25,7 @@ from trialstore._trials.records import RESUMABLE
 from trialstore._trials.usage import table, unique_bytes
 
 Progress = Callable[[int, int], None]  # done, of how many
+_SLOW_TO_FREE = 4 * 1024 * 1024
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,8 @@ class CollectionReport:
                 "include_paused would give up."
             )
         if self.max_bytes is not None and not self.budget_met:
-            lines.append(f"The budget of {format_size(self.max_bytes)} cannot be met.")
+            budget = format_size(self.max_bytes)
+            lines.append(f"The budget of {budget} cannot be met: the rest has to stay.")
         return "\n".join(lines)
 
 
@@ -94,7 +96,8 @@ def collect(
         return max(0, now - max(saved or now, trial.record.created if trial.record.parent else 0))
 
     items = [*loose, *(item for stock in stocks for item in stock.all_items())]
-    ledger, removed, gone = Ledger(items), [], set()
+    elsewhere = set().union(*(stock.elsewhere for stock in stocks))
+    ledger, removed, gone = Ledger(items, elsewhere), [], set()
     homes = {stock.home.leases.label: stock.home for stock in stocks}
     chosen = eviction.choose(stocks, loose, policy, age)
     for done, ((_, _, item, trial), reason) in enumerate(chosen, 1):
@@ -102,21 +105,24 @@ def collect(
             taken = dry_run or _take_from_trial(item, trial, reason)
         else:
             taken = dry_run or _take_litter(item, homes.get(item.folder.label))
-        if taken:
+        if taken or item.folder.stat(item.name) is None:  # another collector may have been first
             gone.add(item)
-            removed.append(Entry(item.label, ledger.drop(item), reason))
+            freed = ledger.drop(item)
+            removed += [Entry(item.label, freed, reason)] if taken else []
         if progress is not None:
             progress(done, len(chosen))
 
-    staying = [item for item in items if item not in gone]
     for stock in stocks if gone and not dry_run else ():
         # The pool is only a cache, so a link from outside the store must not keep an entry.
-        used = {s.identity for i in stock.all_items() if i not in gone for s in i.files}
+        used = stock.elsewhere | inventory.identities(i for i in stock.all_items() if i not in gone)
         for entry in stock.pool:
             if entry.files[0].identity not in used:
                 entry.folder.remove(entry.name)
+    staying = [item for item in items if item not in gone]
     unpaused = unique_bytes(i for i in staying if i.protection != inventory.RESUME_POINT)
-    default = "within the ttl and the budget"
+    changed = {candidate.item: "its trial changed meanwhile" for candidate, _ in chosen}
+    is_over = policy.max_bytes is not None and ledger.total > policy.max_bytes
+    default = "deleting it would free nothing" if is_over else "within the limits"
     return CollectionReport(
         freed_bytes=sum(entry.bytes for entry in removed),
         remaining_bytes=ledger.total,
@@ -125,7 +131,7 @@ def collect(
         dry_run=dry_run,
         removed=removed,
         kept=[
-            Entry(item.label, unique_bytes([item]), item.protection or default)
+            Entry(item.label, unique_bytes([item]), changed.get(item, item.protection or default))
             for item in staying
             if item.kind not in (inventory.OTHER, inventory.LITTER)
         ],
@@ -146,7 +152,7 @@ def _take_litter(item: Item, lease_home: Home | None) -> bool:
         return False
     if lease_home is None:
         files.discard(item.label)
-        return True
+        return item.folder.stat(item.name) is None
     with lease_home.guard():
         if not leases.is_abandoned(item.label):
             return False
@@ -161,7 +167,11 @@ def _take_litter(item: Item, lease_home: Home | None) -> bool:
 
 def _take_from_trial(item: Item, trial: TrialStock, reason: str) -> bool:
     slot, folder = trial.slot, item.folder
-    with slot.home.guard() as via:
+    with ExitStack() as stack:
+        if item.files and item.files[0].size > _SLOW_TO_FREE:
+            with suppress(FileNotFoundError):  # freed at its last close, so after the guard
+                stack.enter_context(folder.linger(item.name))
+        via = stack.enter_context(slot.home.guard())
         record, found = slot.current(repair=False), trial.record
         if (record.status, record.progress.step) != (found.status, found.progress.step):
             return False

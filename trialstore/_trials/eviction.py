@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from trialstore._trials import inventory
-from trialstore._trials.inventory import Item, Stock, TrialStock
+from trialstore._trials.inventory import Identity, Item, Stock, TrialStock
 
 
 @dataclass(frozen=True)
@@ -31,18 +31,31 @@ class Candidate(NamedTuple):
 class Ledger:
     """The bytes in use as items go. A file is freed with its last link."""
 
-    def __init__(self, items: Iterable[Item]) -> None:
+    def __init__(self, items: Iterable[Item], elsewhere: Collection[Identity] = ()) -> None:
+        """`elsewhere` are files that stay on the disk even when none of `items` has them."""
         stats = [stat for item in items for stat in item.files]
-        self._links = Counter(stat.identity for stat in stats)
+        self._links, self._elsewhere = Counter(stat.identity for stat in stats), elsewhere
         self.total = sum({stat.identity: stat.occupied for stat in stats}.values())
 
     def drop(self, item: Item) -> int:
+        """Return the bytes freed."""
         freed = 0
         for stat in item.files:
             self._links[stat.identity] -= 1
-            freed += stat.occupied if self._links[stat.identity] == 0 else 0
-        self.total -= freed
+            if self._links[stat.identity] == 0:
+                self.total -= stat.occupied
+                freed += 0 if stat.identity in self._elsewhere else stat.occupied
         return freed
+
+    def take_back(self, item: Item, max_bytes: int) -> bool:
+        """Undo a drop, if other items still hold all of its files and its folders fit."""
+        own = [stat for stat in item.files if not self._links[stat.identity]]
+        total = self.total + sum(stat.occupied for stat in own)
+        if total > max_bytes or not all(stat.is_folder for stat in own):
+            return False
+        self._links.update(stat.identity for stat in item.files)
+        self.total = total
+        return True
 
 
 def _score(value: float | None, sign: int) -> float:
@@ -102,10 +115,6 @@ def choose(
     age: Callable[[Item, TrialStock], float],
 ) -> list[tuple[Candidate, str]]:
     """What to delete, in order, and why. `loose` is what lies outside the experiments."""
-    items = [*loose, *(item for stock in stocks for item in stock.all_items())]
-    ledger = Ledger(
-        i for i in items if not (policy.for_search and i.protection == inventory.RUNNING)
-    )
     candidates = [Candidate((0,), "litter", i, None) for i in loose if i.kind == inventory.LITTER]
     candidates += [candidate for stock in stocks for candidate in _candidates(stock, policy)]
     candidates.sort(key=lambda candidate: candidate.order)
@@ -116,16 +125,30 @@ def choose(
             chosen[item] = worth
         elif policy.ttl is not None and trial is not None and age(item, trial) >= policy.ttl:
             chosen[item] = "older than the ttl"
-    for item in chosen:
-        ledger.drop(item)
-    if policy.max_bytes is not None and ledger.total > policy.max_bytes:
+    if policy.max_bytes is not None:
+        items = [*loose, *(item for stock in stocks for item in stock.all_items())]
         spare = {candidate.item for candidate in candidates}
-        staying = {stat.identity for item in items if item not in spare for stat in item.files}
-        for _, worth, item, _ in candidates:
-            if ledger.total <= policy.max_bytes:
-                break
-            frees = any(not s.is_folder and s.identity not in staying for s in item.files)
-            if item not in chosen and frees:
-                chosen[item] = f"over the budget, and {worth}"
-                ledger.drop(item)
+        staying = inventory.identities(item for item in items if item not in spare)
+        staying.update(*(stock.elsewhere for stock in stocks))
+        left_out = inventory.RUNNING if policy.for_search else ""
+        ledger = Ledger(i for i in items if i not in chosen and i.protection != left_out)
+        rest = (candidate for candidate in candidates if candidate.item not in chosen)
+        chosen.update(_over_budget(rest, ledger, staying, policy.max_bytes))
     return [(each, chosen[each.item]) for each in candidates if each.item in chosen]
+
+
+def _over_budget(
+    candidates: Iterable[Candidate], ledger: Ledger, staying: set[Identity], max_bytes: int
+) -> dict[Item, str]:
+    chosen = {}
+    for _, worth, item, _ in candidates:
+        if ledger.total <= max_bytes:
+            break
+        if any(not stat.is_folder and stat.identity not in staying for stat in item.files):
+            chosen[item] = f"over the budget, and {worth}"
+            ledger.drop(item)
+    # A checkpoint frees nothing if the fork that shares it turned out to stay.
+    for item in reversed(list(chosen)):
+        if ledger.take_back(item, max_bytes):
+            del chosen[item]
+    return chosen

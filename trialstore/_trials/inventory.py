@@ -1,17 +1,19 @@
-"""Take stock of an experiment: what each file is, and what protects it. It changes nothing."""
+"""Take stock of a store: what each file is, and what protects it. It changes nothing."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from trialstore._errors import CorruptStateError, warn
 from trialstore._storage import states
 from trialstore._storage.folder import Folder, Stat
 from trialstore._system import files, leases
 from trialstore._system.checks import OURS, is_name
 from trialstore._trials import slots
-from trialstore._trials.home import Home, natural
+from trialstore._trials.home import Home, is_experiment, natural
 from trialstore._trials.records import RESUMABLE, Record
 from trialstore._trials.slots import Slot
 
@@ -23,6 +25,9 @@ PINNED = "pinned"
 BEST = "the experiment's best"
 RESUME_POINT = "a resume point"
 SAVED_BY_NAME = "saved by name"
+UNRANKED = "its experiment's direction is unknown"
+
+Identity = tuple[int, int]
 
 
 @dataclass(slots=True, eq=False)
@@ -51,34 +56,90 @@ class TrialStock:
 
 @dataclass
 class Stock:
+    """An experiment, or the one trial of it that `narrow` chose."""
+
     home: Home
-    sign: int
+    direction: str | None  # None if the settings are lost
     trials: list[TrialStock] = field(default_factory=list)
     items: list[Item] = field(default_factory=list)  # what belongs to no trial
     pool: list[Item] = field(default_factory=list)  # entries that a checkpoint uses
+    best: tuple[Slot, int, float] | None = None
+    elsewhere: set[Identity] = field(default_factory=set)  # the files that `narrow` left out
+
+    @property
+    def sign(self) -> int:
+        return -1 if self.direction == "maximize" else 1
 
     def all_items(self) -> list[Item]:
         return [*self.items, *(item for trial in self.trials for item in trial.items)]
 
+    def narrow(self, trial_id: str) -> Stock:
+        """One trial, with the protections that it has within the whole."""
+        trials = [trial for trial in self.trials if trial.slot.id == trial_id]
+        own = {item for trial in trials for item in trial.items}
+        elsewhere = identities(item for item in self.all_items() if item not in own)
+        return Stock(self.home, self.direction, trials, [], self.pool, self.best, elsewhere)
 
-def walk(folder: Folder, name: str = "") -> list[Stat]:
+
+@dataclass
+class Survey:
+    """A root, whose parts are its tasks, or a task, whose parts are its experiments."""
+
+    folder: Folder
+    parts: list[Survey | Stock]
+    items: list[Item]  # what belongs to no part
+
+    def stocks(self) -> list[Stock]:
+        return [
+            s for part in self.parts for s in ([part] if isinstance(part, Stock) else part.stocks())
+        ]
+
+    def loose(self) -> list[Item]:
+        """What belongs to no experiment."""
+        return self.items + [
+            i for part in self.parts if isinstance(part, Survey) for i in part.loose()
+        ]
+
+
+def identities(items: Iterable[Item]) -> set[Identity]:
+    return {stat.identity for item in items for stat in item.files}
+
+
+def _entry(folder: Folder, name: str = "") -> list[Stat]:
+    return [] if (stat := folder.stat(name)) is None else [stat]
+
+
+def _is_folder(found: list[Stat]) -> bool:
+    return bool(found) and found[0].is_folder
+
+
+def _walk(folder: Folder, name: str) -> list[Stat]:
     """An entry and everything under it."""
-    if (stat := folder.stat(name)) is None:
-        return []
-    if not stat.is_folder:
-        return [stat]
-    inner = folder.child(name) if name else folder
-    return [stat, *(each for entry in inner.names() for each in walk(inner, entry))]
+    found = _entry(folder, name)
+    if _is_folder(found):
+        inner = folder.child(name)
+        found += [stat for entry in inner.names() for stat in _walk(inner, entry)]
+    return found
 
 
-def itself(folder: Folder) -> Item:
-    return Item(OTHER, folder, "", [stat] if (stat := folder.stat()) else [])
+def _itself(folder: Folder) -> Item:
+    return Item(OTHER, folder, "", _entry(folder))
 
 
-def stray(folder: Folder, name: str) -> Item:
+def _strays(folder: Folder, name: str) -> Iterator[Item]:
     """Anything unknown is never deleted, but for the staging files of dead writers."""
-    is_litter = folder.path is not None and files.is_stranded(f"{folder.path}/{name}")
-    return Item(LITTER if is_litter else OTHER, folder, name, walk(folder, name))
+    try:
+        if files.stager_of(name) and folder.path and files.is_stranded(f"{folder.path}/{name}"):
+            yield Item(LITTER, folder, name, _walk(folder, name))
+            return
+        found = _entry(folder, name)
+        yield Item(OTHER, folder, name, found)
+        if _is_folder(found):
+            inner = folder.child(name)
+            for entry in inner.names():
+                yield from _strays(inner, entry)
+    except PermissionError:
+        pass  # lost+found, or another user's folder: du can't count it either
 
 
 def best_of(
@@ -94,74 +155,147 @@ def best_of(
     return best
 
 
+def survey(folder: Folder, is_root: bool, top: str | None = None) -> Survey:
+    found, top = Survey(folder, [], [_itself(folder)]), top or folder.label
+    for name in sorted(folder.names(), key=natural):
+        child = folder.child(name)
+        if not is_name(name) or _is_alias(child, top) or not leads_to_trials(child, is_root):
+            found.items += _strays(folder, name)
+        elif is_root:
+            found.parts.append(survey(child, False, top))
+        else:
+            found.parts.append(take_stock(Home(child)))
+    return found
+
+
+def leads_to_trials(folder: Folder, as_task: bool) -> bool:
+    try:
+        if as_task:
+            return any(leads_to_trials(folder.child(name), False) for name in folder.names())
+        return is_experiment(folder)
+    except OSError:  # not ours to read, or a symlink that loops
+        return False
+
+
+def _is_alias(folder: Folder, top: str) -> bool:
+    """Whether it is a symlink, such as "latest", to something that is counted where it lies."""
+    if folder.path is None or not os.path.islink(folder.path):
+        return False
+    return f"{os.path.realpath(folder.path)}/".startswith(f"{top}/")
+
+
 def take_stock(home: Home) -> Stock:
-    stock = Stock(home, home.settings().sign, items=[itself(home.folder)])
+    stock = Stock(home, None, items=[_itself(home.folder)])
     for name in sorted(home.folder.names(), key=natural):
-        slot = Slot(home, name)
-        own = itself(slot.folder)
-        names = slot.folder.names() if own.files and own.files[0].is_folder else []
-        if is_name(name) and slots.is_trial(names):
-            stock.trials.append(_trial_stock(slot, names, own))
-        elif name != OURS:
-            stock.items.append(stray(home.folder, name))
-    best = best_of(((t.slot, t.record, t.steps) for t in stock.trials), stock.sign)
-    for trial in stock.trials:
-        for item in trial.items if best and trial.slot is best[0] else ():
-            if best and item.step == best[1] and item.protection in (None, RESUME_POINT):
-                item.protection = BEST
+        if name != OURS:
+            if is_name(name) and (trial := trial_stock(Slot(home, name))) is not None:
+                stock.trials.append(trial)
+            else:
+                stock.items += _strays(home.folder, name)
+    # Read after the trials: a first run fixes the direction before it saves anything.
+    try:
+        stock.direction = home.settings().direction or "minimize"
+    except CorruptStateError as error:
+        if stock.trials:  # otherwise the experiment is only being made
+            warn(f"{error} Until then none of its checkpoints is collected.")
+    _protect_best(stock)
     _add_bookkeeping(stock)
     return stock
 
 
-def _trial_stock(slot: Slot, names: list[str], own: Item) -> TrialStock:
-    folder, record, steps = slot.folder, slot.current(repair=False), slots.steps_in(names)
-    items, rest = [own], set(names)
-    for step in steps:
+def _protect_best(stock: Stock) -> None:
+    if stock.direction is None:
+        for item in stock.all_items():
+            item.protection = UNRANKED if item.kind == CHECKPOINT else item.protection
+        return
+    stock.best = best_of(((t.slot, t.record, t.steps) for t in stock.trials), stock.sign)
+    for trial in stock.trials:
+        if stock.best and trial.slot is stock.best[0]:
+            for item in trial.items:
+                if item.step == stock.best[1] and item.protection in (None, RESUME_POINT):
+                    item.protection = BEST
+
+
+def trial_stock(slot: Slot) -> TrialStock | None:
+    """None if the folder is no trial's."""
+    folder, items = slot.folder, [_itself(slot.folder)]
+    try:
+        names = folder.names() if _is_folder(items[0].files) else []
+    except PermissionError:
+        return None
+    if not slots.is_trial(names):
+        return None
+    record, steps, rest = slot.current(repair=False), [], set(names)
+    for step in slots.steps_in(names):
         file = states.step_file(step)
-        item = Item(CHECKPOINT, folder, file, walk(folder, file), step)
+        if _is_folder(found := _entry(folder, file)):
+            continue
+        rest.remove(file)
         if (links := states.links_name(file)) in rest:
-            item.files += walk(folder, links)
-        if slots.pin_file(step) in rest:
-            item.protection = PINNED
-        elif step == steps[-1] and record.status in RESUMABLE:
-            item.protection = RESUME_POINT
-        items.append(item)
-        rest -= {file, links}
+            rest.remove(links)
+            found += _links(folder, links, items)
+        is_pinned = slots.pin_file(step) in rest
+        items.append(Item(CHECKPOINT, folder, file, found, step, PINNED if is_pinned else None))
+        steps.append(step)
+    if steps and record.status in RESUMABLE:
+        items[-1].protection = items[-1].protection or RESUME_POINT
     for name in sorted(rest):
         stem, _, ending = name.rpartition(".")
-        if name == slots.POST_MORTEM + states.SUFFIX:
-            items.append(Item(POST_MORTEM, folder, name, walk(folder, name)))
-        elif name.endswith(states.SUFFIX) and is_name(stem):
-            items.append(Item(NAMED, folder, name, walk(folder, name), protection=SAVED_BY_NAME))
-        elif name.endswith(slots.DAMAGED) and states.step_of(stem) is not None:
-            items.append(Item(DAMAGED, folder, name, walk(folder, name)))
-        elif ending == "shared" and states.step_of(stem + states.SUFFIX) is not None:
-            items.append(Item(LITTER, folder, name, walk(folder, name)))  # its checkpoint is gone
-        else:
-            items.append(stray(folder, name))
+        if ending == "shared" and states.step_of(stem + states.SUFFIX) is not None:
+            if found := _links(folder, name, items):  # its checkpoint is gone
+                items.append(Item(LITTER, folder, name, found))
+            continue
+        for item in _strays(folder, name):
+            if item.folder is folder and item.kind == OTHER and not _is_folder(item.files):
+                _recognise(item)
+            items.append(item)
     if record.status == "running":
         for item in items:
             item.kind, item.protection = OTHER if item.kind == LITTER else item.kind, RUNNING
     return TrialStock(slot, record, steps, items)
 
 
+def _recognise(item: Item) -> None:
+    name = item.name
+    if name == slots.POST_MORTEM + states.SUFFIX:
+        item.kind = POST_MORTEM
+    elif name.endswith(states.SUFFIX) and is_name(name.removesuffix(states.SUFFIX)):
+        item.kind, item.protection = NAMED, SAVED_BY_NAME
+    elif name.endswith(slots.DAMAGED) and states.step_of(name.removesuffix(slots.DAMAGED)):
+        item.kind = DAMAGED
+
+
+def _links(folder: Folder, name: str, others: list[Item]) -> list[Stat]:
+    """What would go with a folder of links. What would stay is added to `others`."""
+    links, own = folder.child(name), _entry(folder, name)
+    names = links.names() if _is_folder(own) else []
+    shared = [entry for entry in states.shared_names(links) if entry in names]
+    found = [stat for entry in shared for stat in _entry(links, entry)]
+    if _is_folder(own) and len(shared) == len(names):
+        return found + own
+    others.append(Item(OTHER, folder, name, own))
+    others += [item for entry in names if entry not in shared for item in _strays(links, entry)]
+    return found
+
+
 def _add_bookkeeping(stock: Stock) -> None:
     home = stock.home
-    stock.items += [itself(home.books), itself(home.leases), itself(home.pool)]
+    stock.items += [_itself(home.books), _itself(home.leases), _itself(home.pool)]
     for name in home.books.names():
         if name not in (home.leases.name, home.pool.name):
-            stock.items.append(stray(home.books, name))
+            stock.items += _strays(home.books, name)
     for token in home.leases.names():
         is_litter = home.leases.path is not None and leases.is_abandoned(
             f"{home.leases.path}/{token}"
         )
-        item = Item(LITTER if is_litter else OTHER, home.leases, token, walk(home.leases, token))
+        item = Item(LITTER if is_litter else OTHER, home.leases, token, _walk(home.leases, token))
         item.protection = None if is_litter else RUNNING
         stock.items.append(item)
     if entries := home.pool.names():
-        used = {stat.identity for item in stock.all_items() for stat in item.files}
-        shared = set(states.shared_names(home.pool))
+        used, shared = identities(stock.all_items()), set(states.shared_names(home.pool))
         for name in entries:
-            item = Item(LITTER if name in shared else OTHER, home.pool, name, walk(home.pool, name))
-            in_use = name in shared and item.files and item.files[0].identity in used
-            (stock.pool if in_use else stock.items).append(item)
+            if name not in shared:
+                stock.items += _strays(home.pool, name)
+            elif found := _entry(home.pool, name):
+                in_use = found[0].identity in used
+                (stock.pool if in_use else stock.items).append(Item(LITTER, home.pool, name, found))

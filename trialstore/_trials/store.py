@@ -11,16 +11,15 @@ from trialstore._storage import background
 from trialstore._storage.disk import absolute
 from trialstore._storage.folder import Folder
 from trialstore._storage.memory import MemoryFolder
-from trialstore._system.checks import check_name, is_name
+from trialstore._system.checks import check_name
 from trialstore._system.units import Duration, Size, parse_duration
 from trialstore._trials import collection, inventory
 from trialstore._trials.collection import CollectionReport
-from trialstore._trials.home import Home, experiment_folders, is_experiment, natural
-from trialstore._trials.inventory import Item, Stock
+from trialstore._trials.home import Home, experiment_folders
 from trialstore._trials.root import open_root
 from trialstore._trials.slots import Slot, slots_of
 from trialstore._trials.trial import Checkpoint, Trial
-from trialstore._trials.usage import Meter, Usage
+from trialstore._trials.usage import Usage, measure
 
 # The user attributes that tie an Optuna trial to its folder.
 TRIAL_ATTR = "trialstore_trial"
@@ -82,8 +81,8 @@ class Experiment:
         return Checkpoint(Trial(slot), step, value)
 
     def usage(self) -> Usage:
-        stock = inventory.take_stock(self._home)
-        return Meter([stock], self.path is not None).experiment(stock)
+        """Its `breakdown` is by trial."""
+        return measure(inventory.take_stock(self._home))
 
     def gc(
         self,
@@ -96,22 +95,6 @@ class Experiment:
         """As `Store.gc`, for this experiment alone."""
         policy = collection.policy_of(ttl, max_bytes, include_paused)
         return collection.collect([inventory.take_stock(self._home)], [], policy, dry_run)
-
-
-def stock_of_task(task: Folder) -> tuple[list[Stock], list[Item]]:
-    """The experiments in a task's folder, and whatever else is there."""
-    stocks, loose = [], [inventory.itself(task)]
-    for name in sorted(task.names(), key=natural):
-        if is_name(name) and is_experiment(task.child(name)):
-            stocks.append(inventory.take_stock(Home(task.child(name))))
-        else:
-            loose.append(inventory.stray(task, name))
-    return stocks, loose
-
-
-def usage_of_task(task: Folder, stocks: list[Stock], loose: list[Item]) -> Usage:
-    meter = Meter(stocks, task.path is not None)
-    return meter.above(task, stocks, loose, map(meter.experiment, stocks))
 
 
 class Store:
@@ -173,23 +156,9 @@ class Store:
             for folder in experiment_folders(self._folder)
         ]
 
-    def _take_stock(self) -> tuple[dict[Folder, tuple[list[Stock], list[Item]]], list[Item]]:
-        tasks, loose = {}, [inventory.itself(self._folder)]
-        for name in sorted(self._folder.names(), key=natural):
-            task = self._folder.child(name)
-            found = stock_of_task(task) if is_name(name) else ([], [])
-            if found[0]:
-                tasks[task] = found
-            else:
-                loose.append(inventory.stray(self._folder, name))
-        return tasks, loose + [item for _, items in tasks.values() for item in items]
-
     def usage(self) -> Usage:
         """Its `breakdown` is by task, then by experiment, then by trial."""
-        tasks, loose = self._take_stock()
-        stocks = [stock for found, _ in tasks.values() for stock in found]
-        parts = [usage_of_task(task, *found) for task, found in tasks.items()]
-        return Meter(stocks, self.root is not None).above(self._folder, stocks, loose, parts)
+        return measure(inventory.survey(self._folder, is_root=True))
 
     def gc(
         self,
@@ -205,6 +174,5 @@ class Store:
         `include_paused` the checkpoint that a paused or interrupted trial would resume from.
         """
         policy = collection.policy_of(ttl, max_bytes, include_paused)
-        tasks, loose = self._take_stock()
-        stocks = [stock for found, _ in tasks.values() for stock in found]
-        return collection.collect(stocks, loose, policy, dry_run)
+        found = inventory.survey(self._folder, is_root=True)
+        return collection.collect(found.stocks(), found.loose(), policy, dry_run)
