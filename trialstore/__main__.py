@@ -1,0 +1,3 @@
+from trialstore._cli import main
+
+main()

@@ -1,0 +1,214 @@
+"""The commands and their options. Only `export` and `plot` import anything heavy."""
+
+import gc
+import os
+from typing import Annotated
+
+import typer
+
+import trialstore
+from trialstore._cli import details, listing, output, verification
+from trialstore._cli.places import locate
+from trialstore._errors import MisuseError
+from trialstore._storage import states
+from trialstore._storage.disk import absolute
+from trialstore._trials import collection, usage
+from trialstore._trials.inventory import Stock
+from trialstore._trials.trial import Checkpoint, Trial
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Folder = Annotated[str, typer.Argument(metavar="PATH", help="A root, or any folder in one.")]
+FolderOrFile = Annotated[
+    str, typer.Argument(metavar="PATH", help="A root, any folder in one, or a .state file.")
+]
+Step = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="By default a trial's newest, or an experiment's best."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _say_version(asked: bool) -> None:
+    if asked:
+        output.say(f"trialstore {trialstore.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before(
+    context: typer.Context,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_say_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Look into, check and clean up a store of trials."""
+    # A large store's inventory is many objects and no cycles, so looking for them is time lost.
+    gc.disable()
+    context.call_on_close(gc.enable)
+
+
+@app.command()
+def ls(path: Folder, json: Json = False) -> None:
+    """List the experiments of a root or task, the trials of an experiment, or a trial's states."""
+    place = locate(path).whole_folder()
+    with output.progress("Reading"):
+        found = place.look()
+    if not isinstance(found, Stock):
+        report, say = listing.experiments(found), listing.say_experiments
+    elif place.kind == "experiment":
+        report, say = listing.trials(found), listing.say_trials
+    else:
+        report, say = listing.trial_states(found, found.trials[0]), listing.say_states
+    output.say_json(report) if json else say(report)
+
+
+@app.command()
+def du(path: Folder, json: Json = False) -> None:
+    """Show what PATH occupies, by part and by status. A shared file counts once."""
+    place = locate(path).whole_folder()
+    with output.progress("Measuring"):
+        used = usage.measure(place.look())
+    if place.kind in ("trial", "copy"):
+        (used,) = used.breakdown.values()
+    if json:
+        output.say_json(used)
+    elif place.kind == "experiment":
+        output.say(usage.usage_table(used, used.breakdown.items()))
+    else:
+        output.say(str(used))
+
+
+@app.command()
+def show(path: FolderOrFile, step: Step = None, json: Json = False) -> None:
+    """Show a trial, or an experiment's best: params, curve, checkpoints, tensors and traceback."""
+    place = locate(path)
+    with output.progress("Reading"):
+        report = details.describe(place, step)
+    output.say_json(report) if json else details.say(report)
+
+
+@app.command("gc")
+def collect(
+    path: Folder,
+    ttl: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Delete checkpoints older than, say, 7d.")
+    ] = None,
+    max_bytes: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Delete the least valuable until PATH fits, say, 20GB."),
+    ] = None,
+    include_paused: Annotated[
+        bool,
+        typer.Option("--include-paused", help="Resume points may go too; their trials are pruned."),
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    json: Json = False,
+) -> None:
+    """Delete litter, and checkpoints by age or budget. Running, pinned and best ones stay."""
+    policy = collection.policy_of(ttl, max_bytes, include_paused)
+    place = locate(path).whole_folder().to_change()
+    with output.progress("Collecting") as advance:
+        found = place.look()
+        stocks, loose = (
+            ([found], []) if isinstance(found, Stock) else (found.stocks(), found.loose())
+        )
+        report = collection.collect(stocks, loose, policy, dry_run, advance)
+    if json:
+        output.say_json({**vars(report), "budget_met": report.budget_met})
+    else:
+        output.say(output.in_flags(str(report)))
+
+
+@app.command()
+def verify(path: FolderOrFile, json: Json = False) -> None:
+    """Read every file against its checksums. Exit with 1, naming each damaged file."""
+    place = locate(path)
+    with output.progress("Verifying") as advance:
+        report = verification.verify(place, advance)
+    output.say_json(report) if json else verification.say(report)
+    raise typer.Exit(1 if report.damaged else 0)
+
+
+def _checkpoint(path: str, step: int | None) -> Checkpoint:
+    choice = locate(path).to_change().checkpoint(step)
+    if choice.slot is None or (step := states.step_of(choice.file)) is None:
+        raise MisuseError(f"{choice.label} is not a checkpoint, so it has no pin.")
+    return Checkpoint(Trial(choice.slot), step, None)
+
+
+@app.command()
+def pin(path: FolderOrFile, step: Step = None) -> None:
+    """Keep a checkpoint from retention and collection."""
+    checkpoint = _checkpoint(path, step)
+    checkpoint.pin()
+    output.say(f"Pinned {checkpoint.path}.")
+
+
+@app.command()
+def unpin(path: FolderOrFile, step: Step = None) -> None:
+    """Let a pinned checkpoint be deleted again."""
+    checkpoint = _checkpoint(path, step)
+    if checkpoint.pinned:
+        checkpoint.unpin()
+        output.say(f"Unpinned {checkpoint.path}.")
+        return
+    pinned = [each.step for each in checkpoint.trial.checkpoints() if each.pinned]
+    others = f" Use --step for those that are: {output.number(pinned)}." if pinned else ""
+    output.say(f"{checkpoint.path} was not pinned.{others}")
+
+
+def _target(out: str, *endings: str) -> str:
+    if not out.lower().endswith(endings):
+        raise MisuseError(f"Cannot write {out}: its name must end in {' or '.join(endings)}.")
+    if not os.path.isdir(folder := os.path.dirname(absolute(out))):
+        raise MisuseError(f"Cannot write {out}: there is no folder {folder}.")
+    return os.path.expanduser(out)
+
+
+@app.command()
+def export(
+    path: FolderOrFile,
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A .pt or .safetensors file.")],
+    step: Step = None,
+    key: Annotated[
+        str | None, typer.Option(metavar="NAME", help="One tracked object alone, such as model.")
+    ] = None,
+    allow_pickle: Annotated[
+        bool, typer.Option("--allow-pickle", help="Load pickled values, which can run any code.")
+    ] = False,
+) -> None:
+    """Write a checkpoint as one file that plain torch or safetensors loads."""
+    place, target = locate(path), _target(out, ".pt", ".pth", ".safetensors")
+    with output.progress("Exporting"):
+        choice = place.checkpoint(step)
+        from trialstore._cli import exporting
+
+        choice, state = exporting.load(place, choice, step, key, allow_pickle)
+        changes = exporting.write(state, target)
+    for change in changes:
+        output.say(change)
+    output.say(f"Exported {choice.label} to {out}.")
+
+
+@app.command()
+def plot(
+    path: Folder,
+    out: Annotated[
+        str, typer.Option("--output", "-o", metavar="OUT", help="A .png, .svg or .pdf file.")
+    ],
+) -> None:
+    """Draw each trial's learning curve, with the rungs, beside disk use by status."""
+    place, target = locate(path).whole_folder(), _target(out, ".png", ".svg", ".pdf")
+    with output.progress("Drawing"):
+        try:
+            from trialstore._cli import plotting
+        except ImportError as error:
+            raise MisuseError(f"{error}. Install it with: pip install 'trialstore[plot]'") from None
+        plotting.write(place, target)
+    output.say(f"Wrote {out}.")

@@ -1,0 +1,154 @@
+"""What `show` reports: one trial, or one file, from records and headers alone."""
+
+import math
+
+from trialstore._cli import listing, output
+from trialstore._cli.listing import Report
+from trialstore._cli.places import Place, kept_step
+from trialstore._errors import CorruptStateError, MisuseError, warn
+from trialstore._format.header import is_state, read_header
+from trialstore._storage import states
+from trialstore._storage.folder import Folder
+from trialstore._system.units import format_size
+from trialstore._trials.home import natural
+from trialstore._trials.records import KEY, Progress
+
+_MOST_STEPS, _MOST_TENSORS = 30, 40
+_BARS, _WIDEST_CURVE = "▁▂▃▄▅▆▇█", 60
+
+
+def describe(place: Place, step: int | None) -> Report:
+    if place.file is not None:
+        choice = place.checkpoint(step)
+        return _describe_file(choice.folder, choice.file)
+    if place.kind in ("trial", "copy"):
+        (stock,) = place.stocks()
+        trial, best = stock.trials[0], None
+    else:
+        stock, trial, best = place.best()
+    record = trial.record
+    report = {
+        **listing.trial_states(stock, trial),
+        "parent": record.parent and {"trial": record.parent[0], "step": record.parent[1]},
+        "history": record.progress.history,
+        "metrics": record.progress.metrics,
+        "traceback": record.traceback,
+        "file": None,
+        "tensors": [],
+    }
+    if trial.steps or step is not None:
+        file = states.step_file(kept_step(trial.slot, trial.steps, best if step is None else step))
+        try:
+            report.update(file=file, tensors=_tensors(trial.slot.folder, file))
+        except FileNotFoundError:
+            if file not in trial.slot.folder.names():  # retention has moved on
+                return describe(place, step)
+            raise
+        except CorruptStateError as error:
+            warn(str(error))
+    return report
+
+
+def _describe_file(folder: Folder, file: str) -> Report:
+    label = f"{folder.label}/{file}"
+    with folder.open(file) as source:
+        if not is_state(source) and states.step_of(file) is None:
+            raise MisuseError(f"{label} has no trialstore header: it is raw, or another tool's.")
+        info = read_header(source).info
+    report: Report = {"path": label, "file": file, "tensors": _tensors(folder, file)}
+    if "step" in info:
+        progress = Progress.from_json(info)
+        report.update(id=info["trial"], params=info["params"], value=progress.value)
+        report.update(vars(progress))
+    return report
+
+
+def _tensors(folder: Folder, file: str) -> list[Report]:
+    with folder.open(file) as source:
+        header = read_header(source)
+    entries = {entry.name: entry for entry in header.entries}
+    for name, checksum in header.shared.items():
+        try:
+            with states.open_shared(folder.child(header.shared_folder), checksum) as (_, shared):
+                entries[name] = shared.entries[0]
+        except FileNotFoundError as error:
+            if folder.stat(file) is None:
+                raise
+            raise CorruptStateError(
+                f"{folder.label}/{file} lacks its shared file {error.filename}."
+            ) from error
+    return [
+        {
+            "name": name,
+            "dtype": entry.dtype,
+            "shape": entry.shape,
+            "bytes": entry.nbytes,
+            "shared": name in header.shared,
+        }
+        for name, entry in sorted(entries.items(), key=lambda pair: natural(pair[0]))
+        if "step" not in header.info or _is_users(name)
+    ]
+
+
+def _is_users(name: str) -> bool:
+    """Of a checkpoint's tensors: not the RNG states, nor the rest of our own."""
+    return not name.startswith(f"{KEY}.") or name.startswith(f"{KEY}.state.")
+
+
+def _sparkline(values: list[float]) -> str:
+    values = values[:: -math.ceil(len(values) / _WIDEST_CURVE)][::-1]
+    finite = [value for value in values if math.isfinite(value)]
+    low, high = min(finite, default=0), max(finite, default=0)
+    span = high / 2 - low / 2 or 1  # halved, so that the widest range can't overflow
+    return "".join(
+        _BARS[round((value / 2 - low / 2) / span * 7)] if math.isfinite(value) else " "
+        for value in values
+    )
+
+
+def _say_curve(history: dict[int, float], metrics: dict[int, dict[str, float]]) -> None:
+    names = list(dict.fromkeys(name for values in metrics.values() for name in values))
+    steps = sorted({*history, *metrics})
+    shown = steps[:: -math.ceil(len(steps) / _MOST_STEPS)][::-1]
+    cut = f" ({len(shown)} of {len(steps)} steps; --json has all)" if shown != steps else ""
+    output.say(f"\nCurve{cut} {_sparkline(list(history.values())) if history else ''}".rstrip())
+    rows = [
+        [str(s), *map(output.number, [history.get(s), *map(metrics.get(s, {}).get, names)])]
+        for s in shown
+    ]
+    output.table(["step", "value", *map(output.plain, names)], rows, left=())
+
+
+def _say_tensors(file: str, tensors: list[Report]) -> None:
+    size = format_size(sum(tensor["bytes"] for tensor in tensors))
+    cut = f" (the first {_MOST_TENSORS}; --json has all)" if len(tensors) > _MOST_TENSORS else ""
+    output.say(f"\n{file} holds {output.count(len(tensors), 'tensor')}, {size}{cut}")
+    rows = [
+        [t["name"], t["dtype"], str(t["shape"]), format_size(t["bytes"]), "shared" * t["shared"]]
+        for t in tensors[:_MOST_TENSORS]
+    ]
+    if rows:
+        output.table(["tensor", "dtype", "shape", "size", ""], rows, left=(0, 1, 2, 4))
+
+
+def say(report: Report) -> None:
+    facts = [
+        [name, output.number(report[name])]
+        for name in ("id", "status", "reason", "step", "value")
+        if report.get(name) is not None
+    ]
+    if parent := report.get("parent"):
+        facts.append(["forked from", f"trial {parent['trial']}, step {parent['step']}"])
+    output.table(["path", output.plain(report["path"])], facts, left=(0, 1))
+    if params := report.get("params"):
+        output.say()
+        output.table(["param", "value"], [[k, str(v)] for k, v in params.items()], left=(0, 1))
+    if report.get("history") or report.get("metrics"):
+        _say_curve(report["history"], report["metrics"])
+    if "checkpoints" in report:
+        output.say()
+        listing.say_states(report)
+    if report["file"] is not None:
+        _say_tensors(report["file"], report["tensors"])
+    if report.get("traceback"):
+        output.say(f"\n{report['traceback'].rstrip().expandtabs()}")

@@ -1,0 +1,240 @@
+"""Write a state as a file that needs no trialstore, and say what that changed."""
+
+from __future__ import annotations
+
+import argparse
+import datetime
+import io
+import json
+import pathlib
+import pickle
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from trialstore._cli import output
+from trialstore._cli.places import Choice, Place
+from trialstore._errors import MisuseError
+from trialstore._format import blocks, container, tensors
+from trialstore._format.header import is_state, read_header
+from trialstore._storage import states
+from trialstore._system import files
+from trialstore._trials.records import KEY
+
+RUN_STATE = "run_state"
+_LEFT_OUT = object()
+_Path = tuple[Any, ...]
+
+
+def load(
+    place: Place, choice: Choice, step: int | None, key: str | None, allow_pickle: bool
+) -> tuple[Choice, Any]:
+    """The state, and the choice that it came from in the end: retention may move on meanwhile."""
+    while True:
+        try:
+            return choice, _load(choice, key, allow_pickle)
+        except FileNotFoundError:
+            tried, choice = choice, place.checkpoint(step)
+            if choice.label == tried.label:
+                raise
+
+
+def _load(choice: Choice, key: str | None, allow_pickle: bool) -> Any:
+    folder, file, only = choice.folder, choice.file, None
+    with folder.open(file) as source:
+        header = read_header(source) if is_state(source) or choice.slot else None
+    is_checkpoint = header is not None and "step" in header.info
+    if header is not None and is_checkpoint and key in json.loads(header.tree)["dict"][::2]:
+        only = None if key is None else [key]  # the rest may be large, or pickled
+    state = states.load(
+        folder, file, allow_pickle=allow_pickle, foreign=not header, only=only
+    ).state
+    if is_checkpoint:
+        run_state = state.get(KEY, {}).get("state")
+        state = {k: v for k, v in state.items() if k != KEY and not k.startswith(f"{KEY}.")}
+        if run_state:
+            state.setdefault(RUN_STATE, run_state)
+    if key is None:
+        return state
+    held = {str(k): v for k, v in state.items()} if isinstance(state, Mapping) else {}
+    if key not in held:
+        raise MisuseError(f"{choice.label} has no {key!r}. Its keys are {list(held)}.")
+    return held[key]
+
+
+def write(state: Any, target: str) -> list[str]:
+    """Returns a line for each kind of value that was converted or left out."""
+    changes = _Changes()
+    if target.lower().endswith(".safetensors"):
+        _write_safetensors(state, target, changes)
+    else:
+        if (plain := _for_torch(state, (), changes)) is _LEFT_OUT:
+            raise MisuseError(
+                f"Cannot export a {type(state).__name__}: torch.load would refuse it."
+            )
+        with files.replacing(target) as fd, open(fd, "wb", closefd=False) as file:
+            try:
+                torch.save(plain, file)
+            except RuntimeError as error:  # torch's writer fails again as it closes
+                raise error.__context__ or error from None
+    return changes.lines()
+
+
+def _name(path: _Path) -> str:
+    return ".".join(map(str, path)) or "state"
+
+
+class _Changes:
+    def __init__(self) -> None:
+        self._paths: dict[str, list[str]] = defaultdict(list)
+
+    def add(self, what: str, path: _Path) -> None:
+        self._paths[what].append(_name(path))
+
+    def lines(self) -> list[str]:
+        return [
+            output.plain(f"{what}: {', '.join(paths[:5])}")
+            + (f" and {len(paths) - 5} more." if len(paths) > 5 else ".")
+            for what, paths in self._paths.items()
+        ]
+
+
+def _torch_loads(value: Any) -> bool:
+    """Ask torch itself, since its list grows with each version."""
+    stream = io.BytesIO()
+    try:
+        torch.save(value, stream)
+        stream.seek(0)
+        torch.load(stream, weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError, RuntimeError, ValueError):
+        return False
+    return True
+
+
+def _from_numpy(array: Any) -> torch.Tensor | None:
+    with suppress(TypeError, ValueError):
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+    return None
+
+
+def _nearest(value: Any) -> Any:
+    """The closest thing to `value` among the plainer types."""
+    if isinstance(value, np.ndarray):
+        return value.tolist() if (tensor := _from_numpy(value)) is None else tensor
+    if isinstance(value, np.generic):
+        return value.item() if type(value.item()) is not type(value) else _LEFT_OUT
+    if isinstance(value, argparse.Namespace):
+        return vars(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, tuple | frozenset):
+        return tuple(value)
+    if isinstance(value, list | set | deque | range):
+        return list(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    if isinstance(value, str | pathlib.PurePath | np.dtype):
+        return "".join(str(value))  # str() alone would keep a subclass
+    return _LEFT_OUT
+
+
+def _for_torch(value: Any, path: _Path, changes: _Changes) -> Any:
+    kind = type(value)
+    if value is None or kind in (bool, float, str, torch.Tensor, torch.nn.Parameter):
+        return value
+    if kind is int and abs(value) < 2**63:
+        return value
+    if kind in (dict, OrderedDict):
+        mapping = kind()
+        for key, item in value.items():
+            new_key = _for_torch(key, (*path, key), changes)
+            if new_key is not _LEFT_OUT:
+                new_key = tuple(new_key) if type(new_key) is list else new_key
+                if (new := _for_torch(item, (*path, key), changes)) is not _LEFT_OUT:
+                    mapping[new_key] = new
+        if kind is OrderedDict:  # a state_dict keeps its `_metadata` here
+            vars(mapping).update(_for_torch(vars(value), path, changes))
+        return mapping
+    if kind in (list, tuple):
+        items = (_for_torch(item, (*path, i), changes) for i, item in enumerate(value))
+        return kind(None if item is _LEFT_OUT else item for item in items)
+    if not isinstance(value, np.ndarray | np.generic) and _torch_loads(value):
+        return value
+    if (nearest := _nearest(value)) is _LEFT_OUT or type(nearest) is kind:
+        changes.add(f"Left out {kind.__name__}, which torch.load refuses", path)
+        return _LEFT_OUT
+    changes.add(f"Converted {kind.__name__} to {type(nearest).__name__}", path)
+    return _for_torch(nearest, path, changes)
+
+
+def _flatten(value: Any, path: _Path, changes: _Changes) -> Iterator[tuple[_Path, torch.Tensor]]:
+    if isinstance(value, np.ndarray) and (tensor := _from_numpy(value)) is not None:
+        value = tensor
+    if isinstance(value, torch.Tensor):
+        if (storable := _storable(value.detach(), path, changes)) is not None:
+            yield path, storable
+    elif isinstance(value, Mapping | argparse.Namespace):
+        for key, item in (value if isinstance(value, Mapping) else vars(value)).items():
+            yield from _flatten(item, (*path, key), changes)
+    elif isinstance(value, list | tuple | deque):
+        for index, item in enumerate(value):
+            yield from _flatten(item, (*path, index), changes)
+    else:
+        changes.add("Left out what is not a tensor", path)
+
+
+def _storable(tensor: torch.Tensor, path: _Path, changes: _Changes) -> torch.Tensor | None:
+    if tensor.layout is not torch.strided:
+        changes.add("Converted sparse to dense", path)
+        tensor = tensor.to_dense()
+    if tensor.is_quantized:
+        changes.add("Converted quantized to float32", path)
+        tensor = tensor.dequantize()
+    if tensor.is_complex():
+        changes.add("Converted complex to pairs of reals", path)
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    if tensor.dtype in tensors.CODES:
+        return tensor
+    with suppress(RuntimeError):
+        wider = tensor.float()
+        changes.add(f"Converted {tensor.dtype} to float32", path)
+        return wider
+    changes.add(f"Left out {tensor.dtype}, which safetensors lacks", path)
+    return None
+
+
+def _write_safetensors(state: Any, target: str, changes: _Changes) -> None:
+    """By our own writer: the library's refuses tied tensors, and ignores the umask."""
+    pieces: dict[str, container.Piece] = {}
+    for path, tensor in _flatten(state, (), changes):
+        name = _name(path).encode(errors="replace").decode()
+        while name in pieces or name == "__metadata__":
+            name += "#"
+        if name != _name(path):
+            changes.add("Renamed, because the name was taken or is not Unicode", (name,))
+        pieces[name] = tensors.piece_of(name, tensor)
+    if not pieces:
+        raise MisuseError(f"There is no tensor to write to {target}. Export to a .pt file instead.")
+    # Widest first, so that every tensor is aligned for readers that map the file.
+    ordered = sorted(pieces.values(), key=lambda piece: -tensors.DTYPES[piece.dtype].itemsize)
+    fields: dict[str, Any] = {"__metadata__": {"format": "pt"}}  # transformers asks for this
+    end = 0
+    for piece in ordered:
+        start, end = end, end + piece.nbytes
+        place = {"shape": list(piece.shape), "data_offsets": [start, end]}
+        fields[piece.name] = {"dtype": piece.dtype, **place}
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with files.replacing(target) as fd:
+        files.write_all(fd, len(text).to_bytes(8, "little") + text, 0)
+        blocks.write_data(
+            container.spans_of(ordered),
+            lambda block, offset: files.write_all(fd, block, offset),
+            8 + len(text),
+        )

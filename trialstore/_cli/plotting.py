@@ -1,0 +1,184 @@
+"""Draw each experiment as one row: its learning curves, and its disk use by status."""
+
+import math
+from collections import Counter
+from itertools import pairwise
+
+from matplotlib import rc_context, ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from trialstore._cli import output
+from trialstore._cli.places import Place
+from trialstore._errors import MisuseError
+from trialstore._system import files
+from trialstore._system.units import format_size
+from trialstore._trials import usage
+from trialstore._trials.inventory import Stock, TrialStock
+
+_MOST_ROWS = 12
+_GREY, _INK = "#6b7280", "#111827"
+# From Okabe and Ito's palette for colour-blind readers. Later ones are drawn on top.
+_COLORS = {
+    "new": "#cccccc",
+    "pruned": "#999999",
+    "paused": "#56b4e9",
+    "interrupted": "#e69f00",
+    "failed": "#d55e00",
+    "running": "#cc79a7",
+    "complete": "#009e73",
+}
+
+
+def write(place: Place, target: str) -> None:
+    stocks = [stock for stock in place.stocks() if stock.trials]
+    if not stocks:
+        raise MisuseError(f"{place.path} holds no trials to plot.")
+    if len(stocks) > _MOST_ROWS:
+        raise MisuseError(f"{place.path} holds {len(stocks)} experiments. Name a task, or one.")
+    with rc_context({"font.size": 10, "axes.spines.top": False, "axes.spines.right": False}):
+        figure = draw(stocks)
+        with files.replacing(target) as fd, open(fd, "wb", closefd=False) as file:
+            figure.savefig(file, format=target.rpartition(".")[2].lower(), dpi=130)
+
+
+def draw(stocks: list[Stock]) -> Figure:
+    figure = Figure(figsize=(11.5, 4.8 * len(stocks)), layout="constrained")
+    rows = figure.subplots(len(stocks), 2, squeeze=False, width_ratios=[2.3, 1])
+    for stock, (curves, disk) in zip(stocks, rows, strict=True):
+        _draw_curves(curves, stock)
+        _draw_disk(disk, stock)
+    return figure
+
+
+def _literal(text: str) -> str:
+    return output.plain(text).replace("$", r"\$")  # or it would be read as mathematics
+
+
+def _curve(trial: TrialStock) -> dict[int, float]:
+    """A fork's starts where it left its parent's."""
+    start = trial.record.parent[1] if trial.record.parent else 0
+    history = sorted(trial.record.progress.history.items())
+    return {step: value for step, value in history if step >= start and math.isfinite(value)}
+
+
+def _draw_curves(axes: Axes, stock: Stock) -> None:
+    curves = {trial: curve for trial in stock.trials if (curve := _curve(trial))}
+    last = max((max(curve) for curve in curves.values()), default=1)
+    crowd = Counter(max(curve) for curve in curves.values())
+    for trial, curve in curves.items():
+        status, steps, values = trial.record.status, list(curve), list(curve.values())
+        # The few that went far stand out from the many that stopped early.
+        alpha = max(0.3, min(1, 2.5 / math.sqrt(crowd[steps[-1]])))
+        axes.plot(
+            steps,
+            values,
+            color=_COLORS[status],
+            alpha=alpha,
+            linewidth=1.8 if status == "complete" else 1.1,
+            marker="o",
+            markersize=4.5,
+            markeredgewidth=0,
+            markevery=[-1],
+            zorder=2 + list(_COLORS).index(status) / 10,
+            label=trial.slot.id,
+        )
+    statuses = Counter(trial.record.status for trial in stock.trials)
+    legend = [
+        Line2D([], [], color=color, marker="o", markersize=4, label=f"{statuses[status]} {status}")
+        for status, color in reversed(_COLORS.items())
+        if status in statuses
+    ]
+    if stock.best and any(trial.slot is stock.best[0] for trial in stock.trials):
+        slot, step, value = stock.best
+        label = _literal(f"best: {value:.4g}, trial {slot.id} at step {step}")
+        legend += axes.plot(step, value, "*", color=_INK, markersize=12, zorder=4, label=label)
+    axes.legend(
+        handles=legend, loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=4, frameon=False
+    )
+    _draw_steps(axes, stock, curves, last)
+    _scale_values(axes, [value for curve in curves.values() for value in curve.values()])
+    if not curves:
+        axes.text(0.5, 0.5, "no values reported", ha="center", transform=axes.transAxes)
+    better = {"maximize": " (higher is better)", "minimize": " (lower is better)"}
+    axes.set_ylabel("value" + better.get(stock.direction or "", ""))
+    axes.grid(axis="y", color="#e5e7eb", linewidth=0.6)
+    name = "/".join(stock.home.folder.label.split("/")[-2:])
+    title = f"{name}: {output.count(len(stock.trials), 'trial')}"
+    axes.set_title(_literal(title), loc="left", fontweight="bold", pad=20)
+
+
+def _draw_steps(
+    axes: Axes, stock: Stock, curves: dict[TrialStock, dict[int, float]], last: int
+) -> None:
+    judged = Counter(r for t in stock.trials for r in (t.record.search or {}).get("rungs") or ())
+    rungs = sorted(judged)
+    axes.set_xlabel("step")
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
+    # Successive halving's rungs would crowd the left edge of a linear axis.
+    if len(rungs) > 1 and len({b / a for a, b in pairwise(rungs)}) == 1:
+        axes.set_xscale("log")
+        first = min((min(curve) for curve in curves.values()), default=1)
+        ticks = sorted({first, *rungs, last})
+        axes.set_xticks(ticks, list(map(str, ticks)))
+        axes.set_xticks([], minor=True)
+        axes.set_xlabel("step (log scale)")
+    for rung in rungs:
+        axes.axvline(rung, color=_GREY, linestyle=(0, (3, 3)), linewidth=0.7, zorder=1)
+        if len(rungs) <= 6:
+            axes.text(
+                rung,
+                1.01,
+                f"rung, {output.count(judged[rung], 'trial')}",
+                transform=axes.get_xaxis_transform(),
+                ha="center",
+                va="bottom",
+                color=_GREY,
+                fontsize=8.5,
+            )
+
+
+def _scale_values(axes: Axes, values: list[float]) -> None:
+    """Keep a trial that diverged from flattening all the others."""
+    if len(values) < 2:
+        return
+    values = sorted(values)
+    low, middle, high = values[0], values[len(values) // 2], values[-1]
+    lower, upper = values[len(values) // 10], values[-1 - len(values) // 10]
+    reach = 3 * (upper - lower)
+    if low > 0 and high > 20 * middle:
+        axes.set_yscale("log")
+        if high > 1000 * middle:
+            axes.set_ylim(low / 1.3, 1000 * middle)
+    elif reach and high - low > 20 * reach:
+        axes.set_ylim(max(low, lower - reach) - reach / 30, min(high, upper + reach) + reach / 30)
+
+
+def _draw_disk(axes: Axes, stock: Stock) -> None:
+    used = usage.measure(stock)
+    parts = {s: used.by_status[s] for s in reversed(_COLORS) if s in used.by_status}
+    for row, (status, part) in enumerate(parts.items()):
+        kept, color = part.disk_bytes - part.reclaimable_bytes, _COLORS[status]
+        axes.barh(row, kept, height=0.6, color=color)
+        bars = axes.barh(
+            row, part.reclaimable_bytes, height=0.6, left=kept, color=color, alpha=0.35
+        )
+        axes.bar_label(bars, [format_size(part.disk_bytes)], padding=4)
+    axes.set_yticks(range(len(parts)), list(parts))
+    axes.set_ylim(max(len(parts), 4) - 0.5, -0.5)
+    axes.set_xlim(0, 1.3 * max(1, *(part.disk_bytes for part in parts.values())))
+    axes.set_xticks([])
+    axes.tick_params(axis="y", length=0)
+    axes.spines[["bottom", "left"]].set_visible(False)
+    legend = [
+        Patch(color=_GREY, label="protected"),
+        Patch(color=_GREY, alpha=0.35, label="reclaimable"),
+    ]
+    axes.legend(
+        handles=legend, loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=2, frameon=False
+    )
+    axes.set_title(f"Disk: {format_size(used.disk_bytes)}", loc="left", fontweight="bold", pad=20)
+    if sum(part.disk_bytes for part in parts.values()) > used.disk_bytes:
+        axes.set_xlabel("a shared file counts in each bar", color=_GREY)
