@@ -1,5 +1,6 @@
 """Append-only files of lines. A line counts once its newline is there; appends hold a lock."""
 
+import json
 import os
 from contextlib import suppress
 
@@ -19,13 +20,23 @@ def read_from(path: str, offset: int) -> bytes | None:
         return file.read()
 
 
+def _has_whole_record(path: str, offset: int) -> bool:
+    line, newline, _ = (read_from(path, offset) or b"").partition(b"\n")
+    try:
+        return bool(newline) and isinstance(json.loads(line), dict)
+    except ValueError:
+        return False
+
+
 def append(path: str, data: bytes, *, end: int | None, durable: bool) -> None:
     """Add `data`, after cutting off the torn record that follows `end`, if that is given."""
     with files.blaming(path):
         fd, status = fresh.open_fd(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         try:
-            if end is not None and status.st_size > end:
-                os.ftruncate(fd, end)
+            size = status.st_size
+            # A whole record there is another's, written while our lock had lapsed.
+            if end is not None and size > end and not _has_whole_record(path, end):
+                os.ftruncate(fd, size := end)
             written = 0
             try:
                 while written < len(data):
@@ -34,7 +45,7 @@ def append(path: str, data: bytes, *, end: int | None, durable: bool) -> None:
                 # Whole lines stay: a reader may have seen them.
                 kept = data.rfind(b"\n", 0, written) + 1
                 with suppress(OSError):
-                    os.ftruncate(fd, (status.st_size if end is None else end) + kept)
+                    os.ftruncate(fd, size + kept)
                 raise
             if durable:
                 files.sync(fd)

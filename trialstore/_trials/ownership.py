@@ -10,6 +10,7 @@ import heapq
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from trialstore._errors import CorruptStateError, OwnershipLostError, TrialBusyError, warn
 from trialstore._format.container import Snapshot
@@ -31,8 +32,12 @@ class Retention:
 
 
 class Owner:
-    def __init__(self, slot: Slot, supervisor: str | None = None) -> None:
+    def __init__(
+        self, slot: Slot, supervisor: str | None = None, notes: dict[str, Any] | None = None
+    ) -> None:
+        """Claim the trial. `notes` are the search's, to be recorded with the claim."""
         self.slot, home = slot, slot.home
+        self.was_replaced = False
         with home.guard():
             self.settings = home.fix_direction()
             self.before = slot.settle()
@@ -49,6 +54,7 @@ class Owner:
                 with slot.changing() as self.record:
                     self.record.status, self.record.owner = "running", self.lease.token
                     self.record.supervisor = supervisor
+                    self.record.search = notes or self.record.search
                     self.record.result = self.record.reason = self.record.traceback = None
             except BaseException:
                 self.lease.close()
@@ -134,6 +140,7 @@ class Owner:
     def changing(self) -> Iterator[Record]:
         with self.slot.changing() as record:
             if record.owner != self.lease.token:
+                self.was_replaced = True
                 raise OwnershipLostError(
                     f"Trial {self.slot.folder.label} is no longer this process's: it was silent "
                     "for longer than its lease and another took over, or the folder was deleted."

@@ -22,6 +22,7 @@ from trialstore._trials.root import check_version
 
 POST_MORTEM = "exception"
 DAMAGED = ".damaged"
+REBUILT = f"its {meta.FILE} was rebuilt"
 # Files in an owner's lease.
 LEASE_TRIAL = "trial"
 LEASE_PREEMPTED = "preempted"
@@ -102,7 +103,7 @@ class Slot:
             return data, self._rebuild(), str(error)
 
     def _rebuild(self) -> Record:
-        record = Record(status="interrupted", reason=f"its {meta.FILE} was rebuilt")
+        record = Record(status="interrupted", reason=REBUILT)
         info = self.catch_up(record)
         if info is not None:
             record.params = info["params"]

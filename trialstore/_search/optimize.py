@@ -1,0 +1,178 @@
+"""``optimize``: check the request, run the workers, and pass on any signal once they are done."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, Protocol
+
+import joblib
+import optuna
+
+from trialstore._errors import MisuseError, TrialStoreError, warn
+from trialstore._format.devices import Device
+from trialstore._search import pools, studies
+from trialstore._search.attempt import Objective, check_objective
+from trialstore._search.journal import home_of, open_study
+from trialstore._search.progress import showing
+from trialstore._search.scheduler import Scheduler
+from trialstore._search.worker import Callback, Search
+from trialstore._storage.folder import Lease
+from trialstore._system.checks import check_count
+from trialstore._system.signals import StopSignals
+from trialstore._system.units import Duration, Size, format_size, parse_duration, parse_size
+from trialstore._training import rng
+from trialstore._trials.store import Experiment
+
+
+class _Pool(Protocol):
+    def run(self, caller: str, is_on: Callable[[], bool], stop: Callable[[], None]) -> bool: ...
+
+
+class _InProcess:
+    def __init__(self, search: Search) -> None:
+        self._search = search
+
+    def run(self, caller: str, is_on: Callable[[], bool], stop: Callable[[], None]) -> bool:
+        callers_rng = rng.capture()
+        try:
+            return self._search.work(0, caller, apart=False)
+        finally:
+            rng.restore(callers_rng)
+
+
+def optimize(
+    objective: Objective,
+    experiment: Experiment,
+    *,
+    n_trials: int,
+    n_jobs: int = 1,
+    scheduler: Scheduler | None = None,
+    study: optuna.Study | None = None,
+    timeout: Duration | None = None,
+    catch: Iterable[type[Exception]] | type[Exception] = (),
+    max_retries: int = 3,
+    seed: int | None = None,
+    callbacks: Iterable[Callback] | None = None,
+    devices: Sequence[Device] | None = None,
+    max_bytes: Size | None = None,
+    retry_failed: bool = False,
+    progress: bool = True,
+) -> optuna.Study:
+    """Run ``objective(trial, run)`` until the experiment has had `n_trials` configurations.
+
+    The count is over all workers, hosts and restarts, so calling this again continues the search.
+    It returns when no trial is running anywhere, or after `timeout`, at the end of a step.
+    """
+    home = home_of(experiment)
+    check_objective(objective)
+    deadline = math.inf if timeout is None else time.monotonic() + parse_duration(timeout)
+    n_trials = check_count(n_trials, "n_trials", 0)
+    seed = None if seed is None else check_count(seed, "seed", 0)
+    if scheduler is not None and not isinstance(scheduler, Scheduler):
+        raise MisuseError(f"scheduler is trialstore.ASHA(...) or PBT(...), not {scheduler!r}.")
+    if devices is not None and (not isinstance(devices, list | tuple | range) or not devices):
+        raise MisuseError(f"devices is a list such as ['cuda:0', 'cuda:1'], not {devices!r}.")
+    catch = tuple(catch) if isinstance(catch, Iterable) else (catch,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in catch):
+        raise MisuseError(f"catch takes exception classes, not {catch!r}.")
+    if study is None:
+        sampler = optuna.samplers.TPESampler(seed=None if seed is None else seed % 2**32)
+        study = open_study(experiment, sampler=sampler)
+    studies.check_study(study, home, has_scheduler=scheduler is not None)
+    search = Search(
+        objective=objective,
+        home=home,
+        study=study,
+        n_trials=n_trials,
+        scheduler=scheduler,
+        catch=catch,
+        callbacks=tuple(callbacks or ()),
+        max_retries=check_count(max_retries, "max_retries", 0),
+        max_bytes=None if max_bytes is None else parse_size(max_bytes),
+        seed=home.settings().uid if seed is None else seed,
+        devices=tuple(devices or ["cpu"]),
+    )
+    pool = _pool_for(search, n_jobs)
+    _Call(search, pool, deadline).make(experiment if progress else None, retry_failed)
+    return study
+
+
+def _pool_for(search: Search, n_jobs: Any) -> _Pool:
+    if check_count(n_jobs, "n_jobs", -(2**16)) == 0:
+        raise MisuseError("n_jobs is a number of workers, or -1 for one per core, but not 0.")
+    backend = joblib.parallel.get_active_backend()[0]
+    is_local = type(backend).__name__ in ("LokyBackend", "MultiprocessingBackend")
+    shares_memory = getattr(backend, "supports_sharedmem", False)
+    count = joblib.effective_n_jobs(n_jobs) if n_jobs < 0 or is_local or shares_memory else n_jobs
+    if count == 1 and (is_local or shares_memory):
+        return _InProcess(search)
+    if not shares_memory and studies.is_in_memory(search.study):
+        raise MisuseError(
+            "An in-memory study lives in one process: each worker would get a copy, and this one "
+            "would see nothing. Leave out study=, give it a storage, or use n_jobs=1."
+        )
+    return pools.Processes(search, count) if is_local else pools.Tasks(search, count, shares_memory)
+
+
+class _Call:
+    """Workers go on while this call's lease is held, so closing it stops them all."""
+
+    def __init__(self, search: Search, pool: _Pool, deadline: float) -> None:
+        self._search, self._pool, self._deadline = search, pool, deadline
+        self._lease: Lease | None = None
+
+    def _stop(self) -> None:
+        if (lease := self._lease) is not None:
+            lease.close()
+
+    def make(self, shown: Experiment | None, retry_failed: bool) -> None:
+        search, home = self._search, self._search.home
+        alone = isinstance(self._pool, _InProcess)  # then the run gives notice itself
+        notice = "" if alone else "every worker will stop at the end of its step"
+        signals = StopSignals(notice, self._stop)
+        try:
+            with ExitStack() as stack:
+                search.hold_to_budget()
+                desk = search.desk()
+                with home.guard():
+                    desk.open(retry_failed)
+                if shown is not None:
+                    stack.enter_context(showing(shown, search.n_trials))
+                try:
+                    while not signals.received and time.monotonic() < self._deadline:
+                        if self._one_round(signals):
+                            break
+                except BaseException:
+                    with suppress(OSError, TrialStoreError), home.guard():
+                        desk.sweep()
+                    raise
+                with home.guard():
+                    desk.sweep()
+                report = search.hold_to_budget()
+        finally:
+            signals.pass_on(f"the search in {home.folder.label}")
+        if report is not None and not report.budget_met:
+            warn(
+                f"{home.folder.label} holds {format_size(report.remaining_bytes)}, over max_bytes: "
+                "what is left is its best, pinned, running, or not checkpoints."
+            )
+
+    def _one_round(self, signals: StopSignals) -> bool:
+        """False if the workers stopped early: for a signal, the time, or a lease that lapsed."""
+        leases = self._search.home.leases
+        lease = self._lease = leases.lease()
+        left = min(self._deadline - time.monotonic(), threading.TIMEOUT_MAX)
+        timer = threading.Timer(left, self._stop)
+        try:
+            if self._deadline < math.inf:
+                timer.start()
+            if signals.received:
+                return False
+            return self._pool.run(lease.token, lambda: leases.is_held(lease.token), self._stop)
+        finally:
+            timer.cancel()
+            self._stop()

@@ -1,0 +1,142 @@
+"""Show a search as it goes: a live display on a terminal, plain lines anywhere else.
+
+It reads the store, without locks, so it shows every host's trials.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from trialstore._errors import TrialStoreError
+from trialstore._search import notes
+from trialstore._search.roster import Roster
+from trialstore._system.units import format_size
+from trialstore._trials.home import natural
+from trialstore._trials.records import STATUSES, Record
+from trialstore._trials.slots import Slot
+from trialstore._trials.store import Experiment
+
+_INTERVAL = 0.25
+_MOST_RUNGS = 8
+
+
+class _Watcher:
+    def __init__(self, experiment: Experiment, n_trials: int) -> None:
+        self._experiment, self._n_trials = experiment, n_trials
+        self._sign = experiment._home.settings().sign
+        self._roster = Roster(experiment._home, partial(Slot.current, repair=False), self._observe)
+        self._seen: dict[str, tuple[str, int]] = {}
+        self._news: dict[str, str] = {}
+        self._best: tuple[float, str] | None = None
+        self._size, self._measure_at = "", 0.0
+        self._roster.refresh()
+        self._news.clear()
+
+    def _observe(self, trial: str, record: Record | None) -> None:
+        if record is None:
+            return
+        progress = record.progress
+        for step in progress.ranked(progress.history, self._sign)[:1]:
+            entry = self._sign * progress.history[step], trial
+            self._best = min(self._best or entry, entry)
+        now = record.status, progress.step
+        if self._seen.get(trial) != now and record.status not in ("new", "running"):
+            value = f", value {record.value:.6g}" if isinstance(record.value, float) else ""
+            self._news[trial] = f"trial {trial} {record.status} at step {progress.step}{value}"
+        self._seen[trial] = now
+
+    def look(self, measure: bool) -> None:
+        self._roster.refresh(again=True)
+        if measure:
+            start, usage = time.monotonic(), self._experiment.usage()
+            on_disk = self._experiment.path is not None
+            size = format_size(usage.disk_bytes if on_disk else usage.memory_bytes)
+            self._size = f"{size} {'on disk' if on_disk else 'in memory'}"
+            self._measure_at = start + max(1, 50 * (time.monotonic() - start))
+
+    def is_size_stale(self) -> bool:
+        """Measuring walks every folder, so it gets a fiftieth of the time at most."""
+        return time.monotonic() >= self._measure_at
+
+    def _facts(self) -> dict[str, str]:
+        records = self._roster.records.values()
+        statuses = Counter(record.status for record in records)
+        counts = ", ".join(f"{statuses[s]} {s}" for s in STATUSES if statuses[s])
+        rungs = Counter(rung for record in records for rung in notes.get(record, "rungs", ()))
+        shown = sorted(rungs.items())[-_MOST_RUNGS:]
+        best = self._best and f"{self._sign * self._best[0]:.6g} (trial {self._best[1]})"
+        started = f"{len(self._roster.configurations)}/{self._n_trials}"
+        facts = {
+            "trials": f"{started} ({counts})" if counts else started,
+            "rungs": ", ".join(f"{count} at step {rung}" for rung, count in shown),
+            "best": best or "",
+            "size": self._size,
+        }
+        return {name: text for name, text in facts.items() if text}
+
+    def lines(self, last: bool) -> list[str]:
+        lines = [self._news.pop(trial) for trial in sorted(self._news, key=natural)]
+        if last:
+            lines.append("; ".join(f"{name} {text}" for name, text in self._facts().items()))
+        return lines
+
+    def panel(self) -> Any:
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        grid = Table.grid(padding=(0, 2))
+        grid.add_column(style="bold")
+        started = len(self._roster.configurations)
+        bar = ProgressBar(max(self._n_trials, 1), started, width=40)
+        grid.add_row(Text(f"{self._experiment.task}/{self._experiment.name}"), bar)
+        for name, text in self._facts().items():
+            grid.add_row(name, Text(text))
+        return grid
+
+
+@contextmanager
+def showing(experiment: Experiment, n_trials: int) -> Iterator[None]:
+    watcher, done, live = _Watcher(experiment, n_trials), threading.Event(), None
+
+    def show(last: bool = False) -> None:
+        # The workers report a fault in the store; the display must not add to it.
+        with suppress(OSError, ValueError, TrialStoreError):
+            watcher.look(measure=last or (live is not None and watcher.is_size_stale()))
+            lines = watcher.lines(last)
+            if live is not None:
+                live.update(watcher.panel(), refresh=True)
+            elif lines:
+                sys.stderr.write("".join(f"trialstore: {line}\n" for line in lines))
+
+    def follow() -> None:
+        while not done.wait(_INTERVAL):
+            show()
+
+    with ExitStack() as stack:
+        if sys.stderr is not None and sys.stderr.isatty():
+            from rich.console import Console
+            from rich.live import Live
+
+            display = Live(
+                watcher.panel(),
+                console=Console(stderr=True),
+                auto_refresh=False,
+                redirect_stdout=sys.stdout.isatty(),
+            )
+            live = stack.enter_context(display)
+        thread = threading.Thread(target=follow, name="trialstore-progress", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            show(last=True)

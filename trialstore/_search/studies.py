@@ -1,0 +1,80 @@
+"""Check that a study can take part in a search, and borrow it without changing it."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from typing import Any
+
+import optuna
+
+from trialstore._errors import MisuseError
+from trialstore._trials.home import Home
+
+
+def check_study(study: optuna.Study, home: Home, has_scheduler: bool) -> None:
+    """Also gives the experiment the study's direction, if it has none yet."""
+    if not isinstance(study, optuna.Study):
+        raise MisuseError(f"Expected an optuna.Study, not {study!r}.")
+    if has_scheduler and len(study.directions) > 1:
+        raise MisuseError("A scheduler ranks trials by one value, but this study has several.")
+    if isinstance(study.pruner, optuna.pruners.HyperbandPruner):
+        raise MisuseError(
+            "HyperbandPruner picks a trial's bracket by its number, which changes at each resume. "
+            "Use SuccessiveHalvingPruner, or scheduler=trialstore.ASHA()."
+        )
+    direction = study.directions[0].name.lower()
+    recorded = home.fix_direction(direction).direction
+    if len(study.directions) == 1 and recorded != direction:
+        raise MisuseError(
+            f"The study is set to {direction}, but {home.folder.label} is set to {recorded}."
+        )
+
+
+def _storage(study: optuna.Study) -> Any:
+    # Optuna has no public way to ask what a study is stored in. If these names go, the checks
+    # that use them pass, and nothing else depends on them.
+    storage = getattr(study, "_storage", None)
+    return getattr(storage, "_backend", storage)
+
+
+def is_sqlite(study: optuna.Study) -> bool:
+    return str(getattr(_storage(study), "url", "")).startswith("sqlite")
+
+
+def is_in_memory(study: optuna.Study) -> bool:
+    if is_sqlite(study):
+        return _storage(study).url.partition("://")[2] in ("", "/", "/:memory:")
+    return isinstance(_storage(study), optuna.storages.InMemoryStorage)
+
+
+class StopRequest:
+    """Stands in for ``study.stop``, which raises outside ``study.optimize``."""
+
+    def __init__(self) -> None:
+        self.made = False
+
+    def __call__(self) -> None:
+        self.made = True
+
+
+def borrow(study: optuna.Study) -> tuple[optuna.Study, StopRequest]:
+    """A second handle on the same storage, sampler and pruner, whose ``stop`` is ours to read."""
+    borrowed, request = copy.copy(study), StopRequest()
+    vars(borrowed).pop("ask", None)
+    vars(borrowed)["stop"] = request
+    return borrowed, request
+
+
+class OneAskAtATime:
+    """Stands in for ``study.ask``: on SQLite, threads that ask at once can get the same trial."""
+
+    def __init__(self, study: optuna.Study) -> None:
+        self._study, self._lock = study, threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OneAskAtATime, (self._study,)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> optuna.Trial:
+        with self._lock:
+            return type(self._study).ask(self._study, *args, **kwargs)

@@ -1,0 +1,172 @@
+"""A worker: take up a trial, run it, and again, until nothing is left to run anywhere.
+
+It works for as long as its caller's lease is held. That is how a stop reaches it on any backend,
+and how it notices that its caller was killed.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import optuna
+import torch
+
+from trialstore._errors import Interrupted, OwnershipLostError
+from trialstore._format.devices import check_device
+from trialstore._search import studies
+from trialstore._search.attempt import Attempt, Objective
+from trialstore._search.desk import Desk, warn_failed
+from trialstore._search.scheduler import Scheduler
+from trialstore._training import rng
+from trialstore._trials import collection, inventory, root
+from trialstore._trials.eviction import Policy
+from trialstore._trials.home import Home
+from trialstore._trials.ownership import Owner
+from trialstore._trials.records import Record
+
+Callback = Callable[[optuna.Study, optuna.trial.FrozenTrial], object]
+
+_WIND_DOWN = "wind-down"  # a file in the caller's lease: finish the trials under way, start none
+_log = logging.getLogger("trialstore")
+
+
+@dataclass(frozen=True)
+class Search:
+    """All that a worker needs to know."""
+
+    objective: Objective
+    home: Home
+    study: optuna.Study
+    n_trials: int
+    scheduler: Scheduler | None
+    catch: tuple[type[BaseException], ...]
+    callbacks: Sequence[Callback]
+    max_retries: int
+    max_bytes: int | None
+    seed: object
+    devices: Sequence[Any]
+
+    def desk(self) -> Desk:
+        sign = self.home.settings().sign
+        plan = self.scheduler._plan(sign, self.seed) if self.scheduler else None
+        return Desk(self.home, self.study, self.max_retries, plan)
+
+    def hold_to_budget(self) -> collection.CollectionReport | None:
+        if self.max_bytes is None:
+            return None
+        policy = Policy(max_bytes=self.max_bytes, include_paused=True, for_search=True)
+        return collection.collect([inventory.take_stock(self.home)], [], policy)
+
+    def work(
+        self, index: int, caller: str, apart: bool, is_signalled: Callable[[], bool] = bool
+    ) -> bool:
+        """True if nothing is left to do, False if stopped. An error stops the other workers too.
+
+        `caller` is the caller's lease, and `apart` says that it is another process's.
+        """
+        try:
+            if self.home.folder.path is not None:
+                root.check_mount(os.path.dirname(os.path.dirname(self.home.folder.path)))
+            device = check_device(self.devices[index % len(self.devices)])
+            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                return _Worker(self, device, caller, apart, is_signalled).work()
+        except BaseException:
+            with suppress(OSError):
+                self.home.leases.revoke(caller)
+            raise
+
+
+class _Worker:
+    def __init__(
+        self,
+        search: Search,
+        device: torch.device,
+        caller: str,
+        apart: bool,
+        is_signalled: Callable[[], bool],
+    ) -> None:
+        self.search, self.device, self.desk = search, device, search.desk()
+        self._home, self._caller, self._is_signalled = search.home, caller, is_signalled
+        self._supervisor = caller if apart else None
+        self._study, self._stop_request = studies.borrow(search.study)
+
+    def must_stop(self) -> bool:
+        return self._is_signalled() or not self._home.leases.is_held(self._caller)
+
+    def work(self) -> bool:
+        nap = 0.01
+        while not self.must_stop():
+            if _WIND_DOWN in self._home.leases.child(self._caller).names():
+                return True
+            try:
+                if (attempt := self._take_up()) is not None:
+                    self._run(attempt)
+                    nap = 0.01
+                elif self.desk.roster.running:
+                    # It may die, or give the scheduler reason to resume another.
+                    time.sleep(nap)
+                    nap = min(nap * 1.5, 0.25)
+                else:
+                    return True
+            except OwnershipLostError as error:
+                _log.warning("%s", error)
+            except Interrupted:
+                break
+        return False
+
+    def _take_up(self) -> _GuardedAttempt | None:
+        with self._home.guard():
+            while self.desk.enqueue_next(self.search.n_trials):
+                link = self._study.ask()
+                if (owner := self.desk.claim(link, self._supervisor, None)) is not None:
+                    return _GuardedAttempt(self, link, owner)
+                self.desk.links.close(link.number)
+        return None
+
+    def _run(self, attempt: _GuardedAttempt) -> None:
+        search, trial = self.search, attempt.owner.slot.id
+        try:
+            attempt.run(search.objective)
+        except Exception as error:
+            if attempt.owner.was_replaced and not isinstance(error, Interrupted):
+                _log.warning("Trial %s was taken over while this worker was silent.", trial)
+                return
+            # `catch` is for the objective's faults, not the disk's.
+            status = attempt.record and attempt.record.status
+            is_trials_fault = status not in (None, "interrupted") and attempt.closed is not None
+            if isinstance(error, Interrupted) or not is_trials_fault:
+                raise
+            if not isinstance(error, search.catch):
+                raise
+        if attempt.record is not None and attempt.record.status == "failed":
+            warn_failed(trial, attempt.record)
+        search.hold_to_budget()
+        for callback in search.callbacks if attempt.closed is not None else ():
+            callback(self._study, attempt.closed)  # type: ignore[arg-type]
+        if self._stop_request.made and not self.must_stop():
+            self._home.leases.child(self._caller).append_log(
+                _WIND_DOWN, b"", end=None, durable=False
+            )
+
+
+class _GuardedAttempt(Attempt):
+    """Its link is closed under the same guard as its trial, so the two are never seen apart."""
+
+    def __init__(self, worker: _Worker, link: optuna.Trial, owner: Owner) -> None:
+        super().__init__(worker.desk, link, owner)
+        self.device, self.seed = worker.device, rng.derive_seed(worker.search.seed, owner.slot.id)
+        self.closed: optuna.trial.FrozenTrial | None = None
+        self._worker = worker
+
+    def wants_stop(self) -> bool:
+        return self._worker.must_stop()
+
+    def released(self, record: Record) -> None:
+        super().released(record)
+        self.closed = self.desk.links.close(self.link.number, record)
