@@ -2,7 +2,7 @@
 
 import random
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -105,7 +105,7 @@ def _restore_one(name: str, obj: Any, state: Any, extra: dict[str, Any]) -> None
     elif isinstance(obj, Optimizer):
         obj.load_state_dict(state)
     elif _has_state_dict(obj):
-        obj.load_state_dict(_onto_present_devices(obj, state))
+        obj.load_state_dict(onto_devices_of(obj.state_dict, state))
     elif isinstance(obj, torch.Generator):
         obj.set_state(state)
     elif isinstance(obj, np.random.Generator):
@@ -150,11 +150,11 @@ def _tensors(value: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], to
     return {p: t for key, item in items for p, t in _tensors(item, (*path, key)).items()}
 
 
-def _onto_present_devices(obj: Any, state: Any) -> Any:
+def onto_devices_of(present_state: Callable[[], Any], state: Any) -> Any:
     """Modules and optimizers do this for themselves; an object that just assigns does not."""
     if not _tensors(state):
         return state
-    present = _tensors(obj.state_dict())
+    present = _tensors(present_state())
     return devices.map_tensors(
         state, lambda tensor, path: tensor.to(present[path].device) if path in present else tensor
     )
@@ -177,6 +177,17 @@ def per_rank(objects: Mapping[str, Any]) -> dict[str, Any]:
         return sum(t.nbytes for t in _tensors(obj.state_dict()).values()) > _LARGEST_PER_RANK
 
     return {name: obj for name, obj in objects.items() if not is_replica(obj)}
+
+
+def modules_with_tensors_of(nbytes: int, objects: Mapping[str, Any]) -> dict[str, Any]:
+    def is_large(tensor: torch.Tensor) -> bool:
+        return not nn.parameter.is_lazy(tensor) and tensor.numel() * tensor.itemsize >= nbytes
+
+    return {
+        name: obj
+        for name, obj in objects.items()
+        if isinstance(obj, nn.Module) and any(map(is_large, [*obj.parameters(), *obj.buffers()]))
+    }
 
 
 def trained_addresses(objects: Mapping[str, Any]) -> set[int]:

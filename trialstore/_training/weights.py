@@ -45,30 +45,32 @@ def load_weights(
     own = module.state_dict()
     wanted = names.bare(own)
     skip = (exclude,) if isinstance(exclude, str) else tuple(exclude)
+    strip, add = _uncompiled(strip_prefix or ""), _uncompiled(add_prefix or "")
 
     def rename(key: str) -> str:
-        key = _uncompiled(key).removeprefix(_uncompiled(strip_prefix or ""))
-        key = _uncompiled(add_prefix or "") + key
+        key = add + _uncompiled(key).removeprefix(strip)
         return names.bare_key(key) if key not in wanted else key
 
     given: OrderedDict[str, Any] = OrderedDict()
-    for key, value in state_dict.items():
+    displaced: list[str] = []
+    # A key that has the prefix wins over one that is already named as it will be.
+    for key in sorted(state_dict, key=lambda key: not _uncompiled(str(key)).startswith(strip)):
         if (new := rename(str(key))) in given:
-            raise MisuseError(f"Two keys of the weights become {new!r}; one is {key!r}.")
-        if not new.startswith(skip):
-            given[new] = value
+            displaced.append(str(key))
+        elif not new.startswith(skip):
+            given[new] = state_dict[key]
     report = LoadReport(
         missing=[key for key in wanted if key not in given and not key.startswith(skip)],
-        unexpected=[key for key in given if key not in wanted],
+        unexpected=[key for key in given if key not in wanted] + displaced,
         mismatched=[key for key in given if key in wanted and not _fits(given[key], wanted[key])],
     )
     if strict and (report.missing or report.unexpected or report.mismatched):
         raise RestoreError(_explain(report, given, wanted))
 
     # The module's own values stand in for the rest: some layers can't load with keys missing.
-    left_out = {*report.unexpected, *report.mismatched}
+    fitting = (given.keys() & wanted.keys()) - set(report.mismatched)
     merged = OrderedDict((k, v) for k, v in wanted.items() if not nn.parameter.is_lazy(v))
-    merged.update((key, value) for key, value in given.items() if key not in left_out)
+    merged.update((key, value) for key, value in given.items() if key in fitting)
     versions = getattr(state_dict, "_metadata", {})
     vars(merged)["_metadata"] = {
         **getattr(wanted, "_metadata", {}),
@@ -101,7 +103,7 @@ def _explain(report: LoadReport, given: Mapping[str, Any], wanted: Mapping[str, 
         more = f" and {len(keys) - 5} more" if len(keys) > 5 else ""
         text += f" {title}: {'; '.join(keys[:5])}{more}." if keys else ""
     for key in report.unexpected:
-        if isinstance(given[key], Mapping) and given[key].keys() & wanted.keys():
+        if isinstance(given.get(key), Mapping) and given[key].keys() & wanted.keys():
             return f"{text} Try state_dict[{key!r}]."
     for key in report.unexpected[:1]:
         for other in report.missing:

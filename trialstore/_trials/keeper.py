@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from trialstore._errors import warn
+from trialstore._errors import UnsupportedStateError, warn
 from trialstore._format import container, encode, tensors
 from trialstore._format.container import Snapshot
 from trialstore._storage import background, sharing, states
@@ -37,6 +38,7 @@ class Keeper:
         self._loaded: states.Loaded | None = None
         self._entry_rng: dict[str, Any] = {}
         self._built: dict[str, tuning.Settings] = {}
+        self._shares = owner is not None and slot.folder.path is not None
         self._watcher = sharing.ChangeWatcher()
         self._saves: deque[background.Save] = deque()
 
@@ -90,6 +92,7 @@ class Keeper:
             warn(message)
         self._built = tuning.as_built(self.tracked)
         if self._loaded is None:
+            self._watch_modules()
             return
         (saved, info), self._loaded = self._loaded, None
         ours = saved.pop(KEY)
@@ -105,20 +108,26 @@ class Keeper:
                 )
         present = {name: obj for name, obj in self.tracked.items() if name in saved}
         if info["trial"] != self._slot.id and self._slot.stored().parent is not None:
-            for name in present.keys() & info["built"].keys() & self._built.keys():
-                saved[name] = tuning.retune(saved[name], info["built"][name], self._built[name])
-        self._remember(saved)
+            saved = tuning.retune(present, saved, info["built"], self._built)
+        self._watch(saved)
         objects.restore(present, saved, ours["extras"], origin)
         objects.restore_modes(present, ours["extras"])
+        counters = objects.onto_devices_of(lambda: run_state, ours["state"])
         run_state.clear()
-        run_state.update(ours["state"])
+        run_state.update(counters)
         if ours["rng"] is not None:
             rng.restore(ours["rng"])
 
-    def _remember(self, saved: dict[str, Any]) -> None:
-        """Show the watcher the restored tensors, so that it can tell which of them change."""
-        if self._owner is not None and self._slot.folder.path is not None:
-            self._watcher.steady(encode.encode(saved, allow_pickle=self._slot.home.allow_pickle))
+    def _watch(self, state: dict[str, Any]) -> None:
+        """Show the watcher the tensors before the first step, so that it sees which change."""
+        if self._shares:
+            self._watcher.steady(encode.encode(state, allow_pickle=self._slot.home.allow_pickle))
+
+    def _watch_modules(self) -> None:
+        # Only modules: asking a loader for its state draws random numbers.
+        modules = objects.modules_with_tensors_of(sharing.SMALLEST, self.tracked)
+        with suppress(UnsupportedStateError):  # a lazy layer has no values yet
+            self._watch(objects.capture(modules)[0])
 
     def state(self, run_state: dict[str, Any]) -> dict[str, Any]:
         mine = objects.per_rank(self.tracked) if self._ranks.rank else self.tracked
@@ -128,7 +137,7 @@ class Keeper:
 
     def capture(self, run_state: dict[str, Any]) -> Capture:
         snapshot = encode.encode(self.state(run_state), allow_pickle=self._slot.home.allow_pickle)
-        if self._owner is None or self._slot.folder.path is None:
+        if not self._shares:
             return Capture(snapshot, set())
         steady = self._watcher.steady(snapshot, lambda: objects.trained_addresses(self.tracked))
         return Capture(snapshot, steady)
@@ -160,10 +169,14 @@ class Keeper:
         while self._saves and (wait or self._saves[0].done()):
             self._saves.popleft().result()
 
-    def close(self) -> None:
-        """Wait for the writes, and let go of everything that is the user's."""
+    def drain(self) -> None:
+        """Wait for the writes, whatever becomes of them."""
         while self._saves:
             self._saves.popleft().exception()
+
+    def close(self) -> None:
+        """Let go of everything that is the user's."""
+        self.drain()
         self.tracked.clear()
         self._loaded = None
 

@@ -1,4 +1,8 @@
-"""The iterator of ``run.steps``, which notices the moment that its loop is left early."""
+"""The iterator of ``run.steps``, which notices the moment that its loop is left early, and how.
+
+Python drops a loop's iterator in the same way for ``break`` and for an exception. Only the
+instruction that the looping frame is at tells them apart, and what it can't tell is `UNSURE`.
+"""
 
 from __future__ import annotations
 
@@ -6,24 +10,67 @@ import dis
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from enum import Enum, auto
 from types import FrameType
 
-# What a frame is doing when it drops a loop's iterator by choice, not because it is unwinding.
-_BY_CHOICE = ("POP_", "RETURN_", "FOR_ITER", "END_FOR", "STORE_FAST", "DELETE_FAST")
+
+class Left(Enum):
+    BY_CHOICE = auto()  # `break` or `return`
+    BY_ERROR = auto()
+    UNSURE = auto()
+
+
+_BREAKING = ("POP_TOP", "POP_ITER")  # neither can raise
+_LETTING_GO = ("RETURN_", "END_FOR", "STORE_FAST", "DELETE_FAST")
+_SUSPENDED = ("YIELD_", "RESUME")
+
+
+def _position(frame: FrameType) -> int:
+    code, index = frame.f_code.co_code, max(0, frame.f_lasti)
+    while dis.opname[code[index]] == "CACHE":  # where an inlined call leaves its caller
+        index -= 2
+    while dis.opname[code[index]] == "EXTENDED_ARG":
+        index += 2
+    return index
 
 
 def _doing(frame: FrameType) -> str:
-    code, index = frame.f_code.co_code, frame.f_lasti
-    while dis.opname[code[index]] == "EXTENDED_ARG":
-        index += 2
-    return dis.opname[code[index]]
+    return dis.opname[frame.f_code.co_code[_position(frame)]]
+
+
+def _is_generator(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
+
+
+def _for_statements(frame: FrameType | None) -> dict[int, int]:
+    """Where the loop is, by frame: in `frame`, and beyond generators such as a progress bar."""
+    found = {}
+    while frame is not None:
+        if _doing(frame) == "FOR_ITER":
+            found[id(frame)] = _position(frame)
+        frame = frame.f_back if _is_generator(frame) else None
+    return found
+
+
+def _how_left(frame: FrameType | None, loops: dict[int, int]) -> Left:
+    # A generator that is being closed only passes on what its own consumer did.
+    while frame is not None and _is_generator(frame) and _doing(frame).startswith(_SUSPENDED):
+        frame = frame.f_back
+    if frame is None or id(frame) not in loops:
+        return Left.UNSURE
+    if _doing(frame) in _BREAKING:
+        return Left.BY_CHOICE
+    # At the loop's own `for`, something like zip or islice has either run out or raised.
+    if _position(frame) == loops[id(frame)] or _doing(frame).startswith(_LETTING_GO):
+        return Left.UNSURE
+    return Left.BY_ERROR
 
 
 class Steps:
-    """`advance` gives the next step or None. `leave` is told if an exception ended the loop."""
+    """`advance` gives the next step or None. `leave` is told when the loop ends within a step."""
 
     def __init__(
-        self, advance: Callable[[], int | None], leave: Callable[[bool], None], count: int
+        self, advance: Callable[[], int | None], leave: Callable[[Left], None], count: int
     ) -> None:
         self._advance, self._leave, self._count = advance, leave, count
 
@@ -38,21 +85,10 @@ class Steps:
     def __iter__(self) -> Iterator[int]:
         # A generator that only the loop refers to, so it closes on `break` even if the caller, or
         # a progress bar, keeps hold of this object.
-        frame = sys._getframe().f_back
-        plain_loop = (
-            frame is not None
-            and _doing(frame) == "FOR_ITER"
-            and not frame.f_code.co_flags & inspect.CO_GENERATOR
-        )
-        looping = id(frame) if plain_loop else None
-        del frame
+        loops = _for_statements(sys._getframe().f_back)
         while (step := self._advance()) is not None:
             try:
                 yield step
             except GeneratorExit:
-                # Python closes it the same way for `break` and for an exception; only the frame's
-                # instruction differs. When in doubt, the run's exit decides.
-                frame = sys._getframe().f_back
-                unwinding = frame is not None and not _doing(frame).startswith(_BY_CHOICE)
-                self._leave(unwinding and id(frame) == looping)
+                self._leave(_how_left(sys._getframe().f_back, loops))
                 raise

@@ -221,7 +221,7 @@ class Checkpoint:
     def load(self, device: Device | None = None) -> Any:
         return self.trial.load(self.step, device)
 
-    def restore(self, **objects_: Any) -> None:
+    def restore(self, /, **objects_: Any) -> None:
         """Load the named objects, and nothing else, onto the devices that they are on."""
         from trialstore._training import objects
 
