@@ -21,7 +21,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 Span = tuple[int, int]  # an address in host memory, and a length
 
-BLOCK = 1 << 20
+BLOCK = 1 << 20  # part of the format: the data's checksum is made of one digest per block
 _PARALLEL_FROM = 8 * BLOCK
 _MOST_THREADS = 4
 

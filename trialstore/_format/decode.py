@@ -12,7 +12,7 @@ import torch
 
 from trialstore._errors import CorruptStateError, TrialStoreError, UnsupportedStateError
 from trialstore._format import blocks, encode, header, scalars
-from trialstore._format.tensors import CPU
+from trialstore._format.tensors import CPU, checked_sparse, copyable
 
 _torch_dtype = scalars.torch_constant(torch.dtype)
 
@@ -147,20 +147,18 @@ class _Decoder:
         if "dtype" in node:
             dtype = _torch_dtype(node["dtype"])
             if not tensor.numel():
-                return torch.empty(tensor.shape[:-1], dtype=dtype, device=CPU)
+                return tensor.new_empty(0).view(dtype).view(tensor.shape[:-1])
             tensor = tensor.view(dtype).squeeze(-1)
         if "stride" in node:
             order = sorted(range(tensor.dim()), key=lambda dim: -node["stride"][dim])
-            tensor = tensor.permute(order).contiguous().as_strided(tensor.shape, node["stride"])
+            laid_out = copyable(tensor).permute(order).contiguous().view(tensor.dtype)
+            tensor = laid_out.as_strided(tensor.shape, node["stride"])
         return tensor
 
     def _sparse(self, node: Any) -> torch.Tensor:
         layout = scalars.torch_constant(torch.layout)(node["sparse"])
         parts = [self.value(part) for part in node["parts"]]
-        options: dict[str, Any] = {"size": node["shape"], "device": CPU, "check_invariants": True}
-        if layout is torch.sparse_coo:
-            return torch.sparse_coo_tensor(*parts, is_coalesced=node["coalesced"], **options)
-        return torch.sparse_compressed_tensor(*parts, layout=layout, **options)
+        return checked_sparse(layout, parts, node["shape"], node.get("coalesced"))
 
     def _quantized(self, node: Any) -> torch.Tensor:
         integers, dtype = self.value(node["quantized"]), _torch_dtype(node["dtype"])

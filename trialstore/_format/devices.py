@@ -1,6 +1,7 @@
 """Check a device, and put a loaded state on it."""
 
 import argparse
+import dataclasses
 import re
 from collections import deque
 from collections.abc import Callable, Collection
@@ -13,6 +14,7 @@ from trialstore._errors import DeviceUnavailableError
 Device = torch.device | str | int
 Path = tuple[Any, ...]
 
+_RECORDS = (argparse.Namespace, torch.nn.Module)
 _RNG_KEY = re.compile("rng|random|generator", re.IGNORECASE)
 
 
@@ -29,22 +31,29 @@ def check_device(device: Device) -> torch.device:
     return resolved
 
 
-def map_tensors(value: Any, change: Callable[[torch.Tensor, Path], Any], path: Path = ()) -> Any:
+def map_tensors(state: Any, change: Callable[[torch.Tensor, Path], Any]) -> Any:
     """Replace each tensor in a freshly loaded state, in place where the container allows."""
-    if isinstance(value, torch.Tensor):
-        return change(value, path)
-    if isinstance(value, dict | argparse.Namespace):
-        items = value if isinstance(value, dict) else vars(value)
-        for key, item in items.items():
-            items[key] = map_tensors(item, change, (*path, key))
-    elif isinstance(value, list | deque):
-        for index in range(len(value)):
-            value[index] = map_tensors(value[index], change, (*path, index))
-    elif isinstance(value, tuple):
-        changed = [map_tensors(item, change, (*path, i)) for i, item in enumerate(value)]
-        if any(new is not old for new, old in zip(changed, value, strict=True)):
-            return getattr(type(value), "_make", type(value))(changed)
-    return value
+    seen: dict[int, Any] = {}  # what was unpickled can hold a container twice, or itself
+
+    def visit(value: Any, path: Path) -> Any:
+        if isinstance(value, torch.Tensor):
+            return change(value, path)
+        if isinstance(value, tuple):
+            changed = [visit(item, (*path, index)) for index, item in enumerate(value)]
+            if any(new is not old for new, old in zip(changed, value, strict=True)):
+                return getattr(type(value), "_make", type(value))(changed)
+            return value
+        items = value
+        if isinstance(value, _RECORDS) or dataclasses.is_dataclass(type(value)):
+            items = getattr(value, "__dict__", None)
+        if isinstance(items, dict | list | deque) and id(items) not in seen:
+            seen[id(items)] = items
+            for key, item in list(items.items() if isinstance(items, dict) else enumerate(items)):
+                if (new := visit(item, (*path, key))) is not item:
+                    items[key] = new
+        return value
+
+    return visit(state, ())
 
 
 def _belongs_on_cpu(tensor: torch.Tensor, path: Path) -> bool:
@@ -59,7 +68,9 @@ def move(state: Any, device: torch.device, leave: Collection[Any] = ()) -> Any:
     """Move all but the top-level keys in `leave` and what belongs on the CPU. Ties are kept."""
     if device.type == "cpu":
         return state
+    # Each keeps the original too, so that its address and id are not reused.
     moved: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
+    results: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def change(tensor: torch.Tensor, path: Path) -> torch.Tensor:
         if (path and path[0] in leave) or _belongs_on_cpu(tensor, path):
@@ -69,9 +80,13 @@ def move(state: Any, device: torch.device, leave: Collection[Any] = ()) -> Any:
             place = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         if place not in moved:
             moved[place] = tensor.detach().to(device), tensor
-        result = moved[place][0]
-        if isinstance(tensor, torch.nn.Parameter):
-            return torch.nn.Parameter(result, tensor.requires_grad)
-        return result.detach().requires_grad_() if tensor.requires_grad else result
+        if id(tensor) not in results:
+            result = moved[place][0]
+            if isinstance(tensor, torch.nn.Parameter):
+                result = torch.nn.Parameter(result, tensor.requires_grad)
+            elif tensor.requires_grad:
+                result = result.detach().requires_grad_()
+            results[id(tensor)] = result, tensor
+        return results[id(tensor)][0]
 
     return map_tensors(state, change)

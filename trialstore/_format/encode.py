@@ -203,7 +203,8 @@ class _Encoder:
 
     def _dense(self, value: torch.Tensor, part: str = "") -> dict[str, Any]:
         address, dtype, stride = value.data_ptr(), value.dtype, value.stride()
-        if not address and value.numel():
+        # A view of freed memory lies at its offset from address 0.
+        if address == value.storage_offset() * dtype.itemsize and value.numel():
             raise self._refuse("this tensor's memory has been freed")
         place = address, dtype, value.shape, stride, value.device, value.is_conj(), value.is_neg()
         if not address or (name := self._names.get(place)) is None:
@@ -220,15 +221,20 @@ class _Encoder:
         return node
 
     def _sparse(self, value: torch.Tensor) -> dict[str, Any]:
-        node = {"sparse": scalars.torch_name(value.layout), "shape": list(value.shape)}
+        shape = list(value.shape)
+        node: dict[str, Any] = {"sparse": scalars.torch_name(value.layout), "shape": shape}
         if value.layout is torch.sparse_coo:
             # The public accessors refuse a tensor that has duplicate indices.
             parts = {"indices": value._indices(), "values": value._values()}
-            node["coalesced"] = value.is_coalesced()  # type: ignore[assignment]
+            node["coalesced"] = value.is_coalesced()
         elif value.layout in SPARSE_PARTS:
             parts = {name: getattr(value, name)() for name in SPARSE_PARTS[value.layout]}
         else:
             raise self._refuse(f"the layout {value.layout} can't be stored. Save its to_dense()")
+        try:
+            tensors.checked_sparse(value.layout, [*parts.values()], shape, node.get("coalesced"))
+        except RuntimeError as error:
+            raise self._refuse(f"this sparse tensor's indices are invalid ({error})") from None
         return {**node, "parts": [self._dense(part, name) for name, part in parts.items()]}
 
     def _quantized(self, value: torch.Tensor) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import pickle
 import re
 import threading
 import zipfile
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from trialstore._format import header
 from trialstore._format.header import Source, damaged, read_bytes
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_ZIP_MAGIC = b"PK\x03\x04"
 _LFS_POINTER = b"version https://git-lfs"
 _safe_globals_lock = threading.Lock()  # torch keeps its list of allowed types in a global
 
@@ -29,7 +31,7 @@ def load(source: Source, allow_pickle: bool) -> Any:
     # Before zip and pickle: a safetensors file starts with a length, which can look like either.
     if start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= header.MAX_HEADER:
         return _load_safetensors(source)
-    if start.startswith(b"PK\x03\x04"):
+    if start and _ZIP_MAGIC.startswith(start[:4]):
         _check_zip(source)
         return _load_torch(source, allow_pickle)
     if start.startswith(b"\x80") and _LEGACY_MAGIC in start[:32]:
@@ -138,14 +140,15 @@ def _plain_types() -> list[Any]:
 
 
 def _load_torch(source: Source, allow_pickle: bool) -> Any:
+    read = partial(torch.load, _open(source), map_location="cpu", mmap=False)
     try:
         if allow_pickle:
-            return torch.load(_open(source), map_location="cpu", weights_only=False)
+            return read(weights_only=False)
         with _safe_globals_lock:
             # Leaving the block takes its types off the list, even those that the user had added.
             allowed = torch.serialization.get_safe_globals()
             with torch.serialization.safe_globals([t for t in _plain_types() if t not in allowed]):
-                return torch.load(_open(source), map_location="cpu", weights_only=True)
+                return read(weights_only=True)
     except (ImportError, AttributeError) as error:
         raise UnsupportedStateError(f"Cannot load {source.label} here: {error}.") from error
     except MemoryError:

@@ -113,7 +113,7 @@ class Header:
 
 
 def dumps(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"), allow_nan=False, check_circular=False)
+    return json.dumps(value, separators=(",", ":"), check_circular=False)
 
 
 def draft(tensors: Iterable[Tensor], fields: dict[str, str]) -> bytearray:

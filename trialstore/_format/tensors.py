@@ -5,6 +5,7 @@ import mmap
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -49,7 +50,7 @@ def piece_of(name: str, tensor: torch.Tensor) -> Piece:
     return Piece(name, code, shape, tensor.nbytes, 0, tensor, partial(_stream, tensor))
 
 
-def _copyable(tensor: torch.Tensor) -> torch.Tensor:
+def copyable(tensor: torch.Tensor) -> torch.Tensor:
     """Not every dtype has copy kernels, but an integer of the same width does."""
     if tensor.dtype in CODES or tensor.is_complex():
         return tensor
@@ -59,7 +60,7 @@ def _copyable(tensor: torch.Tensor) -> torch.Tensor:
 def _stream(tensor: torch.Tensor) -> Iterator[blocks.Span]:
     """Bring a tensor to host memory a little at a time; each span lasts until the next."""
     if tensor.nbytes <= _CHUNK:
-        tensor = _copyable(tensor)
+        tensor = copyable(tensor)
         chunk = torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU).copy_(tensor)
         yield chunk.data_ptr(), chunk.nbytes
     elif len(tensor) == 1:
@@ -67,6 +68,16 @@ def _stream(tensor: torch.Tensor) -> Iterator[blocks.Span]:
     else:
         for rows in tensor.split(max(1, _CHUNK * len(tensor) // tensor.nbytes)):  # type: ignore[no-untyped-call]
             yield from _stream(rows)
+
+
+def checked_sparse(
+    layout: torch.layout, parts: list[Any], shape: list[int], coalesced: bool | None
+) -> torch.Tensor:
+    """Raises RuntimeError for indices that would make torch read out of bounds."""
+    options: dict[str, Any] = {"size": shape, "device": parts[0].device, "check_invariants": True}
+    if layout is torch.sparse_coo:
+        return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, **options)
+    return torch.sparse_compressed_tensor(*parts, layout=layout, **options)
 
 
 def _prefer_huge_pages(tensor: torch.Tensor) -> None:
@@ -92,7 +103,8 @@ def on_cuda(pieces: Sequence[Piece]) -> bool:
 
 
 def new_buffer(size: int, pinned: bool = False) -> torch.Tensor:
-    buffer = torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=pinned)
+    with torch.inference_mode(False):  # or it could not be filled again outside that mode
+        buffer = torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=pinned)
     if not pinned:
         _prefer_huge_pages(buffer)
     return buffer
@@ -108,7 +120,7 @@ def freeze(snapshot: Snapshot, buffer: torch.Tensor | None = None) -> Snapshot:
         if piece.stream is None:
             copies.append((base + offset, piece.address, piece.nbytes))
         elif piece.nbytes:
-            source = _copyable(piece.owner)
+            source = copyable(piece.owner)
             place = buffer[offset : offset + piece.nbytes].view(source.dtype).view(source.shape)
             place.copy_(source, non_blocking=source.is_cuda)
             devices.add(source.device)
@@ -143,7 +155,7 @@ def _copy_all(copies: list[tuple[int, int, int]]) -> None:
 
 def sample(tensor: torch.Tensor, nbytes: int) -> bytes:
     """About `nbytes` of a tensor's values, spread over all of it, from any device or layout."""
-    tensor = _copyable(tensor)
+    tensor = copyable(tensor)
     while tensor.nbytes > nbytes:
         longest = max(range(tensor.dim()), key=tensor.size)
         tensor = tensor[(slice(None),) * longest + (slice(None, None, 4),)]
