@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import logging
 import os
-import signal
 import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from types import FrameType
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from trialstore._errors import MisuseError
 from trialstore._format.container import Snapshot
 from trialstore._storage.folder import Folder
 from trialstore._system import signals
@@ -21,23 +20,21 @@ if TYPE_CHECKING:
     import torch
 
 _MOST_IN_FLIGHT = 2  # one being written, one being filled
-_FATAL_BY_DEFAULT = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_THREAD_NAME = "trialstore-save"
 _log = logging.getLogger("trialstore")
 
 
 class Save(Future[bool]):
-    """A background save. It can't be cancelled, and a failure that nobody collects is logged."""
+    """A background save. It can't be cancelled."""
 
     def __init__(self, label: str) -> None:
         super().__init__()
         self.set_running_or_notify_cancel()
         self.label = label
         self.written = threading.Event()  # before the callback, which may itself save or load
-        self._collected = False
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        self._collected = True
         _stop_guarding()
         return error
 
@@ -45,9 +42,19 @@ class Save(Future[bool]):
         self.exception(timeout)
         return super().result()
 
-    def __del__(self) -> None:
-        if not self._collected and self.done() and (error := super().exception()):
-            _log.error("A background save to %s failed: %s", self.label, error)
+    def succeed(self, callback: Callable[[], object] | None) -> None:
+        try:
+            if callback is not None:
+                callback()
+        except Exception:
+            _log.exception("The callback of a background save to %s failed", self.label)
+        finally:
+            self.set_result(True)
+
+    def fail(self, error: BaseException) -> None:
+        # Logged as well, because nobody may ever look at the future.
+        _log.error("A background save to %s failed: %s", self.label, error)
+        self.set_exception(error)
 
 
 _pending: list[Save] = []
@@ -61,7 +68,6 @@ def _after_fork() -> None:
     _pending.clear()
     for writer in _writers:
         writer.reset()
-    _stop_guarding()
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -72,28 +78,18 @@ def wait_for(folder: Folder) -> None:
     for save in _pending[:]:
         if f"{save.label}/".startswith(f"{folder.label}/"):
             save.written.wait()
+    _stop_guarding()
 
 
-def _finish_then_die(signum: int, frame: FrameType | None) -> None:
+def _wait_for_all() -> None:
     for save in _pending[:]:
         save.written.wait()
-    signal.signal(signum, signal.SIG_DFL)
-    signals.deliver([signum])
-
-
-def _guard() -> None:
-    """Make the signals that would end the process at once wait for the writes."""
-    if signals.on_main_thread():
-        for signum in _FATAL_BY_DEFAULT:
-            if signal.getsignal(signum) == signal.SIG_DFL:
-                signal.signal(signum, _finish_then_die)
 
 
 def _stop_guarding() -> None:
-    if signals.on_main_thread() and not _pending:
-        for signum in _FATAL_BY_DEFAULT:
-            if signal.getsignal(signum) is _finish_then_die:
-                signal.signal(signum, signal.SIG_DFL)
+    """Only the main thread can put the handlers back, so it does whenever it comes by."""
+    if not _pending:
+        signals.wait_before_dying(None)
 
 
 def buffered_bytes(folder: Folder) -> int:
@@ -114,6 +110,7 @@ class Writer:
         self.nbytes = 0
         self._free: list[torch.Tensor] = []
         self._slots = threading.Semaphore(_MOST_IN_FLIGHT)
+        self._last_with_callback: Save | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Writer, (self.label,)
@@ -144,40 +141,43 @@ class Writer:
         from trialstore._format import tensors
 
         save = Save(folder.label)
-        _guard()
-        self._slots.acquire()
-        buffer = None
-        try:
-            buffer = self._take_buffer(snapshot)
-            frozen = tensors.freeze(snapshot, buffer)
-        except BaseException:
-            self._give_back(buffer)
-            raise
 
-        def run(earlier: list[Save]) -> None:
+        def run(earlier: list[Save], called_before: Save | None) -> None:
             failure = None
             try:
                 for other in earlier:
                     other.written.wait()
-                earlier.clear()
                 write(frozen)
             except BaseException as error:
                 failure = error
             self._give_back(buffer)
             _pending.remove(save)
             save.written.set()
-            _settle(save, failure, callback)
+            if called_before is not None:
+                called_before.exception()
+            if failure is None:
+                save.succeed(callback)
+            else:
+                save.fail(failure)
 
-        with signals.Protected(), _mutex:
-            earlier = [other for other in _pending if other.label == save.label]
-            _pending.append(save)
+        with signals.Protected():
+            self._slots.acquire()
+            buffer = None
             try:
-                # Not a daemon, so the interpreter's exit waits for it.
-                threading.Thread(target=run, args=(earlier,), daemon=False).start()
-            except RuntimeError as error:
-                _pending.remove(save)
+                buffer = self._take_buffer(snapshot)
+                frozen = tensors.freeze(snapshot, buffer)
+            except BaseException:
                 self._give_back(buffer)
-                raise MisuseError(f"Cannot save in the background now: {error}.") from error
+                raise
+            with _mutex:
+                earlier = [other for other in _pending if other.label == save.label]
+                _pending.append(save)
+                called_before = None
+                # Callbacks take turns, but one that saves may be waiting for that save.
+                if callback is not None and threading.current_thread().name != _THREAD_NAME:
+                    called_before, self._last_with_callback = self._last_with_callback, save
+            signals.wait_before_dying(_wait_for_all)
+            _start(partial(run, earlier, called_before))
         return save
 
     def _give_back(self, buffer: torch.Tensor | None) -> None:
@@ -186,16 +186,10 @@ class Writer:
         self._slots.release()
 
 
-def _settle(
-    save: Save, failure: BaseException | None, callback: Callable[[], object] | None
-) -> None:
-    if failure is not None:
-        save.set_exception(failure)
-        return
-    try:
-        if callback is not None:
-            callback()
-    except Exception:
-        _log.exception("The callback of a background save to %s failed", save.label)
-    finally:
-        save.set_result(True)
+def _start(work: Callable[[], None]) -> None:
+    """On a thread that the interpreter's exit waits for, or here if it is too late for that."""
+    if threading.main_thread().is_alive():
+        with suppress(RuntimeError):
+            threading.Thread(target=work, name=_THREAD_NAME, daemon=False).start()
+            return
+    work()

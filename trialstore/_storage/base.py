@@ -13,6 +13,7 @@ from functools import partial
 from typing import IO, TYPE_CHECKING, Any, cast
 
 from trialstore._errors import MisuseError, StateNotFoundError
+from trialstore._storage.background import Save
 from trialstore._storage.meta import BaseMetaStorage, NoMetaStorage
 from trialstore._storage.states import SUFFIX
 from trialstore._system.checks import check_name
@@ -57,10 +58,9 @@ class BaseStorage(ABC):
     def save_async(self, name: Name, state: Any, callback: Callback | None = None) -> Future[bool]:
         """Return once the snapshot is taken. `callback` runs when it is durable."""
         done = bind_callback(callback, name)
-        future: Future[bool] = Future()
-        future.set_result(self.save(name, state))
-        if done is not None:
-            done()
+        self.save(name, state)
+        future = Save(repr(self))
+        future.succeed(done)
         return future
 
     @abstractmethod

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from trialstore._errors import CorruptStateError, FormatVersionError, StateNotFoundError
@@ -17,6 +18,7 @@ from trialstore._storage.base import BaseStorage, Callback, Name, bind_callback,
 from trialstore._storage.disk import DiskFolder, absolute
 from trialstore._storage.folder import Folder
 from trialstore._storage.memory import MemoryFolder
+from trialstore._storage.meta import FILE as META_FILE
 from trialstore._storage.meta import FileMetaStorage, InMemoryMetaStorage
 from trialstore._system import files
 from trialstore._system.checks import OURS, is_name
@@ -45,7 +47,6 @@ class FolderStorage(BaseStorage):
     def __init__(self, folder: Folder, allow_pickle: bool, ttl: Duration | None = None) -> None:
         self._allow_pickle = allow_pickle
         self._ttl = None if ttl is None else parse_duration(ttl)
-        self._writer: background.Writer | None = None
         self._use(folder)
 
     def __repr__(self) -> str:
@@ -53,6 +54,7 @@ class FolderStorage(BaseStorage):
 
     def _use(self, folder: Folder) -> None:
         self._folder = folder
+        self._writer: background.Writer | None = None
         self._next_expiry = 0.0
         self._expire()
 
@@ -121,20 +123,24 @@ class FolderStorage(BaseStorage):
         if folder.path is None:  # the snapshot is all the work there is
             return super().save_async(name, state, callback)
         file, done = self._target(name), bind_callback(callback, name)
-        self._expire()
-        self._writer = self._writer or background.Writer(folder.label)
-        return self._writer.submit(
-            folder, self._encode(state), lambda frozen: self._publish(folder, file, frozen), done
-        )
+        with Protected():
+            self._expire()
+            self._writer = self._writer or background.Writer(folder.label)
+            write = partial(self._publish, folder, file)
+            return self._writer.submit(folder, self._encode(state), write, done)
 
     def _may_be_foreign(self, file: str) -> bool:
         return True
 
+    def _is_dropped_in(self, name: str) -> bool:
+        """Whether `name` is a file that someone put here with its own extension: "model.pt"."""
+        is_ours = name.endswith(states.SUFFIX) or name == META_FILE
+        return "." in name and not is_ours and self._is_file(name)
+
     def load(self, name: Name, device: Device | None = None) -> Any:
         with self._finding(name) as file:
             foreign = self._may_be_foreign(file)
-            # A file that someone dropped in keeps its own extension: load("model.pt").
-            if not self._is_file(file) and "." in str(name) and self._is_file(str(name)):
+            if not self._is_file(file) and self._is_dropped_in(str(name)):
                 file = str(name)
             folder, allow_pickle = self._folder, self._allow_pickle
             return folder.read_steadily(
@@ -273,13 +279,14 @@ class InMemoryStorage(FolderStorage):
         self, format: str = "dict", *, allow_pickle: bool = False, ttl: Duration | None = None
     ) -> None:
         self._bases = MemoryFolder.new(format)
-        super().__init__(self._bases.child(""), allow_pickle, ttl)
+        super().__init__(self._bases.child("."), allow_pickle, ttl)
         self.meta = InMemoryMetaStorage()
-        self._metas = {"": self.meta}
+        self._metas = {".": self.meta}
 
     def set_base(self, folder: str | os.PathLike[str]) -> None:
-        self._use(self._bases.child(os.fspath(folder)))
-        self.meta = self._metas.setdefault(os.fspath(folder), InMemoryMetaStorage())
+        base = os.path.normpath(folder)
+        self._use(self._bases.child(base))
+        self.meta = self._metas.setdefault(base, InMemoryMetaStorage())
 
 
 def save(state: Any, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> None:

@@ -3,6 +3,7 @@
 Handlers are swapped rather than signals masked: a mask covers one thread, and torch has many.
 """
 
+import ctypes
 import os
 import signal
 import sys
@@ -17,10 +18,21 @@ from trialstore._errors import Interrupted, MisuseError
 
 STOP_SIGNALS = (SIGINT, SIGTERM, SIGUSR1, SIGUSR2)
 HELD_SIGNALS = (*STOP_SIGNALS, SIGHUP, SIGCHLD)
+_FATAL_BY_DEFAULT = (SIGTERM, SIGHUP, SIGUSR1, SIGUSR2)
+
+_sigaction = ctypes.PyDLL(None).sigaction
+_Action = ctypes.c_void_p * 32  # room for a struct sigaction, which starts with the handler
 
 
 def on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
+
+
+def _action_set_from_c(signum: int) -> Any:
+    """What stands behind SIG_DFL: Python does not see a handler such as faulthandler's."""
+    action = _Action()
+    _sigaction(signum, None, action)
+    return action if action[0] else None
 
 
 class Swap:
@@ -29,27 +41,43 @@ class Swap:
     def __init__(self, signals: Iterable[int], receive: Callable[[int], None]) -> None:
         self._receive: Callable[[int], None] | None = receive
         self.previous: dict[int, Any] = {}
+        self.from_c: dict[int, Any] = {}
         if not on_main_thread():
             return
         _swaps.append(self)
         try:
             for signum in signals:
                 handler = signal.getsignal(signum)
-                # None is a handler set from C, which we could not put back.
-                harmless = handler == signal.SIG_IGN or (signum, handler) == (SIGCHLD, 0)
-                if handler is not None and not harmless and signum not in self.previous:
+                if signum not in self.previous and self._takes(signum, handler):
+                    if handler == signal.SIG_DFL and (action := _action_set_from_c(signum)):
+                        self.from_c[signum] = action
                     self.previous[signum] = handler
                     signal.signal(signum, self)
         except BaseException:
             self.close()
             raise
 
+    def _takes(self, signum: int, handler: Any) -> bool:
+        # None was set before Python started, and signal.signal could not put it back.
+        harmless = handler == signal.SIG_IGN or (signum, handler) == (SIGCHLD, signal.SIG_DFL)
+        return handler is not None and not harmless
+
     def __call__(self, signum: int, frame: FrameType | None) -> None:
         if self._receive is not None:
             self._receive(signum)
-        else:  # someone saved this handler and put it back after we had closed
-            signal.signal(signum, self.previous[signum])
+        elif self._is_in_place(signum):  # someone saved it, and put it back too late
+            self._put_back(signum)
             deliver([signum])
+        elif callable(previous := self.previous[signum]):  # their handler calls the one it found
+            previous(signum, frame)
+
+    def _is_in_place(self, signum: int) -> bool:
+        return signal.getsignal(signum) is self
+
+    def _put_back(self, signum: int) -> None:
+        signal.signal(signum, self.previous[signum])
+        if signum in self.from_c:
+            _sigaction(signum, self.from_c[signum], None)
 
     def close(self) -> None:
         if self not in _swaps or not on_main_thread():
@@ -58,23 +86,60 @@ class Swap:
         try:
             # A handler that is back in place may raise; the others must still go back.
             with ExitStack() as stack:
-                for signum, handler in self.previous.items():
-                    if signal.getsignal(signum) is self:
-                        stack.callback(signal.signal, signum, handler)
+                for signum in self.previous:
+                    if self._is_in_place(signum):
+                        stack.callback(self._put_back, signum)
         finally:
             self._receive = None
             _swaps.remove(self)
 
 
+class _Hold(Swap):
+    def _takes(self, signum: int, handler: Any) -> bool:
+        # Holds nest several deep in each save, and leaving it to the outer one is cheaper.
+        is_held = isinstance(handler, _Hold) and handler in _swaps
+        return not is_held and super()._takes(signum, handler)
+
+
 _swaps: list[Swap] = []
-_held: set[int] = set()
+_last_wait: Callable[[], None] | None = None
 _forking = threading.local()
+
+
+def wait_before_dying(wait: Callable[[], None] | None) -> None:
+    """Have the signals that would end the process at once call `wait` first. None undoes it."""
+    global _last_wait
+    if not on_main_thread() or not (wait or _last_wait):
+        return
+    _last_wait = wait
+    old, new = (signal.SIG_DFL, _die_later) if wait else (_die_later, signal.SIG_DFL)
+    for signum in _FATAL_BY_DEFAULT:
+        # It goes beneath any swaps, so that it is in place when they close.
+        lowest, handler = None, signal.getsignal(signum)
+        while isinstance(handler, Swap):
+            lowest, handler = handler, handler.previous[signum]
+        if handler != old:
+            continue
+        if lowest is None:
+            if not wait or not _action_set_from_c(signum):
+                signal.signal(signum, new)
+        elif signum not in lowest.from_c:
+            lowest.previous[signum] = new
+
+
+def _die_later(signum: int, frame: FrameType | None) -> None:
+    if signal.getsignal(signum) is _die_later:  # else a newer handler is calling the one it found
+        if _last_wait is not None:
+            _last_wait()
+        signal.signal(signum, signal.SIG_DFL)
+        deliver([signum])
 
 
 def _before_fork() -> None:
     # Python drops a signal that reaches a child before our hook has run there.
-    swapped = {signum for swap in _swaps for signum in swap.previous}
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, swapped)
+    ours = {signum for swap in _swaps for signum in swap.previous}
+    ours.update(_FATAL_BY_DEFAULT if _last_wait else ())
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, ours)
 
 
 def _after_fork() -> None:
@@ -84,7 +149,7 @@ def _after_fork() -> None:
 def _after_fork_in_child() -> None:
     for swap in _swaps[::-1]:
         swap.close()
-    _held.clear()
+    wait_before_dying(None)
     _after_fork()
 
 
@@ -125,20 +190,17 @@ class Protected:
             for signum in self._signals:
                 if signum not in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
                     raise MisuseError(f"{signum!r} is not a signal that a process can hold.")
-        self._entries: list[tuple[Swap, list[int], list[int], int]] = []
+        self._entries: list[tuple[Swap, list[int], int]] = []
 
     def __enter__(self) -> "Protected":
         if on_main_thread():
             pending: list[int] = []
-            taken = [signum for signum in self._signals if signum not in _held]
-            self._entries.append((Swap(taken, pending.append), taken, pending, os.getpid()))
-            _held.update(taken)
+            self._entries.append((_Hold(self._signals, pending.append), pending, os.getpid()))
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         if on_main_thread() and self._entries:
-            swap, taken, pending, pid = self._entries.pop()
-            _held.difference_update(taken)
+            swap, pending, pid = self._entries.pop()
             try:
                 swap.close()
             finally:
