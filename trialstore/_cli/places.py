@@ -145,7 +145,9 @@ def _kind_of(path: str, top: str | None) -> Kind | None:
 
 
 def locate(given: str) -> Place:
-    path = absolute(given)
+    path, as_given = absolute(given), os.path.abspath(os.path.expanduser(given))
+    if _root_of(path) is None and _root_of(as_given) is not None and not os.path.isfile(path):
+        path = as_given  # part of a root may be a symlink to another disk
     if not os.path.exists(path):
         raise StateNotFoundError(f"{given} does not exist.")
     if not os.path.isdir(path):

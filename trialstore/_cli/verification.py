@@ -187,9 +187,11 @@ def _check_journal(books: DiskFolder) -> None:
         *lines, _ = (books.read_log(home.JOURNAL, 0) or b"").split(b"\n")
         for number, line in enumerate(lines, 1):
             try:
-                json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise damaged(source, f"line {number} is not a record") from error
+                record = json.loads(line)
+            except (ValueError, RecursionError):
+                record = None
+            if not isinstance(record, dict):
+                raise damaged(source, f"line {number} is not a record")
 
 
 def _foreign_check(source: Source) -> Callable[[Source], str | None] | None:

@@ -155,16 +155,18 @@ def best_of(
     return best
 
 
-def survey(folder: Folder, is_root: bool, top: str | None = None) -> Survey:
-    found, top = Survey(folder, [], [_itself(folder)]), top or folder.label
-    for name in sorted(folder.names(), key=natural):
+def survey(folder: Folder, is_root: bool, seen: set[str] | None = None) -> Survey:
+    """Unlike du it follows a symlink to an experiment, but counts each experiment once."""
+    found, seen = Survey(folder, [], [_itself(folder)]), set() if seen is None else seen
+    names = sorted(folder.names(), key=natural)
+    for name in sorted(names, key=lambda name: os.path.islink(f"{folder.label}/{name}")):
         child = folder.child(name)
-        if not is_name(name) or _is_alias(child, top) or not leads_to_trials(child, is_root):
+        real = os.path.realpath(child.path) if child.path else child.label
+        if not is_name(name) or real in seen or not leads_to_trials(child, is_root):
             found.items += _strays(folder, name)
-        elif is_root:
-            found.parts.append(survey(child, False, top))
-        else:
-            found.parts.append(take_stock(Home(child)))
+            continue
+        seen.add(real)
+        found.parts.append(survey(child, False, seen) if is_root else take_stock(Home(child)))
     return found
 
 
@@ -175,13 +177,6 @@ def leads_to_trials(folder: Folder, as_task: bool) -> bool:
         return is_experiment(folder)
     except OSError:  # not ours to read, or a symlink that loops
         return False
-
-
-def _is_alias(folder: Folder, top: str) -> bool:
-    """Whether it is a symlink, such as "latest", to something that is counted where it lies."""
-    if folder.path is None or not os.path.islink(folder.path):
-        return False
-    return f"{os.path.realpath(folder.path)}/".startswith(f"{top}/")
 
 
 def take_stock(home: Home) -> Stock:
@@ -285,10 +280,13 @@ def _add_bookkeeping(stock: Stock) -> None:
         if name not in (home.leases.name, home.pool.name):
             stock.items += _strays(home.books, name)
     for token in home.leases.names():
-        is_litter = home.leases.path is not None and leases.is_abandoned(
-            f"{home.leases.path}/{token}"
+        found = _walk(home.leases, token)
+        is_litter = (
+            home.leases.path is not None
+            and _is_folder(found)
+            and leases.is_abandoned(f"{home.leases.path}/{token}")
         )
-        item = Item(LITTER if is_litter else OTHER, home.leases, token, _walk(home.leases, token))
+        item = Item(LITTER if is_litter else OTHER, home.leases, token, found)
         item.protection = None if is_litter else RUNNING
         stock.items.append(item)
     if entries := home.pool.names():
