@@ -131,6 +131,14 @@ def test_the_code_after_a_break_finds_its_checkpoint(experiment, trial, loop):
         assert experiment.best().step == 2
 
 
+def test_a_break_is_seen_though_a_variable_holds_the_progress_bar(trial):
+    with trial.run() as run:
+        bar = tqdm(run.steps(5), disable=False, leave=False)
+        for _ in bar:
+            break
+        assert (bar.total, kept(trial)) == (5, [1])
+
+
 def test_a_loop_cut_short_by_islice_commits_its_last_step(trial):
     with trial.run() as run:
         run.track(box=(box := Box()))

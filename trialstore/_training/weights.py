@@ -1,6 +1,5 @@
 """Warm starts: load the weights that fit, and say what did not."""
 
-import re
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 
 from trialstore._errors import MisuseError, RestoreError
-from trialstore._training.wrappers import Names
+from trialstore._training.wrappers import Names, uncompiled
 
 
 @dataclass(frozen=True)
@@ -45,16 +44,21 @@ def load_weights(
     own = module.state_dict()
     wanted = names.bare(own)
     skip = (exclude,) if isinstance(exclude, str) else tuple(exclude)
-    strip, add = _uncompiled(strip_prefix or ""), _uncompiled(add_prefix or "")
+    strip, add = uncompiled(strip_prefix or ""), uncompiled(add_prefix or "")
 
-    def rename(key: str) -> str:
-        key = add + _uncompiled(key).removeprefix(strip)
-        return names.bare_key(key) if key not in wanted else key
+    def as_bare(key: str) -> str:
+        return add + uncompiled(key).removeprefix(strip)
+
+    def as_wrapped(key: str) -> str:
+        return names.bare_key(as_bare(key))
+
+    # The weights may come from a module that is wrapped as this one is.
+    rename = max(as_bare, as_wrapped, key=lambda f: sum(f(str(k)) in wanted for k in state_dict))
 
     given: OrderedDict[str, Any] = OrderedDict()
     displaced: list[str] = []
     # A key that has the prefix wins over one that is already named as it will be.
-    for key in sorted(state_dict, key=lambda key: not _uncompiled(str(key)).startswith(strip)):
+    for key in sorted(state_dict, key=lambda key: not uncompiled(str(key)).startswith(strip)):
         if (new := rename(str(key))) in given:
             displaced.append(str(key))
         elif not new.startswith(skip):
@@ -78,10 +82,6 @@ def load_weights(
     }
     module.load_state_dict(names.live(merged), strict=False)
     return report
-
-
-def _uncompiled(key: str) -> str:
-    return re.sub(r"(?<![^.])_orig_mod\.", "", key)
 
 
 def _fits(given: Any, own: Any) -> bool:

@@ -4,6 +4,7 @@ Prefixes are found by walking the module, never by looking at keys, so a layer t
 named ``module`` keeps its name.
 """
 
+import re
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -19,10 +20,16 @@ def _wrapped(module: nn.Module) -> str | None:
     return "_orig_mod" if "_orig_mod" in module._modules else None
 
 
+def uncompiled(key: str) -> str:
+    return re.sub(r"(?<![^.])_orig_mod\.", "", key)
+
+
 def _walk(module: nn.Module, live: str, bare: str) -> Iterator[tuple[str, str, nn.Module]]:
-    while (inner := _wrapped(module)) is not None:
-        module, live = getattr(module, inner), f"{live}{inner}."
+    """Each layer's prefixes. A wrapper comes just before what it wraps, with the same bare one."""
     yield live, bare, module
+    if (inner := _wrapped(module)) is not None:
+        yield from _walk(getattr(module, inner), f"{live}{inner}.", bare)
+        return
     # Not named_children, which skips a layer's second name.
     for name, child in module._modules.items():
         if child is not None:
@@ -37,9 +44,11 @@ class Names:
         self.layers = {bare[:-1]: layer for _, bare, layer in found}
         self._to_bare = {live: bare for live, bare, _ in found if live != bare}
         self._to_live = {bare: live for live, bare in self._to_bare.items()}
+        self._from_uncompiled = {uncompiled(live): bare for live, bare in self._to_bare.items()}
 
     def bare_key(self, key: str) -> str:
-        return _translate(key, self._to_bare)
+        """Of a key that has been through `uncompiled`."""
+        return _translate(key, self._from_uncompiled)
 
     def bare(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
         return _rename(state, self._to_bare)

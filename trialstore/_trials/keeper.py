@@ -145,7 +145,8 @@ class Keeper:
     def commit(self, capture: Capture, info: dict[str, Any]) -> None:
         snapshot, owner, writer = capture.snapshot, self._owner, self._slot.home.writer
         if self._ranks.size > 1:
-            parts = self._ranks.gather(b"" if owner else bytes(container.to_bytes(snapshot)))
+            own = b"" if owner else container.to_bytes(replace(snapshot, saved=None))
+            parts = self._ranks.gather(bytes(own))
             snapshot = encode.merge(
                 snapshot, encode.encode({RANKS_KEY: parts[1:]}, allow_pickle=False)
             )
