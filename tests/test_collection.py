@@ -122,7 +122,8 @@ def test_a_trial_that_loses_its_resume_point_is_pruned_and_keeps_its_history(exp
     trial = train(experiment.trial("a"), [5, 4], "paused")
     with trial._slot.changing() as record:
         record.params = {"lr": 0.1}
-    experiment.gc(ttl=0, include_paused=True)
+    reasons = [entry.reason for entry in experiment.gc(ttl=0, include_paused=True).removed]
+    assert reasons == ["older than the ttl", "older than the ttl, and a resume point"]
     assert (trial.status, trial.checkpoints()) == ("pruned", [])
     assert trial.reason == "collection took its resume point: older than the ttl"
     assert (trial.params, trial.history) == ({"lr": 0.1}, {1: 5, 2: 4})

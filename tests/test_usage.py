@@ -18,6 +18,7 @@ def test_usage_agrees_with_du_at_every_level(tmp_path):
         (folder / "notes").mkdir()
         (folder / "notes" / "todo.txt").write_text("x" * 10_000)
     (tmp_path / "task" / "latest").symlink_to("exp")
+    (tmp_path / "other" / "peer").symlink_to("../task/exp")
     (tmp_path / "loop").symlink_to("loop")
     (experiment.path / "best").symlink_to("a")
     before = contents(tmp_path)

@@ -57,9 +57,13 @@ def _literal(text: str) -> str:
     return output.plain(text).replace("$", r"\$")  # or it would be read as mathematics
 
 
+def _forked_at(trial: TrialStock) -> int:
+    return trial.record.parent[1] if trial.record.parent else 0
+
+
 def _curve(trial: TrialStock) -> dict[int, float]:
     """A fork's starts where it left its parent's."""
-    start = trial.record.parent[1] if trial.record.parent else 0
+    start = _forked_at(trial)
     history = sorted(trial.record.progress.history.items())
     return {step: value for step, value in history if step >= start and math.isfinite(value)}
 
@@ -113,7 +117,12 @@ def _draw_curves(axes: Axes, stock: Stock) -> None:
 def _draw_steps(
     axes: Axes, stock: Stock, curves: dict[TrialStock, dict[int, float]], last: int
 ) -> None:
-    judged = Counter(r for t in stock.trials for r in (t.record.search or {}).get("rungs") or ())
+    judged = Counter(
+        rung
+        for trial in stock.trials
+        for rung in (trial.record.search or {}).get("rungs") or ()
+        if rung > _forked_at(trial)  # the earlier ones were its parent's
+    )
     rungs = sorted(judged)
     axes.set_xlabel("step")
     axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
@@ -148,8 +157,10 @@ def _scale_values(axes: Axes, values: list[float]) -> None:
     low, middle, high = values[0], values[len(values) // 2], values[-1]
     lower, upper = values[len(values) // 10], values[-1 - len(values) // 10]
     reach = 3 * (upper - lower)
-    if low > 0 and high > 20 * middle:
+    if low > 0 and high > 10 * middle:
         axes.set_yscale("log")
+        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 3) if high < 1e4 * low else (1,)))
+        axes.yaxis.set_major_formatter("{x:g}")
         if high > 1000 * middle:
             axes.set_ylim(low / 1.3, 1000 * middle)
     elif reach and high - low > 20 * reach:

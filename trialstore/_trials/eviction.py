@@ -124,7 +124,8 @@ def choose(
         if item.kind == inventory.LITTER:
             chosen[item] = worth
         elif policy.ttl is not None and trial is not None and age(item, trial) >= policy.ttl:
-            chosen[item] = "older than the ttl"
+            is_pruning = item.protection == inventory.RESUME_POINT
+            chosen[item] = "older than the ttl" + (f", and {worth}" if is_pruning else "")
     if policy.max_bytes is not None:
         items = [*loose, *(item for stock in stocks for item in stock.all_items())]
         spare = {candidate.item for candidate in candidates}

@@ -155,19 +155,24 @@ def best_of(
     return best
 
 
-def survey(folder: Folder, is_root: bool, seen: set[str] | None = None) -> Survey:
-    """Unlike du it follows a symlink to an experiment, but counts each experiment once."""
-    found, seen = Survey(folder, [], [_itself(folder)]), set() if seen is None else seen
-    names = sorted(folder.names(), key=natural)
-    for name in sorted(names, key=lambda name: os.path.islink(f"{folder.label}/{name}")):
+def survey(folder: Folder, is_root: bool, seen: list[str] | None = None) -> Survey:
+    """Unlike du it follows a symlink to experiments, unless that is an alias such as "latest"."""
+    found, seen = Survey(folder, [], [_itself(folder)]), seen or [_real(folder)]
+    for name in sorted(folder.names(), key=natural):
         child = folder.child(name)
-        real = os.path.realpath(child.path) if child.path else child.label
-        if not is_name(name) or real in seen or not leads_to_trials(child, is_root):
+        is_link = child.path is not None and os.path.islink(child.path)
+        is_alias = is_link and _real(child).startswith(tuple(seen))
+        if not is_name(name) or is_alias or not leads_to_trials(child, is_root):
             found.items += _strays(folder, name)
             continue
-        seen.add(real)
+        if is_link:
+            seen.append(_real(child))
         found.parts.append(survey(child, False, seen) if is_root else take_stock(Home(child)))
     return found
+
+
+def _real(folder: Folder) -> str:
+    return os.path.realpath(folder.label) + "/"
 
 
 def leads_to_trials(folder: Folder, as_task: bool) -> bool:
