@@ -57,11 +57,11 @@ def objective(trial, run):
     return run.value
 
 
-def main(root="runs"):
+def main(root="runs", n_trials=81):
     experiment = trialstore.Store(root).experiment("digits", "mlp", direction="maximize")
     before = sum(trial.step for trial in experiment.trials())
     trialstore.optimize(
-        objective, experiment, n_trials=81, n_jobs=2, scheduler=trialstore.ASHA(), seed=0
+        objective, experiment, n_trials=n_trials, n_jobs=2, scheduler=trialstore.ASHA(), seed=0
     )
 
     best = experiment.best()
@@ -72,9 +72,9 @@ def main(root="runs"):
     print(f"Best trial: {best.trial.id} at step {best.step}, with {params}")
     print(f"Validation accuracy: {best.value:.4f}")
     print(f"Held-out accuracy, from the reloaded checkpoint: {accuracy(model, held_out):.4f}")
-    print(f"Steps trained: {steps}, {steps - before} of them now; {81 * EPOCHS} without ASHA")
+    print(f"Steps trained: {steps}, {steps - before} of them now; {n_trials * EPOCHS} without ASHA")
     print(f"Disk used: {experiment.usage().disk_bytes / 2**20:.1f} MiB in {experiment.path}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*sys.argv[1:2])

@@ -16,7 +16,8 @@ context.set_forkserver_preload(["torch", "torch._dynamo", "optuna", "trialstore"
 def _lead_group(function, args, kwargs):
     os.setsid()
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.exit(function(*args, **kwargs))
+    result = function(*args, **kwargs)
+    sys.exit(result if isinstance(result, int | str) else 0)
 
 
 @contextmanager

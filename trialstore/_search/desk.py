@@ -178,7 +178,10 @@ class Desk:
             return
         with self._slot(action.trial).changing() as record:
             if isinstance(action, Promote):
-                notes.put(record, cleared=action.past, ready=True)
+                notes.put(record, cleared=action.past)
+                # If its value passed several rungs, it now waits at the next.
+                notes.put(record, ready=self.plan is None or self.plan.pending(record) is None)
+                self.note_rungs(record)
             else:
                 record.status, record.reason = "pruned", action.reason
         self.roster.note(action.trial, record)
@@ -187,7 +190,7 @@ class Desk:
         parent, child = self.roster.records[fork.parent], self._slot(self._new_id())
         record = Record(params=fork.params, search={"replaces": fork.replaces, "ready": True})
         notes.put(record, distributions=notes.get(parent, "distributions", {}))
-        notes.put(record, rungs=notes.get(parent, "rungs", []), cleared=fork.rung, since=fork.rung)
+        notes.put(record, cleared=fork.rung, since=fork.rung)
         try:
             self._slot(fork.parent).fork(parent.progress.step, child, record)
         except (CorruptStateError, FileNotFoundError) as error:
@@ -242,6 +245,7 @@ class Desk:
             self.plan.observe(owner.slot.id, record)
             while (rung := self.plan.pending(record)) and self.plan.passes(owner.slot.id, rung):
                 notes.put(record, cleared=rung)
+                self.plan.observe(owner.slot.id, record)
             if (cleared := notes.get(record, "cleared")) != notes.get(owner.record, "cleared"):
                 with owner.changing() as stored:
                     stored.progress = Progress.from_json(progress.to_json())
@@ -251,7 +255,8 @@ class Desk:
 
     def note_rungs(self, record: Record) -> None:
         if self.plan is not None:
-            reached = [rung for rung, _ in self.plan.ranks("", record)]
+            since = notes.get(record, "since", 0)
+            reached = [rung for rung, _ in self.plan.ranks("", record) if rung > since]
             if record.status == "complete":  # its last step was never judged
                 reached = [rung for rung in reached if rung < record.progress.step]
             notes.put(record, rungs=reached)

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, Protocol
+from typing import Any
 
 import joblib
 import optuna
@@ -28,18 +28,14 @@ from trialstore._training import rng
 from trialstore._trials.store import Experiment
 
 
-class _Pool(Protocol):
-    def run(self, caller: str, is_on: Callable[[], bool], stop: Callable[[], None]) -> bool: ...
-
-
 class _InProcess:
     def __init__(self, search: Search) -> None:
         self._search = search
 
-    def run(self, caller: str, is_on: Callable[[], bool], stop: Callable[[], None]) -> bool:
+    def run(self, caller: Lease, is_on: Callable[[], bool]) -> bool:
         callers_rng = rng.capture()
         try:
-            return self._search.work(0, caller, apart=False)
+            return self._search.work(0, caller.token, apart=False)
         finally:
             rng.restore(callers_rng)
 
@@ -101,7 +97,7 @@ def optimize(
     return study
 
 
-def _pool_for(search: Search, n_jobs: Any) -> _Pool:
+def _pool_for(search: Search, n_jobs: Any) -> pools.Pool:
     if check_count(n_jobs, "n_jobs", -(2**16)) == 0:
         raise MisuseError("n_jobs is a number of workers, or -1 for one per core, but not 0.")
     backend = joblib.parallel.get_active_backend()[0]
@@ -115,13 +111,17 @@ def _pool_for(search: Search, n_jobs: Any) -> _Pool:
             "An in-memory study lives in one process: each worker would get a copy, and this one "
             "would see nothing. Leave out study=, give it a storage, or use n_jobs=1."
         )
-    return pools.Processes(search, count) if is_local else pools.Tasks(search, count, shares_memory)
+    if is_local:
+        return pools.Processes(search, count)
+    if type(backend).__name__ == "DaskDistributedBackend":
+        return pools.DaskTasks(search, count, backend)
+    return pools.JoblibTasks(search, count, shares_memory)
 
 
 class _Call:
     """Workers go on while this call's lease is held, so closing it stops them all."""
 
-    def __init__(self, search: Search, pool: _Pool, deadline: float) -> None:
+    def __init__(self, search: Search, pool: pools.Pool, deadline: float) -> None:
         self._search, self._pool, self._deadline = search, pool, deadline
         self._lease: Lease | None = None
 
@@ -172,7 +172,7 @@ class _Call:
                 timer.start()
             if signals.received:
                 return False
-            return self._pool.run(lease.token, lambda: leases.is_held(lease.token), self._stop)
+            return self._pool.run(lease, lambda: leases.is_held(lease.token))
         finally:
             timer.cancel()
             self._stop()

@@ -12,16 +12,18 @@ import pickle
 import signal
 import time
 import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from trialstore._errors import MisuseError, TrialStoreError
 from trialstore._system.signals import STOP_SIGNALS, StopSignals
 
 if TYPE_CHECKING:
     from trialstore._search.worker import Search
+    from trialstore._storage.folder import Lease
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _MOST_FRUITLESS_DEATHS = 10
@@ -86,27 +88,74 @@ def _process_main(search: bytes, index: int, caller: str, pipe: Any, start_metho
         pipe.send(outcome)
 
 
-class DeathWatch:
-    """Tells workers that die of a trial from workers that can't start at all."""
+class Pool(Protocol):
+    def run(self, caller: Lease, is_on: Callable[[], bool]) -> bool:
+        """Return when every worker has ended: True if one of them saw the search finished."""
 
-    def __init__(self, search: Search) -> None:
-        self._home, self._offset, self._fruitless = search.home, 0, 0
 
-    def note(self, how: str) -> None:
-        changed, self._offset = self._home.changes_since(self._offset)
-        self._fruitless = 0 if changed else self._fruitless + 1
-        if self._fruitless >= _MOST_FRUITLESS_DEATHS:
+def _conclude(outcomes: list[Outcome]) -> bool:
+    for outcome in outcomes:
+        outcome.check()
+    return any(outcome.finished for outcome in outcomes)
+
+
+class _Crew(ABC):
+    """Workers that can die, and are then replaced one by one."""
+
+    def __init__(self, search: Search, count: int) -> None:
+        self._home, self._search, self._count = search.home, pack(search), count
+        self._workers: dict[int, Any] = {}
+        self._feed_offset = self._fruitless_deaths = 0
+
+    @abstractmethod
+    def _start(self, index: int, caller: str) -> None: ...
+
+    @abstractmethod
+    def _reap(self) -> list[tuple[int, Outcome | str]]:
+        """Wait a moment, and return the workers that have ended: with an outcome, or how."""
+
+    @abstractmethod
+    def _dismiss(self, at_once: bool) -> None:
+        """See off the workers that are left, which have been told to stop."""
+
+    def run(self, caller: Lease, is_on: Callable[[], bool]) -> bool:
+        outcomes: list[Outcome] = []
+        try:
+            for index in range(self._count):
+                self._start(index, caller.token)
+            while self._workers:
+                for index, outcome in self._reap():
+                    if isinstance(outcome, str):
+                        self._note_death(outcome)
+                        outcome = Outcome()
+                    outcomes.append(outcome)
+                    if outcome.error is not None:
+                        caller.close()
+                    elif is_on() and not outcome.finished:
+                        self._start(index, caller.token)
+        except BaseException as error:
+            caller.close()
+            self._dismiss(at_once=isinstance(error, KeyboardInterrupt))
+            raise
+        self._dismiss(at_once=False)
+        return _conclude(outcomes)
+
+    def _note_death(self, how: str) -> None:
+        """Tell workers that die of a trial from workers that can't start at all."""
+        changed, self._feed_offset = self._home.changes_since(self._feed_offset)
+        self._fruitless_deaths = 0 if changed else self._fruitless_deaths + 1
+        if self._fruitless_deaths >= _MOST_FRUITLESS_DEATHS:
             raise TrialStoreError(
-                f"{self._fruitless} workers in a row died before they took up a trial ({how})."
+                f"{self._fruitless_deaths} workers in a row died before they took up a trial. "
+                f"The last: {how}."
             )
 
 
-class Processes:
+class Processes(_Crew):
     """joblib's loky processes, but not its pool, which kills them all when one dies."""
 
     def __init__(self, search: Search, count: int) -> None:
-        self._search, self._count, self._watch = pack(search), count, DeathWatch(search)
-        self._workers: dict[int, tuple[Any, Any]] = {}  # each one's process and pipe
+        super().__init__(search, count)
         self._leaving: list[Any] = []
 
     def _start(self, index: int, caller: str) -> None:
@@ -114,9 +163,8 @@ class Processes:
         from joblib.externals.loky.backend import get_context
 
         threads = str(max(1, joblib.cpu_count() // self._count))
-        env = (
-            {} if set(_THREAD_LIMITS) & set(os.environ) else dict.fromkeys(_THREAD_LIMITS, threads)
-        )
+        is_limited = set(_THREAD_LIMITS) & set(os.environ)
+        env = {} if is_limited else dict.fromkeys(_THREAD_LIMITS, threads)
         context = get_context("loky")
         reader, writer = context.Pipe(duplex=False)
         method = multiprocessing.get_start_method(allow_none=True)
@@ -131,8 +179,7 @@ class Processes:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             writer.close()
 
-    def _reap(self) -> list[tuple[int, Outcome | None, int]]:
-        """Wait a moment, and return the workers that have ended."""
+    def _reap(self) -> list[tuple[int, Outcome | str]]:
         # Not for ever: a dead worker's own children may keep its pipe open.
         multiprocessing.connection.wait([pipe for _, pipe in self._workers.values()], 0.1)
         ended = []
@@ -142,42 +189,13 @@ class Processes:
             outcome = None
             with suppress(EOFError, OSError):
                 outcome = pipe.recv() if pipe.poll() else None
+            self._leaving.append(process)
             del self._workers[index]
             pipe.close()
-            self._leaving.append(process)
-            if outcome is None:
-                _end(process)
-            ended.append((index, outcome, process.exitcode))
+            ended.append((index, outcome or f"exit code {_end(process)}"))
         return ended
 
-    def run(self, caller: str, is_on: Callable[[], bool], stop: Callable[[], None]) -> bool:
-        """Return when every worker has ended: True if one of them saw the search finished."""
-        outcomes: list[Outcome] = []
-        try:
-            for index in range(self._count):
-                self._start(index, caller)
-            while self._workers:
-                for index, outcome, code in self._reap():
-                    if outcome is None:
-                        self._watch.note(f"the last with exit code {code}")
-                    else:
-                        outcomes.append(outcome)
-                    if outcome is not None and outcome.error is not None:
-                        stop()
-                    elif is_on() and not (outcome and outcome.finished):
-                        self._start(index, caller)
-        except BaseException as error:
-            stop()
-            self._wait_out(at_once=isinstance(error, KeyboardInterrupt))
-            raise
-        finally:
-            while self._leaving:
-                _end(self._leaving.pop())
-        for outcome in outcomes:
-            outcome.check()
-        return any(outcome.finished for outcome in outcomes)
-
-    def _wait_out(self, at_once: bool) -> None:
+    def _dismiss(self, at_once: bool) -> None:
         deadline = time.monotonic() + _PATIENCE
         while self._workers:
             for process, _ in self._workers.values() if at_once else ():
@@ -186,37 +204,55 @@ class Processes:
                     late = time.monotonic() > deadline
                     os.kill(process.pid, signal.SIGKILL if late else signal.SIGINT)
             self._reap()
+        while self._leaving:
+            _end(self._leaving.pop())
 
 
-def _end(process: Any) -> None:
+def _end(process: Any) -> int:
     """Wait for a worker that has nothing more to do. A thread of the objective's can't keep it."""
     deadline = time.monotonic() + _PATIENCE
     while process.is_alive():
         if time.monotonic() > deadline:
             os.kill(process.pid, signal.SIGKILL)
         time.sleep(0.01)
+    return int(process.exitcode)
 
 
-class Tasks:
-    """Tasks on any other joblib backend, such as Dask's, which restarts a dead worker's itself."""
+class DaskTasks(_Crew):
+    """Through the backend's client, as joblib waits for ever on a task that Dask has given up."""
+
+    def __init__(self, search: Search, count: int, backend: Any) -> None:
+        super().__init__(search, count)
+        self._client, self._options = backend.client, backend.submit_kwargs
+
+    def _start(self, index: int, caller: str) -> None:
+        options = {**self._options, "pure": False}
+        self._workers[index] = self._client.submit(work, self._search, index, caller, **options)
+
+    def _reap(self) -> list[tuple[int, Outcome | str]]:
+        from distributed import KilledWorker
+
+        time.sleep(0.05)
+        ended: list[tuple[int, Outcome | str]] = []
+        for index in [index for index, task in self._workers.items() if task.done()]:
+            try:
+                ended.append((index, self._workers.pop(index).result()))
+            except KilledWorker as error:
+                ended.append((index, str(error)))
+        return ended
+
+    def _dismiss(self, at_once: bool) -> None:
+        self._workers.clear()  # nothing can end a Dask task's step; it stops after that
+
+
+class JoblibTasks:
+    """Any other backend: threads, or one that a third party has registered."""
 
     def __init__(self, search: Search, count: int, shares_memory: bool) -> None:
-        self._search, self._count, self._watch = search, count, DeathWatch(search)
-        self._argument = search if shares_memory else pack(search)
+        self._search, self._count = search if shares_memory else pack(search), count
 
-    def run(self, caller: str, is_on: Callable[[], bool], stop: Callable[[], None]) -> bool:
+    def run(self, caller: Lease, is_on: Callable[[], bool]) -> bool:
         import joblib
 
-        tasks = [joblib.delayed(work)(self._argument, i, caller) for i in range(self._count)]
-        try:
-            outcomes = joblib.Parallel(self._count, batch_size=1, pre_dispatch="all")(tasks)
-        except Exception as error:
-            if type(error).__name__ != "KilledWorker":  # Dask has given up on restarting a task
-                raise
-            self._watch.note(str(error))
-            with self._search.home.guard():
-                self._search.desk().sweep()  # while our lease shows that it was not we who died
-            return False
-        for outcome in outcomes:
-            outcome.check()
-        return any(outcome.finished for outcome in outcomes)
+        tasks = [joblib.delayed(work)(self._search, i, caller.token) for i in range(self._count)]
+        return _conclude(joblib.Parallel(self._count, batch_size=1, pre_dispatch="all")(tasks))

@@ -72,12 +72,14 @@ class Plan(ABC):
         return self.pending(record) if held and not notes.is_ready(record) else None
 
     def ranks(self, trial: str, record: Record) -> Iterator[tuple[int, Rank]]:
-        """Its place at each rung, by the first value at or past it. Lower is better, NaN worst."""
-        rung = self.rung_after(0)
+        """Its place at each rung it has come to, by the first value at or past it. NaN is last."""
+        rung, cleared = self.rung_after(0), notes.get(record, "cleared", 0)
         for step, value in record.progress.history.items():
             while step >= rung:
                 is_nan = math.isnan(value)
                 yield rung, (is_nan, 0 if is_nan else self._sign * value, len(trial), trial)
+                if rung > cleared:
+                    return
                 rung = self.rung_after(rung)
 
 

@@ -1,0 +1,79 @@
+"""The examples, and every ```python block of the README and the docs, run as they stand."""
+
+import os
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+import trialstore
+from tests.processes import call
+
+REPOSITORY = Path(__file__).parent.parent
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.M))
+
+
+def _run(script, folder):
+    os.chdir(folder)
+    sys.argv = [str(script)]
+    runpy.run_path(str(script), run_name="__main__")
+
+
+@pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
+def test_a_pages_code_runs(page, tmp_path):
+    (script := tmp_path / "page.py").write_text(code_of(page))
+    assert call(_run, script, tmp_path) == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_the_reference_covers_every_public_name():
+    reference = (REPOSITORY / "docs" / "api.md").read_text()
+    assert [name for name in trialstore.__all__ if f"`{name}" not in reference] == []
+
+
+@pytest.mark.parametrize(
+    ("script", "experiment", "trials"),
+    [("existing_script.py", ("sine", "mlp"), 10), ("pbt.py", ("digits", "pbt"), 14)],
+)
+def test_an_example_runs(script, experiment, trials, tmp_path):
+    assert call(_run, REPOSITORY / "examples" / script, tmp_path) == 0
+    experiment = trialstore.Store(tmp_path / "runs").experiment(*experiment)
+    assert len(experiment.trials()) == trials
+    assert "model" in experiment.best().load()
+
+
+def _tune_a_head(folder):
+    from examples import frozen_backbone
+
+    try:
+        frozen_backbone.AutoModel.from_pretrained(frozen_backbone.MODEL)
+    except OSError:
+        return 77
+    os.chdir(folder)
+    return frozen_backbone.main(n_trials=3)
+
+
+def test_a_pretrained_backbone_is_stored_once(tmp_path):
+    code = call(_tune_a_head, tmp_path)
+    if code == 77:
+        pytest.skip("the model can't be downloaded here")
+    assert code == 0
+    experiment = trialstore.Store(tmp_path / "runs").experiment("nouns", "minilm")
+    model = experiment.best().load()["model"]
+    usage, size = experiment.usage(), sum(tensor.nbytes for tensor in model.values())
+    assert usage.checkpoints >= 6 and size < usage.disk_bytes < 1.1 * size
