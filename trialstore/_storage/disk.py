@@ -69,6 +69,8 @@ class DiskFolder(Folder):
         except OSError as error:
             if error.errno in (errno.ESTALE, errno.ENOTDIR):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path) from error
+            if error.errno is not None and error.filename is None:
+                error.filename = path
             raise
 
     def linger(self, name: str) -> AbstractContextManager[object]:

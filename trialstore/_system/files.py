@@ -37,16 +37,19 @@ def sync_folder(path: str) -> None:
         sync(fd)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts can't sync a folder
+            error.filename = path
             raise
     finally:
         os.close(fd)
 
 
 def make_folder(path: str) -> None:
-    """Create `path` and its parents, durably."""
+    """Create `path` and its parents, durably, but never a `via` that was taken away."""
     if os.path.isdir(path):
         return
-    parent = os.path.dirname(path)
+    parent, name = os.path.split(path)
+    if liveness.holder_of(name):
+        check_fence(path, path)
     make_folder(parent)
     try:
         os.mkdir(path)
@@ -111,6 +114,11 @@ def check_fence(via: str, path: str) -> None:
         )
 
 
+def _check_remote_fence(via: str | None, path: str) -> None:
+    if via is not None and mounts.is_remote(*mounts.nearest_existing(via)):
+        check_fence(via, path)
+
+
 @contextmanager
 def publishing(
     path: str, via: str | None = None, lock: AbstractContextManager[object] | None = None
@@ -137,9 +145,8 @@ def publishing(
                 sync(file.fd)
             finally:
                 file.close()
-            if via is not None and mounts.is_remote(folder, os.stat(folder)):
-                check_fence(via, path)
             with lock or nullcontext():
+                _check_remote_fence(via, path)
                 os.replace(staging, path)
         except BaseException:
             discard(staging)
@@ -152,6 +159,7 @@ def publishing(
 def rename(source: str, target: str, via: str | None = None) -> None:
     """Rename durably. To fence the rename, `via` must hold `source` or `target`."""
     with blaming(target, via):
+        _check_remote_fence(via, target)
         fresh.retry(source, lambda: os.replace(source, target))
         sync_folder(os.path.dirname(target))
 
@@ -162,6 +170,7 @@ def remove(path: str, via: str | None = None) -> bool:
         if via is None:
             fresh.retry(path, lambda: os.unlink(path))
         else:
+            _check_remote_fence(via, path)
             doomed = staging_path(via, 0)
             try:
                 fresh.retry(path, lambda: os.rename(path, doomed))
@@ -188,7 +197,8 @@ def discard(path: str) -> None:
     except FileNotFoundError:
         pass
     except OSError:
-        shutil.rmtree(path, ignore_errors=True)
+        with suppress(OSError):  # it ignores every error but those of close
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def link_or_copy(source: str, target: str) -> None:

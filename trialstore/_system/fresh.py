@@ -5,6 +5,7 @@ local file system these functions are the plain calls. Paths are absolute.
 """
 
 import errno
+import fcntl
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,7 +16,8 @@ from trialstore._system import mounts
 
 T = TypeVar("T")
 
-_AT_FDCWD, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS = -100, 0x2000, 0x7FF
+_AT_FDCWD, _STATX_BASIC_STATS = -100, 0x7FF
+_STATX_FLAGS = 0x2000 | 0x100  # AT_STATX_FORCE_SYNC and AT_SYMLINK_NOFOLLOW
 
 
 def is_missing(error: OSError) -> bool:
@@ -29,8 +31,13 @@ def open_fd(path: str, flags: int = os.O_RDONLY) -> tuple[int, os.stat_result]:
     try:
         status = os.fstat(fd)
         if mounts.is_remote(path, status):
-            _forget_attributes(path)
+            _forget_attributes(os.path.realpath(path) if os.path.islink(path) else path)
             status = os.fstat(fd)
+            if flags == os.O_RDONLY and mounts.is_fuse(path, status):
+                # FUSE has one page cache for a name, so a reader that still has the replaced file
+                # open would fill it with the old bytes.
+                with suppress(OSError):
+                    fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
     except BaseException:
         os.close(fd)
         raise
@@ -89,7 +96,7 @@ def _forget_attributes(path: str) -> bool:
     if (statx := _statx()) is None:
         return True
     result = ctypes.create_string_buffer(256)
-    failed = statx(_AT_FDCWD, os.fsencode(path), _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS, result)
+    failed = statx(_AT_FDCWD, os.fsencode(path), _STATX_FLAGS, _STATX_BASIC_STATS, result)
     return not failed or ctypes.get_errno() not in (errno.ENOENT, errno.ESTALE)
 
 

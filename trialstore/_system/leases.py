@@ -5,7 +5,6 @@ holder's can land.
 """
 
 import os
-from contextlib import suppress
 
 from trialstore._system import files, fresh, liveness
 
@@ -41,8 +40,9 @@ class Lease:
         finally:
             if self._proof is not None:
                 self._proof.close()
-                # NFS keeps an open file, and so its folder, until it is closed.
-                files.discard(self.path)
+            # NFS keeps an open file, and so its folder, until it is closed; and a soft lease that
+            # a failed call left would count as held until it ran out.
+            files.discard(self.path)
 
 
 def is_held(path: str) -> bool:
@@ -55,15 +55,18 @@ def is_held(path: str) -> bool:
 
 
 def is_abandoned(path: str) -> bool:
-    if path.endswith(_REVOKED):
-        return True
-    holder = liveness.holder_of(os.path.basename(path))
-    return holder is not None and liveness.is_abandoned(path, holder, f"{path}/{_PROOF}")
+    holder = liveness.holder_of(os.path.basename(path).removesuffix(_REVOKED))
+    if holder is None:
+        return False
+    return path.endswith(_REVOKED) or liveness.is_abandoned(path, holder, f"{path}/{_PROOF}")
 
 
 def revoke(path: str) -> None:
     if not path.endswith(_REVOKED):
-        with suppress(FileNotFoundError):
+        try:
             fresh.retry(path, lambda: os.rename(path, path + _REVOKED))
+        except OSError as error:
+            if not fresh.is_missing(error):
+                raise
         path += _REVOKED
     files.discard(path)

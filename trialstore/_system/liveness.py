@@ -148,8 +148,10 @@ def start_renewing(path: str, lease: float) -> None:
     with _held.changed:
         _held.renewals[path] = lease
         if not _held.renewing:
-            threading.Thread(target=_renew, name="trialstore-lease", daemon=True).start()
-            _held.renewing = True
+            # An exiting interpreter starts no threads. Its last saves are still fenced.
+            with suppress(RuntimeError):
+                threading.Thread(target=_renew, name="trialstore-lease", daemon=True).start()
+                _held.renewing = True
         elif lease < _held.pace:
             _held.changed.notify()
 
@@ -189,22 +191,24 @@ def is_flocked(path: str) -> bool:
 
 def is_renewed(path: str, holder: Holder) -> bool:
     """Whether `holder` has touched `path` within its lease."""
-    if holder.is_running is False or (status := fresh.stat(path)) is None:
+    if holder.is_running is False:
         return False
-    now = time.time() + _clock_offset(os.path.dirname(path), int(time.monotonic() / 60))
-    return now - status.st_mtime < (holder.lease or DEFAULT_LEASE)
+    # The time first: a stall between the two must not make a live lease look old.
+    now = time.monotonic()
+    now += _clock_offset(os.path.dirname(path), int(now / 60))
+    status = fresh.stat(path)
+    return status is not None and now - status.st_mtime < (holder.lease or DEFAULT_LEASE)
 
 
 @lru_cache(maxsize=64)
 def _clock_offset(folder: str, minute: int) -> float:
-    """How far the file server's clock is ahead of ours: it is the one clock all hosts share."""
-    try:
+    """From our monotonic clock to the file server's, the one clock that all hosts share."""
+    status = None
+    with suppress(OSError):
         os.utime(folder)
-    except OSError:
-        return 0.0
-    status = fresh.stat(folder)
-    # Read last, so that a stall in here makes leases look younger, never older.
-    return status.st_mtime - time.time() if status else 0.0
+        status = fresh.stat(folder)
+    # Ours is read last, so that a stall in here makes leases look younger, never older.
+    return (status.st_mtime if status else time.time()) - time.monotonic()
 
 
 def is_abandoned(path: str, holder: Holder, flocked: str) -> bool:

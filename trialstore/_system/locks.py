@@ -9,6 +9,7 @@ replaced. A lock that is a folder is soft for everyone, so two parties can't dis
 
 import errno
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from trialstore._errors import LockTimeoutError
 from trialstore._system import files, fresh, liveness
 
 TIMEOUT = 60.0
-_FREE = "free-"
+_FREE = re.compile(r"free-[0-9a-f]{12}")
 
 _Hold = tuple[str | None, Callable[[], None]]  # the fence, and how to release
 _holds: dict[tuple[int, int, str], str | None] = {}
@@ -29,13 +30,16 @@ def locked(path: str, lease: float, *, keep: bool = False) -> Iterator[str | Non
     """Hold the lock at `path`, and yield the folder to write through if the hold can expire.
 
     It nests within a thread. Without `keep`, a native lock's file exists only while it is held.
+    A thread that has lost one lock gets no other, since it would act on what it saw before.
     """
     key = os.getpid(), threading.get_ident(), path
     if key in _holds:
+        check_holds(path)
         yield _holds[key]
         return
     fence, release = _acquire(path, lease, keep)
     try:
+        check_holds(path)
         _holds[key] = fence
         yield fence
     finally:
@@ -44,9 +48,17 @@ def locked(path: str, lease: float, *, keep: bool = False) -> Iterator[str | Non
             release()
 
 
+def check_holds(path: str) -> None:
+    """Refuse to change `path` if a lock that this thread took has been taken over."""
+    thread = os.getpid(), threading.get_ident()
+    for key, fence in _holds.copy().items():
+        if fence is not None and key[:2] == thread:
+            files.check_fence(fence, path)
+
+
 def _acquire(path: str, lease: float, keep: bool) -> _Hold:
     patience = max(TIMEOUT, 2 * lease)
-    waited, pause = 0.0, 0.0005
+    waited, pause, last_seen = 0.0, 0.0005, None
     while True:
         with files.blaming(path):
             try:
@@ -56,11 +68,15 @@ def _acquire(path: str, lease: float, keep: bool) -> _Hold:
                 continue
         if hold is not None:
             return hold
-        if waited > patience:
-            raise LockTimeoutError(
-                f"Waited {patience:g} s for the lock {path}, held by {_holder(path)}. "
-                "If that process is stopped or stuck, continue it or end it."
-            )
+        if last_seen is None or waited > patience:
+            # A lock that changes hands is only busy, not stuck.
+            if (token := _holders_token(path)) == last_seen:
+                raise LockTimeoutError(
+                    f"Waited {patience:g} s for the lock {path}, held by "
+                    f"{liveness.holder_of(token) or 'an unknown process'}. If that process is "
+                    "stopped or stuck, continue it or end it."
+                )
+            waited, last_seen = 0.0, token
         # Jitter, or waiters fall into step. Counting naps, not the clock, forgives a suspension.
         nap = pause * (0.5 + os.urandom(1)[0] / 256)
         time.sleep(nap)
@@ -102,34 +118,48 @@ def _try_native(path: str, keep: bool) -> _Hold | None:
 
 def _try_soft(path: str, lease: float) -> _Hold | None:
     names = fresh.listdir(path) or _create_soft(path, lease)
+    batons = sorted(name for name in names if _FREE.fullmatch(name) or liveness.holder_of(name))
+    holders = {name: holder for name in batons if (holder := liveness.holder_of(name))}
+    if not batons or any(liveness.is_renewed(f"{path}/{n}", h) for n, h in holders.items()):
+        return None
     mine = f"{path}/{liveness.new_token(lease)}"
-    for name in names:
-        baton, holder = f"{path}/{name}", liveness.holder_of(name)
-        if not (name.startswith(_FREE) or (holder and not liveness.is_renewed(baton, holder))):
-            continue
-        try:
-            fresh.retry(baton, lambda baton=baton: os.utime(baton))  # type: ignore[misc]
-            os.rename(baton, mine)
-        except OSError as error:
-            if not fresh.is_missing(error):
-                raise
-            # NFS reports a rename that it had to send twice as failed.
-            if os.path.basename(mine) not in fresh.listdir(path):
-                return None
+    if not _take(f"{path}/{batons[0]}", mine):
+        return None
+    try:
         liveness.start_renewing(mine, lease)
-        if holder is not None:
-            with suppress(OSError):
-                for staged in fresh.listdir(mine):
-                    files.discard(f"{mine}/{staged}")
-        return mine, lambda: _release_soft(mine)
+        # A root that was copied over an older copy of itself has a baton from each.
+        if all(_take(f"{path}/{spare}", f"{mine}/{spare}") for spare in batons[1:]):
+            for left in fresh.listdir(mine) if holders or batons[1:] else ():
+                files.discard(f"{mine}/{left}")
+            return mine, lambda: _release_soft(mine)
+    except BaseException:
+        _release_soft(mine)
+        raise
+    _release_soft(mine)
     return None
+
+
+def _take(baton: str, mine: str) -> bool:
+    try:
+        fresh.retry(baton, lambda: os.utime(baton))
+        os.rename(baton, mine)
+    except OSError as error:
+        if not fresh.is_missing(error):
+            raise
+        # NFS reports a rename that it had to send twice as failed.
+        return os.path.basename(mine) in fresh.listdir(os.path.dirname(mine))
+    return True
+
+
+def _free_baton(lock: str) -> str:
+    # A new name each time, so that no host has cached its absence.
+    return f"{lock}/free-{os.urandom(6).hex()}"
 
 
 def _release_soft(baton: str) -> None:
     liveness.stop_renewing(baton)
     try:
-        # A new name each time, so that no host has cached its absence.
-        os.rename(baton, f"{os.path.dirname(baton)}/{_FREE}{os.urandom(6).hex()}")
+        os.rename(baton, _free_baton(os.path.dirname(baton)))
     except OSError:
         with suppress(OSError):
             os.utime(baton, (0, 0))  # let it expire now
@@ -150,7 +180,7 @@ def _create_soft(path: str, lease: float) -> list[str]:
                 file.close()
     staging = files.staging_path(parent, lease)
     try:
-        os.makedirs(f"{staging}/{_FREE}{os.urandom(6).hex()}")
+        os.makedirs(_free_baton(staging))
         os.rename(staging, path)  # fails if a baton exists
     except OSError as error:
         files.discard(staging)
@@ -159,9 +189,10 @@ def _create_soft(path: str, lease: float) -> list[str]:
     return fresh.listdir(path)
 
 
-def _holder(path: str) -> str:
-    tokens = fresh.listdir(path)
-    with suppress(OSError), open(path, errors="replace") as file:
-        tokens = file.read(128).split()
-    holders = [str(holder) for token in tokens if (holder := liveness.holder_of(token))]
-    return holders[0] if holders else "an unknown process"
+def _holders_token(path: str) -> str:
+    tokens = []
+    with suppress(OSError):
+        tokens = fresh.listdir(path)
+        with open(path, errors="replace") as file:
+            tokens = file.read(128).split()
+    return next(filter(liveness.holder_of, tokens), "")

@@ -4,16 +4,18 @@ import json
 import os
 from contextlib import suppress
 
-from trialstore._system import files, fresh
+from trialstore._system import files, fresh, locks
 
 
 def read_from(path: str, offset: int) -> bytes | None:
     """Everything after `offset`, or None if the file has lost bytes that came before it."""
     try:
         fd, status = fresh.open_fd(path)
-    except FileNotFoundError:
+    except OSError as error:
+        if not fresh.is_missing(error):
+            raise
         return None if offset else b""
-    with open(fd, "rb") as file:
+    with files.blaming(path), open(fd, "rb") as file:
         if status.st_size <= offset:
             return b"" if status.st_size == offset else None
         file.seek(offset)
@@ -34,7 +36,9 @@ def append(path: str, data: bytes, *, end: int | None, durable: bool) -> None:
         fd, status = fresh.open_fd(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         try:
             size = status.st_size
-            # A whole record there is another's, written while our lock had lapsed.
+            if end is not None:  # an append can't go through a fence, so look last thing
+                locks.check_holds(path)
+            # A whole record there is another's, written just as its lock was taken over.
             if end is not None and size > end and not _has_whole_record(path, end):
                 os.ftruncate(fd, size := end)
             written = 0

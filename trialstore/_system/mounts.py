@@ -7,6 +7,7 @@ import errno
 import fcntl
 import os
 import re
+import stat
 import time
 from dataclasses import dataclass
 from functools import lru_cache
@@ -47,7 +48,7 @@ class Mount:
 def find_mount(path: str, mountinfo: str) -> Mount:
     """The mount that holds the resolved `path`, by the text of /proc/self/mountinfo."""
     found, longest = Mount("unknown"), -1
-    for line in mountinfo.splitlines():
+    for line in filter(None, mountinfo.split("\n")):
         left, _, right = line.partition(" - ")
         fields, about = left.split(" "), right.split(" ")
         point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), fields[4]).rstrip("/")
@@ -78,25 +79,37 @@ def nearest_existing(path: str) -> tuple[str, os.stat_result]:
 
 def flock_excludes(path: str) -> bool:
     """Whether flock works at `path` and keeps out every host that can reach it."""
-    return _about(*nearest_existing(path))[1]
+    mount, has_flock = _about(*nearest_existing(path))
+    return mount.flock_excludes and has_flock
 
 
 def is_remote(path: str, status: os.stat_result) -> bool:
     """Whether other hosts may change the existing `path` behind this host's caches."""
-    return _about(path, status)[0]
+    return not _about(path, status)[0].is_local
 
 
-def _about(path: str, status: os.stat_result) -> tuple[bool, bool]:
+def is_fuse(path: str, status: os.stat_result) -> bool:
+    return _about(path, status)[0].kind.startswith("fuse")
+
+
+def forget() -> None:
+    """Before a choice that lasts: a mount made just now may have an old one's device number."""
+    _answers.cache_clear()
+
+
+def _about(path: str, status: os.stat_result) -> tuple[Mount, bool]:
     # Device numbers are reused after an unmount, so answers are kept only briefly.
     known = _answers(int(time.monotonic()))
     if status.st_dev not in known:
+        if stat.S_ISLNK(status.st_mode):  # it may lead to another mount
+            path = os.path.dirname(path)
         mount = mount_of(path)
-        known[status.st_dev] = not mount.is_local, mount.flock_excludes and _has_flock(path)
+        known[status.st_dev] = mount, mount.flock_excludes and _has_flock(path)
     return known[status.st_dev]
 
 
 @lru_cache(maxsize=1)
-def _answers(second: int) -> dict[int, tuple[bool, bool]]:
+def _answers(second: int) -> dict[int, tuple[Mount, bool]]:
     return {}
 
 

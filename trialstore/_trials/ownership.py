@@ -15,6 +15,7 @@ from typing import Any
 from trialstore._errors import CorruptStateError, OwnershipLostError, TrialBusyError, warn
 from trialstore._format.container import Snapshot
 from trialstore._storage import sharing, states
+from trialstore._storage.folder import Folder
 from trialstore._system import files, liveness
 from trialstore._system.signals import Protected
 from trialstore._trials.records import Progress, Record
@@ -113,7 +114,7 @@ class Owner:
                     with files.blaming(f"{slot.folder.path}/{file}", via.path):
                         snapshot = sharing.share(snapshot, steady, slot.home.pool, links)
                     slot.remove_checkpoint(step, via)  # what an earlier attempt left
-                    via.move(links.name, slot.folder, links.name, via)
+                    self._publish_links(links)
                 slot.folder.write(file, snapshot, via)
             except OSError:
                 with suppress(OSError):
@@ -124,17 +125,33 @@ class Owner:
                 raise
             self._retain(Progress.from_json({**snapshot.info, "metrics": {}}))
 
+    def _publish_links(self, links: Folder) -> None:
+        folder, via = self.slot.folder, self.lease.folder
+        if folder.stat(links.name) is None:
+            via.move(links.name, folder, links.name, via)
+        else:  # someone's stray file has kept an earlier attempt's folder
+            for name in states.shared_names(links):
+                links.move(name, folder.child(links.name), name, via)
+
     def _retain(self, progress: Progress) -> None:
-        slot, via, steps = self.slot, self.lease.folder, self.slot.steps()
+        slot, steps = self.slot, self.slot.steps()
         retention = Retention(self.settings.keep_last, self.settings.keep_best)
         kept = retention.keep(steps, progress.ranked(steps, self.settings.sign))
         for step in steps:
             if step not in kept and slot.folder.stat(pin_file(step)) is None:
                 file = states.step_file(step)
                 # Freeing a large file is slow, and happens at its last close: after the guard.
-                with suppress(FileNotFoundError), slot.folder.linger(file), slot.home.guard():
+                with suppress(FileNotFoundError), slot.folder.linger(file), self._guard() as via:
                     if slot.folder.stat(pin_file(step)) is None:
                         slot.remove_checkpoint(step, via)
+
+    @contextmanager
+    def _guard(self) -> Iterator[Folder]:
+        """Yield the `via` that both a takeover and a pin or fork would have to take away."""
+        with self.slot.home.guard() as guard:
+            if guard is not None:
+                self.check()
+            yield guard or self.lease.folder
 
     @contextmanager
     def changing(self) -> Iterator[Record]:

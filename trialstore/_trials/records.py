@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trialstore._format.header import VERSION
+from trialstore._system import liveness
 
 KEY = "trialstore"  # ours, in meta.json and in a checkpoint's state
 STATUSES = ("new", "running", "paused", "interrupted", "complete", "pruned", "failed")
 RESUMABLE = ("paused", "interrupted")
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
 
 
 def number_json(value: float) -> float | str:
@@ -67,7 +69,7 @@ class Record:
     traceback: str | None = None
     created: float = 0
     parent: tuple[str, int] | None = None
-    concluded: int = 0  # the step at which a run last ended other than by interruption
+    concluded: int = 0  # the step at which a run last ended other than by interruption or failure
     owner: str | None = None
     supervisor: str | None = None  # the lease of the process that started the owner
     deaths: int = 0  # owners that died at `died_at`
@@ -88,11 +90,15 @@ class Record:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Record:
-        """Raises KeyError, TypeError, ValueError or AttributeError for a malformed record."""
+        """Raises one of `MALFORMED` for a malformed record."""
         if fields["status"] not in STATUSES or (fields["status"] == "running") != isinstance(
             fields["owner"], str
         ):
             raise ValueError(f"unknown status {fields['status']!r}")
+        # A takeover deletes the folder of that name.
+        for token in (fields["owner"], fields["supervisor"]):
+            if token is not None and liveness.holder_of(token) is None:
+                raise ValueError(f"{token!r} names no lease")
         result, parent, search = fields["result"], fields["parent"], fields["search"]
         return cls(
             status=fields["status"],

@@ -1,5 +1,7 @@
 """A root's marker: its format version, and the kind of locks that every worker must use."""
 
+import math
+import os
 from typing import Any
 
 from trialstore._errors import CorruptStateError, FormatVersionError, MisuseError
@@ -49,9 +51,10 @@ def open_root(path: str, locks: str | None, lease: Duration | None) -> DiskFolde
     if locks not in (None, "native", "soft"):
         raise MisuseError(f"locks is 'native', 'soft' or None, not {locks!r}.")
     seconds = None if lease is None else parse_duration(lease)
-    if seconds is not None and (seconds < 0.1 or locks == "native"):
-        raise MisuseError("lease is for soft locks, and is at least 0.1 seconds.")
+    if seconds is not None and (not 0.1 <= seconds < math.inf or locks == "native"):
+        raise MisuseError("lease is for soft locks, and is finite and at least 0.1 seconds.")
     locks = "soft" if seconds else locks
+    mounts.forget()
     folder = DiskFolder(path)
     marker = read_marker(folder)
     if marker != _wanted(path, marker, locks, seconds):
@@ -89,7 +92,8 @@ def check_mount(path: str, marker: dict[str, Any] | None = None) -> None:
         raise MisuseError(f"There is no store at {path} on this host. Workers must share the root.")
     if marker["locks"] == "native" and not mounts.flock_excludes(path):
         kind = mounts.mount_of(path).kind
-        if kind != marker.get("trusted"):
+        # Nothing can be written through a read-only mount, so its locks don't matter.
+        if kind != marker.get("trusted") and not os.statvfs(path).f_flag & os.ST_RDONLY:
             raise MisuseError(
                 f"{path} uses native locks, but this {kind} mount's flock may not keep out other "
                 f"hosts. Stop all workers, then switch once with Store({path!r}, locks='soft'). "

@@ -6,6 +6,7 @@ interrupted, whether or not anyone has written so yet.
 
 from __future__ import annotations
 
+import json
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -15,9 +16,11 @@ from typing import Any
 from trialstore._errors import CorruptStateError, StateNotFoundError, warn
 from trialstore._storage import meta, states
 from trialstore._storage.folder import Folder
+from trialstore._system import files
 from trialstore._system.checks import OURS
+from trialstore._system.signals import Protected
 from trialstore._trials.home import Home, subfolders
-from trialstore._trials.records import KEY, Progress, Record
+from trialstore._trials.records import KEY, MALFORMED, Progress, Record
 from trialstore._trials.root import check_version
 
 POST_MORTEM = "exception"
@@ -48,6 +51,13 @@ def trial_of_lease(home: Home, token: str) -> str | None:
     return (home.leases.child(token).read_log(LEASE_TRIAL, 0) or b"").decode(
         errors="replace"
     ) or None
+
+
+@contextmanager
+def _still_held(via: Folder | None, what: str) -> Iterator[None]:
+    if via is not None and via.path is not None:
+        files.check_fence(via.path, what)
+    yield
 
 
 class Slot:
@@ -83,7 +93,7 @@ class Slot:
             fields = data.pop(KEY)
             check_version(fields, label)
             return data, Record.from_json(fields)
-        except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+        except MALFORMED as error:
             raise CorruptStateError(f"{label} is damaged: {error!r}.") from error
 
     def _read_or_rebuild(self) -> tuple[dict[str, Any], Record, str | None]:
@@ -175,24 +185,32 @@ class Slot:
         return newest
 
     @contextmanager
-    def editing(self, fence: Folder | None = None) -> Iterator[tuple[dict[str, Any], Record]]:
-        """One transaction on meta.json."""
-        with meta.transaction(self.folder) as via:
+    def editing(
+        self, lease: Folder | None = None, guard: Folder | None = None
+    ) -> Iterator[tuple[dict[str, Any], Record]]:
+        """One transaction on meta.json, for the owner of `lease` or the holder of `guard`."""
+        with meta.transaction(self.folder) as lock:
+            # A rename can go through one fence only. It is the first that a successor must take.
+            via, other = (guard, lock) if guard else (lock or lease, lock and lease)
+
+            def write(name: str, content: bytes) -> None:
+                with Protected():
+                    self.folder.write(name, content, via, _still_held(other, self.folder.label))
+
             data, record, fault = self._read_or_rebuild()
             yield data, record
             record.created = record.created or time.time()
             if fault is not None:
                 with suppress(FileNotFoundError):
-                    evidence = self.folder.read(meta.FILE)
-                    self.folder.write(meta.FILE + DAMAGED, evidence, via or fence)
-            meta.write_json(self.folder, meta.FILE, {**data, KEY: record.to_json()}, via or fence)
+                    write(meta.FILE + DAMAGED, self.folder.read(meta.FILE))
+            write(meta.FILE, json.dumps({**data, KEY: record.to_json()}).encode() + b"\n")
         if fault is not None:
             self._say_rebuilt(fault, record)
 
     @contextmanager
     def changing(self) -> Iterator[Record]:
         """Change the record under the guard, and let the search's workers know."""
-        with self.home.guard() as via, self.editing(via) as (_, record):
+        with self.home.guard() as via, self.editing(guard=via) as (_, record):
             yield record
             self.home.announce(self.id)
 
@@ -243,7 +261,7 @@ class Slot:
         try:
             staged = lease.folder.child(f"{OURS}-fork")
             meta.write_json(staged, meta.FILE, {KEY: record.to_json()}, None)
-            with self.home.guard():
+            with self.home.guard() as guard:
                 if child.folder.names() or os.path.isfile(child.folder.label):
                     raise FileExistsError(child.folder.label)
                 links = self.folder.child(states.links_name(file))
@@ -254,6 +272,11 @@ class Slot:
                     staged.child(links.name).sync()
                 staged.sync()
                 self.home.announce(child.id)
-                lease.folder.move(staged.name, self.home.folder, child.id, lease.folder)
+                via, name = lease.folder, os.path.basename(files.staging_path("", 0))
+                if guard is None:
+                    via.move(staged.name, self.home.folder, child.id, via)
+                else:  # what was checked and linked holds only for as long as the guard does
+                    via.move(staged.name, guard, name, guard)
+                    guard.move(name, self.home.folder, child.id, guard)
         finally:
             lease.close()

@@ -1,0 +1,18 @@
+"""A short, seeded cut of each trial of ``make torture``."""
+
+import pytest
+
+from tests.processes import child
+from tests.torture import mounting
+from tests.torture.__main__ import TRIALS, main
+
+SCALES = {"kills": 0.04, "injection": 0.08, "freezes": 0.05, "flips": 0.2}
+
+
+@pytest.mark.parametrize("trial", TRIALS)
+def test_nothing_is_lost_under_fire(trial):
+    if trial == "power" and not mounting.can_mount("ext4"):
+        pytest.skip("needs root and loop devices")
+    with child(main, [trial, f"--scale={SCALES.get(trial, 0.05)}", "--seed=1"]) as process:
+        process.join()
+        assert process.exitcode == 0
