@@ -41,4 +41,7 @@ def test_plot_without_matplotlib_says_what_to_install(tmp_path, experiment, monk
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     monkeypatch.delitem(sys.modules, plotting.__name__)
     monkeypatch.delattr("trialstore._cli.plotting")
-    assert "trialstore[plot]" in cli("plot", experiment.path, "-o", tmp_path / "a.png", code=2).err
+    assert (
+        "pip install matplotlib"
+        in cli("plot", experiment.path, "-o", tmp_path / "a.png", code=2).err
+    )

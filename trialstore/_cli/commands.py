@@ -209,6 +209,6 @@ def plot(
         try:
             from trialstore._cli import plotting
         except ImportError as error:
-            raise MisuseError(f"{error}. Install it with: pip install 'trialstore[plot]'") from None
+            raise MisuseError(f"{error}. Install it with: pip install matplotlib") from None
         plotting.write(place, target)
     output.say(f"Wrote {out}.")
