@@ -20,6 +20,7 @@ from trialstore._format import blocks
 from trialstore._format.header import MAX_HEADER, Source, damaged, is_state, read_bytes, read_header
 from trialstore._storage import meta, states
 from trialstore._storage.disk import DiskFolder
+from trialstore._system import logs
 from trialstore._system.checks import OURS, is_name
 from trialstore._trials import home, inventory, root, slots
 from trialstore._trials.home import Home
@@ -183,14 +184,8 @@ def _check_meta(folder: DiskFolder) -> None:
 
 def _check_journal(books: DiskFolder) -> None:
     with books.open(home.JOURNAL) as source:
-        # What follows the last newline is a write under way or cut short, which readers ignore.
-        *lines, _ = (books.read_log(home.JOURNAL, 0) or b"").split(b"\n")
-        for number, line in enumerate(lines, 1):
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError):
-                record = None
-            if not isinstance(record, dict):
+        for number, line in enumerate(logs.whole_lines(books.read_log(home.JOURNAL, 0) or b""), 1):
+            if logs.parse_record(line) is None:
                 raise damaged(source, f"line {number} is not a record")
 
 

@@ -10,8 +10,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from trialstore._errors import CorruptStateError, MisuseError, UnsupportedStateError
-from trialstore._format.header import MAX_DEPTH
+from trialstore._errors import (
+    CorruptStateError,
+    FormatVersionError,
+    MisuseError,
+    UnsupportedStateError,
+)
+from trialstore._format.header import MAX_DEPTH, VERSION
 from trialstore._storage.disk import DiskFolder, absolute
 from trialstore._storage.folder import Folder
 from trialstore._storage.memory import MemoryFolder
@@ -41,6 +46,17 @@ def _parse(folder: Folder, name: str) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise CorruptStateError(f"{folder.label}/{name} is damaged: it is not a JSON object.")
     return data
+
+
+def check_version(fields: dict[str, Any], label: str) -> None:
+    version = fields.get("format")
+    if type(version) is not int:
+        raise CorruptStateError(f"{label} is damaged: it has no format version.")
+    if version > VERSION:
+        raise FormatVersionError(
+            f"{label} has format version {version}, and this trialstore reads up to version "
+            f"{VERSION}. Upgrade trialstore."
+        )
 
 
 def write_json(folder: Folder, name: str, data: Mapping[str, Any], via: Folder | None) -> None:

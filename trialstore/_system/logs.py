@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import suppress
+from typing import Any
 
 from trialstore._system import files, fresh, locks
 
@@ -22,12 +23,23 @@ def read_from(path: str, offset: int) -> bytes | None:
         return file.read()
 
 
+def whole_lines(data: bytes) -> list[bytes]:
+    """Without a torn last one: it lacks its newline, or has zeros where a power cut lost bytes."""
+    *lines, rest = data.split(b"\n")
+    return lines[:-1] if lines and not rest and b"\0" in lines[-1] else lines
+
+
+def parse_record(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
+
+
 def _has_whole_record(path: str, offset: int) -> bool:
     line, newline, _ = (read_from(path, offset) or b"").partition(b"\n")
-    try:
-        return bool(newline) and isinstance(json.loads(line), dict)
-    except ValueError:
-        return False
+    return bool(newline) and parse_record(line) is not None
 
 
 def append(path: str, data: bytes, *, end: int | None, durable: bool) -> None:

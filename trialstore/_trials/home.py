@@ -9,11 +9,12 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-from trialstore._errors import CorruptStateError, MisuseError
+from trialstore._errors import CorruptStateError, MisuseError, warn
+from trialstore._format.header import VERSION
 from trialstore._storage import background, meta
 from trialstore._storage.folder import Folder
 from trialstore._system.checks import OURS, check_count, is_name
@@ -41,7 +42,14 @@ def is_experiment(folder: Folder) -> bool:
 
 
 def experiment_folders(root: Folder) -> list[Folder]:
-    return [each for task in subfolders(root) for each in subfolders(task) if is_experiment(each)]
+    """Without those that we may not read, such as a disk's lost+found."""
+    found = []
+    for task in subfolders(root):
+        with suppress(PermissionError):
+            for folder in subfolders(task):
+                with suppress(PermissionError):
+                    found += [folder] if is_experiment(folder) else []
+    return found
 
 
 def leases_of(experiment: Folder) -> Folder:
@@ -89,22 +97,32 @@ class Home:
             yield via
 
     def read_settings(self) -> Settings | None:
+        label = f"{self.books.label}/{SETTINGS}"
         try:
-            fields = meta.read_json(self.books, SETTINGS, _GUARD)
-            return None if fields is None else Settings(**fields)
-        except (CorruptStateError, MisuseError, TypeError) as error:
-            raise CorruptStateError(
-                f"{self.books.label}/{SETTINGS} is damaged ({error}). Delete it, and open the "
-                "experiment with its direction to make it anew."
-            ) from error
+            if (stored := meta.read_json(self.books, SETTINGS, _GUARD)) is None:
+                return None
+            meta.check_version(stored, label)
+            return Settings(*(stored[field.name] for field in fields(Settings)))
+        except CorruptStateError as error:
+            fault = str(error)
+        except MisuseError as error:
+            fault = f"{label} is damaged: {error}"
+        except KeyError as error:
+            fault = f"{label} is damaged: it has no {error}."
+        raise CorruptStateError(
+            f"{fault} Delete it, and open the experiment with its direction to make it anew."
+        )
 
     def settings(self) -> Settings:
         if (settings := self.read_settings()) is None:
-            raise CorruptStateError(
-                f"{self.books.label}/{SETTINGS} is missing. Open the experiment with its direction "
-                "to make it anew."
-            )
+            raise self._missing_settings()
         return settings
+
+    def _missing_settings(self) -> CorruptStateError:
+        return CorruptStateError(
+            f"{self.books.label}/{SETTINGS} is missing. Open the experiment with its direction "
+            "to make it anew."
+        )
 
     def configure(self, **given: Any) -> Settings:
         """Record the settings that aren't None. Writes nothing if they are as recorded."""
@@ -124,8 +142,18 @@ class Home:
         if (recorded := self.read_settings()) is not None and updated(recorded) == recorded:
             return recorded
         with self.guard() as via:
-            settings = updated(self.read_settings())
-            meta.write_json(self.books, SETTINGS, asdict(settings), via)
+            settings = updated(recorded := self.read_settings())
+            were_lost = recorded is None and self.books.stat(_FEED) is not None
+            if were_lost and settings.direction is None:  # a guess could cost the best checkpoint
+                raise self._missing_settings()
+            meta.write_json(self.books, SETTINGS, {"format": VERSION, **asdict(settings)}, via)
+        if were_lost:
+            warn(
+                f"{self.books.label}/{SETTINGS} was lost, and is made anew with keep_last="
+                f"{settings.keep_last} and keep_best={settings.keep_best}. Optuna's trials so far "
+                f"no longer lead to their folders: delete {JOURNAL} beside it, or use a new study, "
+                "and the next search fills that from the trials."
+            )
         return settings
 
     def fix_direction(self, default: str = "minimize") -> Settings:

@@ -180,5 +180,8 @@ class Owner:
 
     def withdraw(self) -> None:
         """Let go of a trial that never got going, and leave it as it was."""
-        with suppress(OSError, OwnershipLostError), self.releasing() as record:
-            vars(record).update(vars(replace(self.before, created=record.created)))
+        try:
+            with suppress(OSError, OwnershipLostError), self.changing() as record:
+                vars(record).update(vars(replace(self.before, created=record.created)))
+        finally:
+            self.lease.close()

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
+
+import xxhash
 
 from trialstore._format.header import VERSION
 from trialstore._system import liveness
@@ -18,6 +21,10 @@ MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
 
 def number_json(value: float) -> float | str:
     return value if math.isfinite(value) else str(value)
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(fields).encode())
 
 
 @dataclass
@@ -86,11 +93,15 @@ class Record:
         fields = {"format": VERSION, **vars(self), **self.progress.to_json()}
         del fields["progress"]
         fields["result"] = self.result and [number_json(value) for value in self.result]
-        return fields
+        return {**fields, "checksum": _checksum(fields)}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Record:
         """Raises one of `MALFORMED` for a malformed record."""
+        fields = dict(fields)
+        # A wrong digit is still JSON. Whoever edits a record by hand deletes its checksum.
+        if (checksum := fields.pop("checksum", None)) and checksum != _checksum(fields):
+            raise ValueError("its record does not match its checksum")
         if fields["status"] not in STATUSES or (fields["status"] == "running") != isinstance(
             fields["owner"], str
         ):
@@ -105,7 +116,7 @@ class Record:
             progress=Progress.from_json(fields),
             saved={int(step): float(time) for step, time in fields["saved"].items()},
             params=dict(fields["params"]),
-            result=result and [float(value) for value in result],
+            result=None if result is None else [float(value) for value in result],
             reason=fields["reason"],
             traceback=fields["traceback"],
             created=float(fields["created"]),

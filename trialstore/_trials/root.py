@@ -4,7 +4,7 @@ import math
 import os
 from typing import Any
 
-from trialstore._errors import CorruptStateError, FormatVersionError, MisuseError
+from trialstore._errors import CorruptStateError, MisuseError
 from trialstore._format.header import VERSION
 from trialstore._storage import meta
 from trialstore._storage.disk import DiskFolder
@@ -17,24 +17,12 @@ MARKER = f"{OURS}.json"
 _LOCK = f"{OURS}-root.lock"
 
 
-def check_version(fields: dict[str, Any], label: str) -> None:
-    version = fields.get("format")
-    if type(version) is not int:
-        raise CorruptStateError(f"{label} is damaged: it has no format version.")
-    if version > VERSION:
-        raise FormatVersionError(
-            f"{label} has format version {version}, and this trialstore reads up to version "
-            f"{VERSION}. Upgrade trialstore."
-        )
-
-
 def read_marker(folder: DiskFolder) -> dict[str, Any] | None:
     label = f"{folder.label}/{MARKER}"
     try:
         if (marker := meta.read_json(folder, MARKER, _LOCK)) is not None:
-            check_version(marker, label)
-            lease = marker.get("lease")
-            if not isinstance(lease, int | float) or marker.get("locks") != _kind(lease):
+            meta.check_version(marker, label)
+            if not _is_sound(marker):
                 raise CorruptStateError(f"{label} is damaged: its kind of locks is unknown.")
     except CorruptStateError as error:
         raise CorruptStateError(
@@ -43,8 +31,14 @@ def read_marker(folder: DiskFolder) -> dict[str, Any] | None:
     return marker
 
 
-def _kind(lease: float) -> str:
-    return "soft" if lease > 0 else "native"
+def _is_sound(marker: dict[str, Any]) -> bool:
+    lease = marker.get("lease")
+    return (
+        isinstance(lease, int | float)
+        and 0 <= lease < math.inf
+        and marker.get("locks") == ("soft" if lease else "native")
+        and isinstance(marker.get("trusted", []), list)
+    )
 
 
 def open_root(path: str, locks: str | None, lease: Duration | None) -> DiskFolder:
@@ -81,7 +75,9 @@ def _wanted(
         seconds = seconds or (recorded or {}).get("lease") or liveness.DEFAULT_LEASE
         return {**marker, "locks": "soft", "lease": seconds}
     # The caller vouches for this kind of mount, so that later opens need not repeat it.
-    trusted = (recorded or {}).get("trusted") if safe else mounts.mount_of(path).kind
+    trusted = (recorded or {}).get("trusted", [])
+    if not safe and (kind := mounts.mount_of(path).kind) not in trusted:
+        trusted = [*trusted, kind]
     return {**marker, "trusted": trusted} if trusted else marker
 
 
@@ -93,7 +89,7 @@ def check_mount(path: str, marker: dict[str, Any] | None = None) -> None:
     if marker["locks"] == "native" and not mounts.flock_excludes(path):
         kind = mounts.mount_of(path).kind
         # Nothing can be written through a read-only mount, so its locks don't matter.
-        if kind != marker.get("trusted") and not os.statvfs(path).f_flag & os.ST_RDONLY:
+        if kind not in marker.get("trusted", []) and not os.statvfs(path).f_flag & os.ST_RDONLY:
             raise MisuseError(
                 f"{path} uses native locks, but this {kind} mount's flock may not keep out other "
                 f"hosts. Stop all workers, then switch once with Store({path!r}, locks='soft'). "

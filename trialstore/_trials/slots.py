@@ -21,7 +21,6 @@ from trialstore._system.checks import OURS
 from trialstore._system.signals import Protected
 from trialstore._trials.home import Home, subfolders
 from trialstore._trials.records import KEY, MALFORMED, Progress, Record
-from trialstore._trials.root import check_version
 
 POST_MORTEM = "exception"
 DAMAGED = ".damaged"
@@ -91,10 +90,11 @@ class Slot:
             return data, None
         try:
             fields = data.pop(KEY)
-            check_version(fields, label)
+            meta.check_version(fields, label)
             return data, Record.from_json(fields)
         except MALFORMED as error:
-            raise CorruptStateError(f"{label} is damaged: {error!r}.") from error
+            why = error if isinstance(error, ValueError) else f"its record is malformed ({error!r})"
+            raise CorruptStateError(f"{label} is damaged: {why}.") from error
 
     def _read_or_rebuild(self) -> tuple[dict[str, Any], Record, str | None]:
         """The last is what was wrong, if the record had to be rebuilt."""
