@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 from trialstore._errors import CorruptStateError
 from trialstore._format.container import Snapshot
 from trialstore._format.header import Source, read_bytes
+from trialstore._system.checks import OURS
 
 T = TypeVar("T")
 
@@ -111,7 +112,8 @@ class Folder(ABC):
                 raise
         with ExitStack() as stack:
             with suppress(OSError):  # a reader may have no right to write
-                stack.enter_context(self.lock(lock))
+                # As its writers do: a lock stays, unless it lies among the user's files.
+                stack.enter_context(self.lock(lock, keep=not lock.startswith(OURS)))
             return read()
 
     @abstractmethod

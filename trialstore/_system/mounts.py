@@ -47,16 +47,24 @@ class Mount:
 
 def find_mount(path: str, mountinfo: str) -> Mount:
     """The mount that holds the resolved `path`, by the text of /proc/self/mountinfo."""
-    found, longest = Mount("unknown"), -1
+    on_the_way: dict[str, Mount] = {}
+    children: dict[str, list[tuple[int, str]]] = {}
     for line in filter(None, mountinfo.split("\n")):
         left, _, right = line.partition(" - ")
         fields, about = left.split(" "), right.split(" ")
         point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), fields[4]).rstrip("/")
-        # Of two mounts on one point, the later is on top.
-        if len(point) >= longest and (path + "/").startswith(point + "/"):
-            options = frozenset(f"{fields[5]},{about[-1]}".split(","))
-            found, longest = Mount(about[0], options), len(point)
-    return found
+        if (path + "/").startswith(point + "/"):
+            number, parent = fields[:2]
+            on_the_way[number] = Mount(about[0], frozenset(f"{fields[5]},{about[-1]}".split(",")))
+            children.setdefault("" if parent == number else parent, []).append((len(point), number))
+    tops = [top for parent in children.keys() - on_the_way.keys() for top in children[parent]]
+    if not tops:
+        return Mount("unknown")
+    # Down the tree, as the kernel goes: a mount hides its siblings that lie below its point.
+    _, number = max(tops)
+    while number in children:
+        _, number = min(children.pop(number))
+    return on_the_way[number]
 
 
 def mount_of(path: str) -> Mount:
