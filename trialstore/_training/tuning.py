@@ -11,15 +11,18 @@ import numbers
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
+from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler, SequentialLR
 
 Settings = dict[str, Any]  # JSON values by path, such as "param_groups/0/lr"
 
 _NOT_SETTINGS = ("state", "params", "param_names")
+# Their get_lr does not depend on the present rate.
+_FORMULAS = lr_scheduler.CosineAnnealingWarmRestarts, lr_scheduler.CyclicLR, lr_scheduler.OneCycleLR
 # What an optimizer makes, as zeros, only at its first step and only if the setting is on.
 _BUFFERS = {
     torch.optim.Adam: {"amsgrad": "max_exp_avg_sq"},
@@ -81,18 +84,18 @@ def retune(
     changed = {name for name in objects.keys() & old.keys() & new.keys() if old[name] != new[name]}
     tuned = {**saved, **{name: _carry_over(saved[name], old[name], new[name]) for name in changed}}
     names = {id(obj): name for name, obj in objects.items()}
-    for name in changed:
-        obj = objects[name]
-        if isinstance(obj, Optimizer):
+    for name, obj in objects.items():
+        optimizer = names.get(id(getattr(obj, "optimizer", None)))
+        if isinstance(obj, Optimizer) and name in changed:
             _add_buffers(obj, tuned[name])
-        elif (optimizer := names.get(id(getattr(obj, "optimizer", None)))) is not None:
-            # Most schedulers work from the present rate, and would never find a new curve from it.
-            groups = tuned[optimizer]["param_groups"]
-            rates = zip(groups, _curve(obj, saved[name]), _curve(obj, tuned[name]), strict=False)
-            for index, (group, then, now) in enumerate(rates):
-                if math.isclose(saved[optimizer]["param_groups"][index]["lr"], then, abs_tol=1e-15):
-                    group["lr"] = _like(group["lr"], now)
-                    tuned[name]["_last_lr"][index] = _like(group["lr"], now)
+        elif isinstance(obj, LRScheduler) and optimizer and {name, optimizer} & changed:
+            # A scheduler would take a step late to the new curve, or from the present rate never.
+            before, groups = saved[optimizer]["param_groups"], tuned[optimizer]["param_groups"]
+            curves = _curve(obj, saved[name], before), _curve(obj, tuned[name], groups)
+            for index, (then, now) in enumerate(zip(*curves, strict=False)):
+                if math.isclose(before[index]["lr"], then["lr"], abs_tol=1e-15):
+                    groups[index].update(now, lr=_like(groups[index]["lr"], now["lr"]))
+                    tuned[name]["_last_lr"][index] = _like(groups[index]["lr"], now["lr"])
     return tuned
 
 
@@ -120,16 +123,20 @@ def _carry_over(state: Any, old: Settings, new: Settings) -> Any:
     return _map_settings(state, change)
 
 
-def _curve(scheduler: Any, state: dict[str, Any]) -> list[float]:
-    """The rates that the scheduler's formula gives in `state`; none if it has no formula."""
+def _curve(scheduler: Any, state: dict[str, Any], groups: list[Settings]) -> list[Settings]:
+    """`groups` as the scheduler's formula sets them in `state`; none if it has no formula."""
     if isinstance(scheduler, SequentialLR):
         active = bisect_right(state["_milestones"], state["last_epoch"])
-        return _curve(scheduler._schedulers[active], state["_schedulers"][active])
-    if not hasattr(scheduler, "_get_closed_form_lr"):
+        return _curve(scheduler._schedulers[active], state["_schedulers"][active], groups)
+    formula = "get_lr" if isinstance(scheduler, _FORMULAS) else "_get_closed_form_lr"
+    if not hasattr(scheduler, formula):
         return []
-    probe = copy.copy(scheduler)
-    vars(probe).update(state)
-    return [float(rate) for rate in probe._get_closed_form_lr()]
+    probe, groups = copy.copy(scheduler), [dict(group) for group in groups]
+    # A state has only placeholders for the user's functions.
+    vars(probe).update({k: v for k, v in state.items() if not callable(vars(probe).get(k))})
+    probe.optimizer, probe._get_lr_called_within_step = SimpleNamespace(param_groups=groups), True
+    rates = getattr(probe, formula)()  # which may also set the groups' momentum
+    return [{**group, "lr": float(rate)} for group, rate in zip(groups, rates, strict=False)]
 
 
 def _add_buffers(optimizer: Optimizer, state: dict[str, Any]) -> None:
