@@ -6,10 +6,11 @@ import pickle
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import tempfile
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import optuna
@@ -22,7 +23,7 @@ from optuna.trial import TrialState
 import trialstore
 from tests.processes import call, child, finish, wait_until
 from tests.searching import Logged, assert_agree, bowl, experiment_at, search, statuses
-from trialstore import ASHA, MisuseError
+from trialstore import ASHA, PBT, MisuseError
 
 pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
 
@@ -99,6 +100,18 @@ def test_queued_trials_count_toward_n_trials(experiment):
     assert study.trials[-1].state == TrialState.WAITING
 
 
+def test_a_longer_queue_than_n_trials_waits_while_trials_resume(experiment):
+    study, queue = trialstore.open_study(experiment), [i / 10 for i in range(6)]
+    for n_trials in (3, 6):
+        for x in queue:
+            study.enqueue_trial({"x": x}, user_attrs={"by": "hand"}, skip_if_exists=True)
+        search(bowl, experiment, n_trials=n_trials, study=study, scheduler=ASHA())
+        assert [trial.params["x"] for trial in experiment.trials()] == queue[:n_trials]
+        assert experiment.trial(0).status == "complete"
+    assert all(link.user_attrs["by"] == "hand" for link in study.trials)
+    assert_agree(experiment, study)
+
+
 @pytest.mark.filterwarnings("ignore:Fixed parameter")
 def test_a_queued_value_out_of_its_range_resumes(experiment):
     study = optuna.create_study()
@@ -129,9 +142,72 @@ def test_choices_that_are_not_json_resume_in_a_study_that_can_hold_them(experime
             run.report(1)
         return run.value
 
+    study = optuna.create_study(sampler=samplers.RandomSampler())  # TPE needs JSON too
     with pytest.warns(UserWarning, match="Choices for a categorical"):
-        search(objective, experiment, n_trials=9, scheduler=ASHA(), study=optuna.create_study())
+        search(objective, experiment, n_trials=9, scheduler=ASHA(), study=study)
     assert statuses(experiment)["complete"] == 3
+
+
+def _choosing(choices):
+    def objective(trial, run):
+        shape = trial.suggest_categorical("shape", choices)
+        assert not run.resumed or shape == run.trial.params["shape"]
+        return bowl(trial, run, steps=4)
+
+    return objective
+
+
+@pytest.mark.filterwarnings("ignore:Choices for a categorical")
+@pytest.mark.parametrize("scheduler", [ASHA(), PBT(2, ["shape"])])
+def test_lists_and_dicts_as_choices_resume_and_mutate(experiment, scheduler):
+    choices = [[64, 32], [8], {"depth": 2}]
+    study = search(_choosing(choices), experiment, n_trials=3, scheduler=scheduler)
+    assert all(trial.params["shape"] in choices for trial in experiment.trials())
+    for fork in experiment.trials()[3:]:
+        assert fork.params["shape"] != experiment.trial(fork.ancestry[0][0]).params["shape"]
+    assert_agree(experiment, study)
+
+
+@pytest.mark.filterwarnings("ignore:Choices for a categorical")
+def test_tuples_in_a_stored_study_are_refused_before_training_and_lists_mend_it(experiment):
+    with pytest.raises(MisuseError, match=r"'shape'.*lists for tuples"):
+        search(_choosing([(64, 32), (8,)]), experiment, n_trials=1)
+    assert experiment.trial(0).step == 0
+    study = search(_choosing([[64, 32], [8]]), experiment, n_trials=1, retry_failed=True)
+    assert statuses(experiment) == {"complete": 1}
+    assert_agree(experiment, study)
+
+
+@pytest.mark.filterwarnings("ignore:Choices for a categorical")
+def test_a_choice_lost_with_its_in_memory_study_is_not_drawn_again(experiment):
+    def objective(trial, run):
+        trial.suggest_categorical("pick", [min, max])
+        for _ in run.steps(2):
+            run.pause()
+
+    search(objective, experiment, n_trials=1, study=optuna.create_study())
+    with pytest.raises(MisuseError, match="'pick'"):
+        search(objective, experiment, n_trials=1, study=optuna.create_study())
+    assert experiment.trial(0).step == 1
+
+
+def test_a_database_outage_is_not_the_trials_fault(experiment, tmp_path):
+    options = {"engine_kwargs": {"connect_args": {"timeout": 0}}}
+    study = study_at(("s", RDBStorage(f"sqlite:///{tmp_path}/db", **options)))
+
+    def objective(trial, run):
+        for step in run.steps(3):
+            run.report(step)
+            if step == 2:
+                other.execute("BEGIN EXCLUSIVE")
+        return run.value
+
+    with closing(sqlite3.connect(tmp_path / "db")) as other:  # noqa: SIM117
+        with pytest.raises(optuna.exceptions.StorageInternalError):
+            search(objective, experiment, n_trials=1, study=study, catch=Exception)
+    assert (experiment.trial(0).status, experiment.trial(0).step) == ("interrupted", 2)
+    assert search(objective, experiment, n_trials=1, study=study).best_value == 3
+    assert_agree(experiment, study)
 
 
 def test_callbacks_see_each_link_and_can_stop_the_search(experiment):
@@ -240,6 +316,8 @@ def test_what_cannot_work_is_refused_with_the_reason(experiment):
         search(bowl, experiment, n_trials=1, study=hyperband)
     with pytest.raises(MisuseError, match="bracket"):
         trialstore.resumable(bowl, experiment, hyperband)
+    with pytest.raises(MisuseError, match="seed"):
+        trialstore.resumable(bowl, experiment, optuna.create_study(), seed=-1)
     for storage in (None, "sqlite:///:memory:"):
         with pytest.raises(MisuseError, match="in-memory study"):
             search(
@@ -302,6 +380,20 @@ def test_resumable_reports_each_ending_to_optuna(experiment):
     study.optimize(trialstore.resumable(objective, experiment, study), n_trials=1)
     assert [t.status for t in experiment.trials()] == ["complete", "pruned", "failed", "failed"]
     assert study.best_value == 7
+
+
+def test_what_a_spent_grid_leaves_waiting_resumes_at_the_next_call(experiment):
+    def objective(trial, run):
+        trial.suggest_int("x", 0, 1)
+        for _ in run.steps(2):
+            run.pause()
+        return 0
+
+    study = optuna.create_study(sampler=samplers.GridSampler({"x": [0, 1]}))
+    for expected in ({"paused": 2}, {"paused": 1, "complete": 1}, {"complete": 2}):
+        study.optimize(trialstore.resumable(objective, experiment, study))
+        assert statuses(experiment) == expected
+    assert_agree(experiment, study)
 
 
 def _leave_paused_trials(where, folder, count):

@@ -6,11 +6,12 @@ import optuna
 import pytest
 import torch
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+from torch.optim import lr_scheduler
 
 import trialstore
 from tests.processes import call
-from tests.searching import Logged, assert_agree, experiment_at, search, statuses
-from trialstore import ASHA, PBT, MisuseError
+from tests.searching import Logged, assert_agree, bowl, experiment_at, search, statuses
+from trialstore import ASHA, PBT, MisuseError, TrialStoreWarning
 from trialstore._search.pbt import perturb
 from trialstore._trials.home import Home
 from trialstore._trials.ownership import Owner
@@ -177,6 +178,72 @@ def test_pbt_replaces_weak_trials_by_perturbed_forks_of_strong_ones(store):
         params = experiment.trial(trial).params
         assert lr == pytest.approx(params["rate"] * 0.9 ** (step - 1), rel=1e-12)
         assert momentum == params["inertia"]
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda o, x: lr_scheduler.CyclicLR(o, 0.01, x, 4),
+        lambda o, x: lr_scheduler.CyclicLR(o, x / 10, 1, 4, scale_fn=lambda cycle: 0.5),
+        lambda o, x: lr_scheduler.OneCycleLR(o, 0.1, total_steps=9, pct_start=x),
+        lambda o, x: lr_scheduler.OneCycleLR(o, 0.1, total_steps=9, base_momentum=x),
+        lambda o, x: lr_scheduler.CosineAnnealingWarmRestarts(o, 5, eta_min=x / 10),
+    ],
+)
+def test_a_fork_is_on_its_mutated_schedule_from_its_first_step(experiment, schedule):
+    model = torch.nn.Linear(1, 1)
+
+    def build(x):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        return optimizer, schedule(optimizer, x)
+
+    def step(optimizer, scheduler):
+        used = [optimizer.param_groups[0][name] for name in ("lr", "momentum")]
+        optimizer.step()
+        scheduler.step()
+        return used
+
+    def objective(trial, run):
+        x = trial.suggest_float("x", 0.3, 0.7)
+        (optimizer, scheduler), unforked = build(x), build(x)
+        expected = [step(*unforked) for _ in range(6)]
+        run.track(model=model, optimizer=optimizer, scheduler=scheduler)
+        for number in run.steps(6):
+            assert step(optimizer, scheduler) == pytest.approx(expected[number - 1])
+            run.report(x)
+        return x
+
+    search(objective, experiment, n_trials=2, scheduler=PBT(3, ["x"]))
+    assert steps_of(experiment)[2:] == [6]
+
+
+@pytest.mark.parametrize(("scheduler", "complete"), [(ASHA(2, 4), 1), (PBT(2, ["x"]), 4)])
+def test_another_scheduler_takes_over_trials_paused_short_of_its_rungs(
+    experiment, scheduler, complete
+):
+    search(bowl, experiment, n_trials=2, scheduler=ASHA(), callbacks=[lambda s, _: s.stop()])
+    assert steps_of(experiment) == [1]
+    study = search(bowl, experiment, n_trials=complete, scheduler=scheduler)
+    assert statuses(experiment)["complete"] == complete and min(steps_of(experiment)) >= 2
+    assert_agree(experiment, study)
+
+
+def test_a_young_forks_damaged_record_gets_back_its_own_parameters(tmp_path):
+    experiment, options = experiment_at(tmp_path), {"n_trials": 2, "scheduler": PBT(1, ["x"])}
+
+    def objective(trial, run):
+        if run.trial.id == "2":
+            raise KeyboardInterrupt
+        return bowl(trial, run)
+
+    with pytest.raises(KeyboardInterrupt):
+        search(objective, experiment, **options)
+    fork = experiment.trial(2)
+    params = fork.params
+    (fork.path / "meta.json").write_text("{")
+    with pytest.warns(TrialStoreWarning, match="rebuilt"):
+        search(bowl, experiment, **options, timeout=0)
+    assert fork.params == params != experiment.trial(fork.ancestry[0][0]).params
 
 
 def test_pbt_names_a_parameter_that_no_trial_has(experiment):

@@ -326,6 +326,11 @@ def test_a_bad_device_claims_nothing(experiment):
     [
         ({"n_trials": -1}, "n_trials"),
         ({"n_jobs": 0}, "n_jobs"),
+        ({"n_jobs": None}, "-1 for one per core, not None"),
+        ({"callbacks": print}, "list of functions"),
+        ({"callbacks": [1]}, "list of functions"),
+        ({"study": optuna.create_study(pruner=ASHA())}, "as scheduler="),
+        ({"study": optuna.create_study(sampler="tpe")}, "not an Optuna sampler"),
         ({"scheduler": ASHA}, "scheduler is"),
         ({"devices": "cuda"}, "devices is a list"),
         ({"catch": "KeyError"}, "exception classes"),

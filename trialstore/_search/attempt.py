@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import optuna
 import torch
+from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
 
 from trialstore._errors import MisuseError
-from trialstore._search import notes
+from trialstore._search import notes, studies
 from trialstore._search.desk import Desk
 from trialstore._trials.ownership import Owner
 from trialstore._trials.records import Progress, Record
@@ -42,16 +44,26 @@ class Attempt(Referee):
         self._objectives = len(link.study.directions)
         self._reported: set[int] = set()
         self._params: tuple[dict[str, Any], dict[str, Any]] = {}, {}
+        self._study_failed = False
+        self._lost = {name for name in notes.unstored(owner.record) if name not in link.params}
 
     def run(self, objective: Objective) -> None:
         try:
             self._reported.update(self.desk.links.all()[self.link.number].intermediate_values)
-            with Run(Trial(self.owner.slot), self) as run:
+            with Run(Trial(self.owner.slot), self) as run, self._using_study():
                 self.returned = objective(self.link, run)
         except optuna.TrialPruned:
             pass
         finally:
             self.owner.lease.close()
+
+    @contextmanager
+    def _using_study(self) -> Iterator[None]:
+        try:
+            yield
+        except (StorageInternalError, UpdateFinishedTrialError):
+            self._study_failed = True
+            raise
 
     def claim(self, slot: Slot) -> Owner:
         return self.owner
@@ -62,13 +74,24 @@ class Attempt(Referee):
             self._params = params, self.link.distributions
         return notes.add_params(record, *self._params)
 
+    def _check_params(self) -> None:
+        """What the store can't hold, only an in-memory study can, and only while it lasts."""
+        names = self._lost or notes.unstored(self.owner.record)
+        if names and (self._lost or not studies.holds_objects(self.link.study)):
+            raise MisuseError(
+                f"Trial {self.owner.slot.id} can't be resumed with its {min(names)!r}, whose "
+                "choices don't survive JSON. Use lists for tuples, and names for objects."
+            )
+
     def judge(self, progress: Progress, is_last: bool) -> tuple[str, str] | None:
+        self._check_params()
         if self._objectives > 1:
             return None
         if new := sorted(progress.history.keys() - self._reported):
             self.owner.check()  # an owner that was replaced tells Optuna nothing
-            for step in new:
-                self.link.report(progress.history[step], step)
+            with self._using_study():
+                for step in new:
+                    self.link.report(progress.history[step], step)
             self._reported.update(new)
         if is_last:
             return None
@@ -80,7 +103,9 @@ class Attempt(Referee):
         return None
 
     def finish(self, record: Record) -> None:
-        if record.status == "complete":
+        if record.status == "failed" and self._study_failed:  # the database's fault, not its own
+            record.status, record.traceback = "interrupted", None
+        elif record.status == "complete":
             record.result = _values(self.returned, self._objectives)
             if record.result is None:
                 wanted = "a number" if self._objectives == 1 else f"{self._objectives} numbers"

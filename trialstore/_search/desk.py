@@ -64,10 +64,17 @@ class Desk:
             if record.status == "failed" and retry_failed:
                 with self._slot(trial).changing() as record:
                     record.status, record.deaths = "interrupted", 0
-            elif record.reason == PAUSED_ITSELF and not notes.is_ready(record):
+            elif self._waits_for_a_call(record):
                 with self._slot(trial).changing() as record:
                     notes.put(record, ready=True)
         self.roster.refresh()
+
+    def _waits_for_a_call(self, record: Record) -> bool:
+        """It paused itself, or another scheduler left it where this one has no rung."""
+        if record.status != "paused" or notes.is_ready(record):
+            return False
+        is_stranded = self.plan is not None and self.plan.pending(record) is None
+        return record.reason == PAUSED_ITSELF or is_stranded
 
     def _recover(self, trial: str, last: FrozenTrial) -> None:
         """Give a trial whose record was damaged what its last link knows."""
@@ -97,9 +104,7 @@ class Desk:
     def _close_dead(self, link: FrozenTrial) -> None:
         trial = self.links.trial_of(link)
         if trial is None:
-            if (queued := link.system_attrs.get("fixed_params")) is not None:
-                self.links.study.enqueue_trial(queued, link.user_attrs)
-            self.links.close(link.number)
+            self.links.put_back(link.number)
             return
         record = self._slot(trial).stored()
         if record.owner is not None and notes.get(record, "link") == link.number:
@@ -138,10 +143,19 @@ class Desk:
                 if trial not in queued:
                     self._add_link(trial)
 
-    def enqueue_next(self, n_trials: int) -> bool:
-        """See to it that the study has a link waiting for us, if there is anything to run."""
+    def ask(self, n_trials: int) -> optuna.Trial | None:
+        """The next link to run, if there is anything to run."""
         self.sweep()
         all_started = len(self.roster.configurations) >= n_trials
+        while self._enqueue_next(all_started):
+            link = self._study.ask()
+            if not all_started or LINK_ATTR in link.user_attrs:
+                return link
+            # Optuna hands out the oldest, so the user's surplus has to go behind a resume.
+            self.links.put_back(link.number)
+        return None
+
+    def _enqueue_next(self, all_started: bool) -> bool:
         waiting = self.links.all(TrialState.WAITING)
         if any(not all_started or self.links.trial_of(link) for link in waiting):
             return True

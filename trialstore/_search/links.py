@@ -105,6 +105,13 @@ class Links:
             values = record.result if state == TrialState.COMPLETE else None
         return self.study.tell(number, values, state, skip_if_finished=True)
 
+    def put_back(self, number: int) -> None:
+        """Close a link that is no trial's. If the user queued it, it joins the queue anew."""
+        link = self.all()[number]
+        if (queued := link.system_attrs.get("fixed_params")) is not None or link.params:
+            self.study.enqueue_trial({**(queued or {}), **link.params}, link.user_attrs)
+        self.close(number)
+
     def dead(self) -> Iterator[FrozenTrial]:
         """The RUNNING links of ours whose process will never close them."""
         for link in self.all(TrialState.RUNNING):

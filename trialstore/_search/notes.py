@@ -41,20 +41,23 @@ def distributions(record: Record) -> dict[str, BaseDistribution]:
     return {k: json_to_distribution(v) for k, v in get(record, "distributions", {}).items()}
 
 
+def unstored(record: Record) -> set[str]:
+    """The parameters whose choices JSON refuses or changes, such as classes or tuples."""
+    return set(record.params).difference(get(record, "distributions", ()))
+
+
 def add_params(
     record: Record, params: Mapping[str, Any], spaces: Mapping[str, BaseDistribution]
 ) -> bool:
     """Note the parameters that the record lacks, and say whether there were any."""
-    new = [name for name in params if name not in record.params]
-    texts = dict(get(record, "distributions", {}))
-    for name in new:
-        value = repr(params[name])  # a choice that is not JSON can only be shown
+    new, texts = {}, dict(get(record, "distributions", {}))
+    for name in [name for name in params if name not in texts]:
+        if name not in record.params:
+            new[name] = repr(params[name])  # what can't be stored can still be shown
         with suppress(TypeError):
-            if isinstance(params[name], bool | int | float | str | None):
-                value = plain_json(params[name])
             if json_to_distribution(text := distribution_to_json(spaces[name])) == spaces[name]:
-                texts[name] = text
-        record.params = {**record.params, name: value}
+                new[name], texts[name] = plain_json(params[name]), text
     if new:
+        record.params = {**record.params, **new}
         put(record, distributions=texts)
     return bool(new)

@@ -12,7 +12,7 @@ from typing import Any
 import joblib
 import optuna
 
-from trialstore._errors import MisuseError, TrialStoreError, warn
+from trialstore._errors import MisuseError, warn
 from trialstore._format.devices import Device
 from trialstore._search import pools, studies
 from trialstore._search.attempt import Objective, check_objective
@@ -75,6 +75,9 @@ def optimize(
     catch = tuple(catch) if isinstance(catch, Iterable) else (catch,)
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in catch):
         raise MisuseError(f"catch takes exception classes, not {catch!r}.")
+    callbacks = tuple(callbacks) if isinstance(callbacks, Iterable) else callbacks or ()
+    if not isinstance(callbacks, tuple) or not all(map(callable, callbacks)):
+        raise MisuseError(f"callbacks is a list of functions, not {callbacks!r}.")
     if study is None:
         sampler = optuna.samplers.TPESampler(seed=None if seed is None else seed % 2**32)
         study = open_study(experiment, sampler=sampler)
@@ -86,7 +89,7 @@ def optimize(
         n_trials=n_trials,
         scheduler=scheduler,
         catch=catch,
-        callbacks=tuple(callbacks or ()),
+        callbacks=callbacks,
         max_retries=check_count(max_retries, "max_retries", 0),
         max_bytes=None if max_bytes is None else parse_size(max_bytes),
         seed=home.settings().uid if seed is None else seed,
@@ -98,8 +101,8 @@ def optimize(
 
 
 def _pool_for(search: Search, n_jobs: Any) -> pools.Pool:
-    if check_count(n_jobs, "n_jobs", -(2**16)) == 0:
-        raise MisuseError("n_jobs is a number of workers, or -1 for one per core, but not 0.")
+    if isinstance(n_jobs, bool) or not hasattr(n_jobs, "__index__") or n_jobs == 0:
+        raise MisuseError(f"n_jobs is a number of workers, or -1 for one per core, not {n_jobs!r}.")
     backend = joblib.parallel.get_active_backend()[0]
     is_local = type(backend).__name__ in ("LokyBackend", "MultiprocessingBackend")
     shares_memory = getattr(backend, "supports_sharedmem", False)
@@ -147,7 +150,7 @@ class _Call:
                         if self._one_round(signals):
                             break
                 except BaseException:
-                    with suppress(OSError, TrialStoreError), home.guard():
+                    with suppress(Exception), home.guard():  # it must not hide the first error
                         desk.sweep()
                     raise
                 with home.guard():

@@ -42,7 +42,8 @@ class PBT(Scheduler):
 def perturb(value: Any, space: Any, chance: random.Random) -> Any:
     """A nearby value within `space`, and a different one if there is any."""
     if isinstance(space, CategoricalDistribution):
-        return chance.choice([choice for choice in space.choices if choice != value] or [value])
+        own = space.to_internal_repr(value)
+        return chance.choice([c for i, c in enumerate(space.choices) if i != own] or [value])
     for factor in chance.sample(_FACTORS, 2):
         change = (factor - 1) * (abs(value) or space.high - space.low)
         if space.step is not None:
@@ -113,10 +114,11 @@ class _Population(Plan):
         return None
 
     def _perturbed(self, parent: Record, chance: random.Random) -> dict[str, Any]:
-        known = {name for record in self._records.values() for name in record.params}
+        records = self._records.values()
+        known = {name for record in records for name in notes.get(record, "distributions", ())}
         if unknown := [name for name in self._mutate if name not in known]:
             raise MisuseError(
-                f"PBT is to mutate {unknown}, but the trials' parameters are {sorted(known)}."
+                f"PBT is to mutate {unknown}, but the trials have only {sorted(known)} to mutate."
             )
         spaces = notes.distributions(parent)
         changed = [name for name in self._mutate if name in spaces]

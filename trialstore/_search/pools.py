@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.resource_tracker
 import os
 import pickle
 import signal
@@ -173,6 +174,9 @@ class Processes(_Crew):
         # The mask is inherited, so a signal waits until the worker can handle it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
+            # loky would start the tracker, which before Python 3.12 unblocks signals as it starts.
+            multiprocessing.resource_tracker.ensure_running()
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
             process.start()
             self._workers[index] = process, reader
         finally:

@@ -44,10 +44,10 @@ def resumable(
     With `seed`, each new trial's RNGs are seeded from it and the trial's id.
     """
     check_objective(objective)
+    max_retries = check_count(max_retries, "max_retries", 0)
+    seed = None if seed is None else check_count(seed, "seed", 0)
     studies.check_study(study, home_of(experiment), has_scheduler=False)
-    return _Resumable(
-        objective, experiment, study, check_count(max_retries, "max_retries", 0), seed
-    )
+    return _Resumable(objective, experiment, study, max_retries, seed)
 
 
 class _Resumable:

@@ -16,6 +16,14 @@ def check_study(study: optuna.Study, home: Home, has_scheduler: bool) -> None:
     """Also gives the experiment the study's direction, if it has none yet."""
     if not isinstance(study, optuna.Study):
         raise MisuseError(f"Expected an optuna.Study, not {study!r}.")
+    # Optuna takes anything here, and would fail a trial over it later.
+    if not isinstance(study.sampler, optuna.samplers.BaseSampler):
+        raise MisuseError(f"The study's sampler, {study.sampler!r}, is not an Optuna sampler.")
+    if not isinstance(study.pruner, optuna.pruners.BasePruner):
+        raise MisuseError(
+            f"The study's pruner, {study.pruner!r}, is not an Optuna pruner. ASHA and PBT go to "
+            "optimize, as scheduler=."
+        )
     if has_scheduler and len(study.directions) > 1:
         raise MisuseError("A scheduler ranks trials by one value, but this study has several.")
     if isinstance(study.pruner, optuna.pruners.HyperbandPruner):
@@ -42,10 +50,14 @@ def is_sqlite(study: optuna.Study) -> bool:
     return str(getattr(_storage(study), "url", "")).startswith("sqlite")
 
 
+def holds_objects(study: optuna.Study) -> bool:
+    return isinstance(_storage(study), optuna.storages.InMemoryStorage)
+
+
 def is_in_memory(study: optuna.Study) -> bool:
     if is_sqlite(study):
         return _storage(study).url.partition("://")[2] in ("", "/", "/:memory:")
-    return isinstance(_storage(study), optuna.storages.InMemoryStorage)
+    return holds_objects(study)
 
 
 class StopRequest:

@@ -122,8 +122,7 @@ class _Worker:
 
     def _take_up(self) -> _GuardedAttempt | None:
         with self._home.guard():
-            while self.desk.enqueue_next(self.search.n_trials):
-                link = self._study.ask()
+            while (link := self.desk.ask(self.search.n_trials)) is not None:
                 if (owner := self.desk.claim(link, self._supervisor, None)) is not None:
                     return _GuardedAttempt(self, link, owner)
                 self.desk.links.close(link.number)
