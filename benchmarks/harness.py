@@ -91,6 +91,11 @@ def race(contenders, rounds, before=lambda: None):
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
+def rest(mebibytes):
+    """Pause as training would. A cloud disk that throttles would set everyone's time."""
+    time.sleep(mebibytes / 250)
+
+
 def settle_heap():
     """Or a full collection of torch's own objects lands on whoever happens to be running."""
     gc.collect()

@@ -36,10 +36,11 @@ def write_raw(data, path):
     harness.sync(path, path.parent)
 
 
-def empty(folder):
+def empty(folder, mebibytes):
     for path in folder.iterdir():
         (shutil.rmtree if path.is_dir() else os.unlink)(path)
     harness.sync(folder)
+    harness.rest(mebibytes)
 
 
 def contenders(state, folder):
@@ -73,10 +74,12 @@ def main():
     medians, targets = {}, []
     for size, rounds in states.ROUNDS.items():
         with harness.scratch() as folder:
-            field = contenders(states.build(size), folder)
+            field = contenders(state := states.build(size), folder)
             durable = {name: each[0] for name, each in field.items()}
             calls = {name: each[1] for name, each in field.items()}
-            medians[size] = harness.race(calls, rounds, partial(empty, folder))
+            medians[size] = harness.race(
+                calls, rounds, partial(empty, folder, states.mebibytes(state))
+            )
     caption = "Saves to a new file. safetensors is handed the tensors alone, already flattened."
     harness.show_times(caption, medians, TORCH, ("Durable", durable))
     for size, times in medians.items():

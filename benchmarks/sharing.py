@@ -94,12 +94,16 @@ def wholly_changing(size, folder):
     def standalone():
         return timed(lambda: storage.save(time.time_ns(), states.state_of(model, optimizer)))
 
+    def train():
+        harness.rest(states.mebibytes(states.state_of(model, optimizer)))
+        optimizer.step()
+
     with experiment.trial(0).run() as run:
         run.track(model=model, optimizer=optimizer)
         steps = iter(run.steps(rounds + 1))
         next(steps)
         contenders = {CHECKPOINT: partial(timed, next, steps, None), STANDALONE: standalone}
-        return harness.race(contenders, rounds, optimizer.step)
+        return harness.race(contenders, rounds, train)
 
 
 def main():

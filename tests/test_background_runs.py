@@ -1,6 +1,7 @@
 import errno
 import os
 import threading
+from concurrent.futures import wait
 from contextlib import nullcontext
 
 import pytest
@@ -74,11 +75,9 @@ def test_a_failed_write_reaches_the_runs_next_call(tmp_path, before_write, bad, 
 
     trial, raised_in = experiment_at(tmp_path, background=True).trial(0), []
     before_write(fail)
-    threads = set(threading.enumerate())
     with pytest.raises(OSError, match="failing"), trial.run() as run:
         for _ in run.steps(3):
-            for writer in set(threading.enumerate()) - threads:
-                writer.join()
+            wait(run._keeper._saves)
             raised_in.append("report")
             run.report(1)
             raised_in.pop()

@@ -138,13 +138,11 @@ def test_memory_files_and_threads_are_flat_over_200_trials(tmp_path):
             with experiment.trial(id).run() as run:
                 run.track(box=Box(torch.zeros(1000)))
                 list(run.steps(1))
-        for thread in set(threading.enumerate()) - threads:
-            thread.join()
         gc.collect()
         tensors = sum(type(each) is torch.Tensor for each in gc.get_objects())
         return tracemalloc.get_traced_memory()[0], tensors, len(os.listdir("/proc/self/fd"))
 
-    threads = set(threading.enumerate())
+    threads = threading.active_count()
     after(range(100))
     tracemalloc.start()
     try:
@@ -152,4 +150,5 @@ def test_memory_files_and_threads_are_flat_over_200_trials(tmp_path):
     finally:
         tracemalloc.stop()
     assert second[1:] == first[1:]
+    assert threading.active_count() - threads < 10  # idle writers are reused
     assert second[0] - first[0] < 90 * 500

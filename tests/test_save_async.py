@@ -210,12 +210,14 @@ def test_a_forked_child_does_not_wait_for_its_parents_writes(storage, tmp_path):
 
 
 EXITING = """
-import atexit, os, signal, sys, threading, trialstore
+import atexit, contextlib, os, signal, sys, trialstore
+from concurrent.futures import ThreadPoolExecutor
 storage, fsync = trialstore.FileStateStorage(sys.argv[1]), os.fsync
 
 def after_the_script(fd):
-    if threading.current_thread() is not threading.main_thread():
-        threading.main_thread().join()
+    with contextlib.suppress(RuntimeError), ThreadPoolExecutor(1) as pool:
+        while True:  # a pool refuses work once the interpreter is exiting
+            pool.submit(int).result()
     fsync(fd)
 
 os.fsync = after_the_script

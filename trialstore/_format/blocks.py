@@ -22,18 +22,19 @@ R = TypeVar("R")
 Span = tuple[int, int]  # an address in host memory, and a length
 
 BLOCK = 1 << 20  # part of the format: the data's checksum is made of one digest per block
+SHORT = BLOCK // 4
 _PARALLEL_FROM = 8 * BLOCK
 _MOST_THREADS = 4
 
-_memmove_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+# It keeps the GIL: winning that back from a busy thread takes longer than a short copy.
+copy_short = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
 _scratch = threading.local()
 
 
 def copy(target: int, source: int, size: int) -> None:
-    # Winning the GIL back from a busy thread takes longer than a short copy.
-    (_memmove_with_gil if size < BLOCK // 4 else ctypes.memmove)(target, source, size)
+    (copy_short if size < SHORT else ctypes.memmove)(target, source, size)
 
 
 def address_of(buffer: bytearray | memoryview) -> int:
@@ -89,12 +90,18 @@ def read_data(source: Source, header: Header, targets: Sequence[int] | None = No
     ends = list(accumulate(entry.nbytes for entry in header.entries))
 
     def read_block(start: int) -> bytes:
-        stop = min(start + BLOCK, size)
+        stop, index = min(start + BLOCK, size), bisect_right(ends, start)
+        if targets is not None and targets[index] and stop <= ends[index]:  # all for one tensor
+            block = view_of(
+                targets[index] + start - (ends[index - 1] if index else 0), stop - start
+            )
+            fill(source, block, header.data_start + start)
+            return xxhash.xxh3_128_digest(block)
         with _Buffer() as (buffer, base):
             block = buffer[: stop - start]
             fill(source, block, header.data_start + start)
             digest = xxhash.xxh3_128_digest(block)
-            index, position = bisect_right(ends, start), start
+            position = start
             while targets is not None and position < stop:
                 end = min(ends[index], stop)
                 if target := targets[index]:
@@ -107,11 +114,13 @@ def read_data(source: Source, header: Header, targets: Sequence[int] | None = No
         raise damaged(source, "its data does not match its checksum")
 
 
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def in_parallel(work: Callable[[T], R], items: Sequence[T], nbytes: int) -> list[R]:
     """``map``, on several cores if `nbytes` of work repays starting threads."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    count = min(_MOST_THREADS, cores or 1, len(items))
-    if nbytes < _PARALLEL_FROM or count < 2:
+    if nbytes < _PARALLEL_FROM or (count := min(_MOST_THREADS, _cores(), len(items))) < 2:
         return [work(item) for item in items]
     results: dict[int, R] = {}
     errors: list[BaseException] = []

@@ -61,6 +61,7 @@ class _Encoder:
         self.pieces: dict[str, Piece] = {}
         self._allow_pickle = allow_pickle
         self._path: list[Any] = []
+        self._prefix: str | None = None  # the label of all but the last key of the path
         self._parents: list[Any] = []
         self._names: dict[Any, str] = {}  # by place in memory: this is what finds tied weights
         self._arrays: dict[int, tuple[Any, dict[str, Any]]] = {}
@@ -118,6 +119,7 @@ class _Encoder:
         nodes, path, node = [], self._path, self.node
         self._parents.append(parent)
         path.append(None)
+        prefix, self._prefix = self._prefix, None
         for key, value in items:
             path[-1] = key
             if keyed:
@@ -125,6 +127,7 @@ class _Encoder:
             nodes.append(node(value))
         path.pop()
         self._parents.pop()
+        self._prefix = prefix
         return nodes
 
     def _list(self, value: Any) -> list[Any]:
@@ -157,18 +160,24 @@ class _Encoder:
             return {type(value).__name__: value.hex()}
         return {type(value).__name__: {"tensor": self._raw(np.frombuffer(value, np.uint8))}}
 
-    def _add(self, piece_for: Callable[[str], Piece], part: str = "") -> str:
-        name = base = ".".join(map(_label, self._path + ([part] if part else []))) or "state"
+    def _new_name(self, part: str = "") -> str:
+        if not self._path:
+            base = part
+        else:
+            if self._prefix is None:
+                self._prefix = "".join([f"{_label(key)}." for key in self._path[:-1]])
+            base = self._prefix + _label(self._path[-1]) + (part and f".{part}")
+        name = base = base or "state"
         while name in self.pieces or name == "__metadata__":
             name = f"{base}#{len(self.pieces)}" if name == base else f"{name}#"
-        self.pieces[name] = piece_for(name)
         return name
 
     def _raw(self, array: Any) -> str:
         """Add a C-contiguous array of a native dtype, without copying it."""
         code = tensors.CODES[getattr(torch, array.dtype.name)]
-        address = array.ctypes.data
-        return self._add(lambda name: Piece(name, code, array.shape, array.nbytes, address, array))
+        name = self._new_name()
+        self.pieces[name] = Piece(name, code, array.shape, array.nbytes, array.ctypes.data, array)
+        return name
 
     def _array(self, value: Any) -> Any:
         if id(value) in self._arrays:
@@ -185,11 +194,13 @@ class _Encoder:
         return node
 
     def _tensor(self, value: torch.Tensor) -> Any:
-        if value.is_meta:
-            raise self._refuse("a tensor on the meta device has no values")
         if value.is_nested:
             raise self._refuse("a nested tensor can't be stored. Save its unbind()")
-        if value.layout is not torch.strided:
+        if plain := self._plain(value):
+            node = plain
+        elif value.is_meta:
+            raise self._refuse("a tensor on the meta device has no values")
+        elif value.layout is not torch.strided:
             node = self._sparse(value.detach())
         elif value.is_quantized:
             node = self._quantized(value)
@@ -201,15 +212,34 @@ class _Encoder:
             node["parameter"] = True
         return node
 
+    def _plain(self, value: torch.Tensor, part: str = "") -> dict[str, Any] | None:
+        """The usual tensor, in as few calls into torch as can be: they are most of a stall."""
+        if not (
+            (code := tensors.CODES.get(value.dtype))
+            and value.is_cpu
+            and value.layout is torch.strided
+            and value.is_contiguous()
+            and not value.is_neg()
+            and (address := value.data_ptr()) > value.storage_offset() * header.ITEM_SIZES[code]
+        ):
+            return None
+        shape = value.shape
+        if (name := self._names.get(place := (address, code, shape))) is None:
+            name = self._names[place] = self._new_name(part)
+            self.pieces[name] = Piece(name, code, shape, value.nbytes, address, value)
+        return {"tensor": name}
+
     def _dense(self, value: torch.Tensor, part: str = "") -> dict[str, Any]:
+        if plain := self._plain(value, part):
+            return plain
         address, dtype, stride = value.data_ptr(), value.dtype, value.stride()
         # A view of freed memory lies at its offset from address 0.
         if address == value.storage_offset() * dtype.itemsize and value.numel():
             raise self._refuse("this tensor's memory has been freed")
         place = address, dtype, value.shape, stride, value.device, value.is_conj(), value.is_neg()
         if not address or (name := self._names.get(place)) is None:
-            name = self._add(lambda name: tensors.piece_of(name, value), part)
-            self._names[place] = name
+            name = self._names[place] = self._new_name(part)
+            self.pieces[name] = tensors.piece_of(name, value)
         node: dict[str, Any] = {"tensor": name}
         if dtype not in tensors.CODES:
             node["dtype"] = scalars.torch_name(dtype)

@@ -145,8 +145,8 @@ def thaw(pieces: Sequence[Piece]) -> dict[str, torch.Tensor]:
 def _copy_all(copies: list[tuple[int, int, int]]) -> None:
     large = []
     for target, source, size in copies:
-        if size < blocks.BLOCK // 4:
-            blocks.copy(target, source, size)
+        if size < blocks.SHORT:
+            blocks.copy_short(target, source, size)
         else:
             starts = range(0, size, _CHUNK)
             large += [(target + i, source + i, min(_CHUNK, size - i)) for i in starts]

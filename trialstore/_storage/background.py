@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
-from functools import partial
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from trialstore._format.container import Snapshot
@@ -62,9 +62,17 @@ _mutex = threading.RLock()
 _writers: weakref.WeakSet[Writer] = weakref.WeakSet()
 
 
+@cache
+def _threads() -> ThreadPoolExecutor:
+    # Starting a thread costs as much as a small snapshot, so idle ones are kept. There is no real
+    # limit, because a callback may wait for a later save.
+    return ThreadPoolExecutor(sys.maxsize, _THREAD_NAME)
+
+
 def _after_fork() -> None:
     global _mutex
     _mutex = threading.RLock()
+    _threads.cache_clear()
     _pending.clear()
     for writer in _writers:
         writer.reset()
@@ -174,7 +182,8 @@ class Writer:
                 _pending.append(save)
                 called_before = None
                 # Callbacks take turns, but one that saves may be waiting for that save.
-                if callback is not None and threading.current_thread().name != _THREAD_NAME:
+                in_callback = threading.current_thread().name.startswith(_THREAD_NAME)
+                if callback is not None and not in_callback:
                     called_before, self._last_with_callback = self._last_with_callback, save
             signals.wait_before_dying(_wait_for_all)
             _start(partial(run, earlier, called_before))
@@ -188,8 +197,14 @@ class Writer:
 
 def _start(work: Callable[[], None]) -> None:
     """On a thread that the interpreter's exit waits for, or here if it is too late for that."""
-    if threading.main_thread().is_alive():
-        with suppress(RuntimeError):
-            threading.Thread(target=work, name=_THREAD_NAME, daemon=False).start()
-            return
-    work()
+    # Whoever takes it does it: a pool that can't start a thread raises, yet keeps the work queued.
+    once = threading.Lock()
+
+    def take() -> None:
+        if once.acquire(blocking=False):
+            work()
+
+    try:
+        _threads().submit(take)
+    except RuntimeError:
+        take()
