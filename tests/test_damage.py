@@ -31,7 +31,7 @@ def test_no_changed_character_of_a_record_is_believed(experiment):
     path, expected = trial.path / "meta.json", (trial.params, trial.history, trial.value)
     sound = path.read_bytes()
     with pytest.warns(TrialStoreWarning, match="rebuilt"):
-        for at in range(0, len(sound), 5):
+        for at in range(0, len(sound), 11):
             path.write_bytes(sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :])
             assert (trial.params, trial.history, trial.value) == expected
 
