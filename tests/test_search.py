@@ -5,9 +5,11 @@ import math
 import os
 import pty
 import random
+import re
 import shutil
 import sys
 import threading
+from collections import defaultdict
 
 import optuna
 import pytest
@@ -15,7 +17,7 @@ import torch
 from optuna.trial import TrialState
 
 import trialstore
-from tests.processes import child, finish
+from tests.processes import child, finish, wait_until
 from tests.searching import Logged, assert_agree, bowl, experiment_at, search, statuses
 from trialstore import ASHA, MisuseError, TrialStoreWarning
 
@@ -362,29 +364,55 @@ def test_off_a_terminal_progress_is_plain_lines(experiment, capsys):
 
 
 def _search_on_a_terminal(folder, terminal):
-    os.environ["TERM"] = "xterm"
-    sys.stderr = open(terminal, "w")  # noqa: SIM115
-    search(bowl, experiment_at(folder), n_trials=3, scheduler=ASHA(), progress=True)
+    os.environ.update(TERM="xterm", COLUMNS="80")
+    sys.stdout = sys.stderr = open(terminal, "w")  # noqa: SIM115
+
+    def objective(trial, run):
+        if run.trial.id == "1" and not run.resumed:
+            wait_until((folder / "drawn").exists)
+            os.write(sys.stderr.fileno(), b"from elsewhere\n")
+            print("one\ntwo", flush=True)
+        return bowl(trial, run)
+
+    search(objective, experiment_at(folder), n_trials=3, scheduler=ASHA(), progress=True)
+    print("the end", flush=True)
 
 
-def test_on_a_terminal_progress_is_a_live_display(tmp_path):
+def _screen_after(output):
+    rows, y, x, saved = defaultdict(str), 0, 0, None
+    for code in re.findall(r"\x1b\[[\d;?]*\w|\x1b.|.|\n", output):
+        if code in ("\n", "\x1bD"):
+            y += 1
+        elif code == "\r":
+            x = 0
+        elif code == "\x1b7":
+            saved = y, x
+        elif code == "\x1b8":
+            y, x = saved
+        elif code == "\x1b[J":
+            rows = defaultdict(str, {i: rows[i] for i in range(y)} | {y: rows[y][:x]})
+        elif len(code) == 1:
+            rows[y], x = rows[y][:x].ljust(x) + code + rows[y][x + 1 :], x + 1
+        elif code.endswith("A"):
+            y -= int(code[2:-1])
+    return [" ".join(rows[i].split()) for i in range(y)]
+
+
+def test_on_a_terminal_progress_is_a_live_display_that_erases_no_output(tmp_path):
     screen, terminal = pty.openpty()
     with child(_search_on_a_terminal, tmp_path, os.ttyname(terminal)) as process:
         shown = b""
-        while b"\x1b[?25h" not in shown:  # the cursor comes back at the end
+        while b"the end" not in shown or not shown.endswith(b"\n"):
             shown += os.read(screen, 65536)
+            if b"on disk" in shown:
+                (tmp_path / "drawn").touch()
         assert finish(process) == 0
     os.close(screen)
     os.close(terminal)
-    for fact in (
-        b"task/search",
-        b"3/3 (2 paused, 1 complete)",
-        b"3 at step 1",
-        b"best",
-        b"on disk",
-    ):
-        assert fact in shown
-    assert b"trialstore: trial" not in shown
+    *printed, title, trials, rungs, best, size, _ = _screen_after(shown.decode())
+    assert printed[-3:] == ["from elsewhere", "one", "two"] and "trialstore:" not in str(printed)
+    assert title.startswith("task/search") and trials == "trials 3/3 (2 paused, 1 complete)"
+    assert "3 at step 1" in rungs and best.startswith("best") and size.endswith("on disk")
 
 
 def test_a_link_that_is_not_ours_is_left_running(experiment):

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from trialstore._errors import MisuseError, TrialStoreError
+from trialstore._search.terminal import erasing_the_panel
 from trialstore._system.signals import STOP_SIGNALS, StopSignals
 
 if TYPE_CHECKING:
@@ -83,7 +84,8 @@ def _process_main(search: bytes, index: int, caller: str, pipe: Any, start_metho
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     # Or a DataLoader would start its workers the way that this one was started.
     multiprocessing.set_start_method(start_method, force=True)
-    outcome = work(search, index, caller, lambda: bool(signals.received))
+    with erasing_the_panel():
+        outcome = work(search, index, caller, lambda: bool(signals.received))
     signals.insisted = True  # it is ending anyway
     with suppress(OSError):  # the caller may be dead
         pipe.send(outcome)

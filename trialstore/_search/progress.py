@@ -10,12 +10,12 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from trialstore._errors import TrialStoreError
-from trialstore._search import notes
+from trialstore._search import notes, terminal
 from trialstore._search.roster import Roster
 from trialstore._system.units import format_size
 from trialstore._trials.home import natural
@@ -87,7 +87,8 @@ class _Watcher:
             lines.append("; ".join(f"{name} {text}" for name, text in self._facts().items()))
         return lines
 
-    def panel(self) -> Any:
+    def panel(self, stream: Any) -> str:
+        from rich.console import Console
         from rich.progress_bar import ProgressBar
         from rich.table import Table
         from rich.text import Text
@@ -99,39 +100,34 @@ class _Watcher:
         grid.add_row(Text(f"{self._experiment.task}/{self._experiment.name}"), bar)
         for name, text in self._facts().items():
             grid.add_row(name, Text(text))
-        return grid
+        console = Console(file=stream)
+        with console.capture() as captured:
+            console.print(grid)
+        return captured.get()
 
 
 @contextmanager
 def showing(experiment: Experiment, n_trials: int) -> Iterator[None]:
-    watcher, done, live = _Watcher(experiment, n_trials), threading.Event(), None
+    watcher, done = _Watcher(experiment, n_trials), threading.Event()
+    stream, is_live = sys.stderr, terminal.can_redraw(sys.stderr)
 
     def show(last: bool = False) -> None:
         # The workers report a fault in the store; the display must not add to it.
         with suppress(OSError, ValueError, TrialStoreError):
-            watcher.look(measure=last or (live is not None and watcher.is_size_stale()))
-            lines = watcher.lines(last)
-            if live is not None:
-                live.update(watcher.panel(), refresh=True)
-            elif lines:
-                sys.stderr.write("".join(f"trialstore: {line}\n" for line in lines))
+            watcher.look(measure=last or (is_live and watcher.is_size_stale()))
+            text = "".join(f"trialstore: {line}\n" for line in watcher.lines(last))
+            if is_live:
+                panel = watcher.panel(stream)
+                text = terminal.ERASE_BELOW + panel if last else terminal.below_the_cursor(panel)
+            if text and stream is not None:
+                stream.write(text)
+                stream.flush()
 
     def follow() -> None:
         while not done.wait(_INTERVAL):
             show()
 
-    with ExitStack() as stack:
-        if sys.stderr is not None and sys.stderr.isatty():
-            from rich.console import Console
-            from rich.live import Live
-
-            display = Live(
-                watcher.panel(),
-                console=Console(stderr=True),
-                auto_refresh=False,
-                redirect_stdout=sys.stdout.isatty(),
-            )
-            live = stack.enter_context(display)
+    with terminal.erasing_the_panel():
         thread = threading.Thread(target=follow, name="trialstore-progress", daemon=True)
         thread.start()
         try:
