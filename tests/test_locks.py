@@ -251,3 +251,13 @@ def test_a_reader_that_meets_damage_leaves_the_locks_as_it_found_them(tmp_path):
     assert (
         sorted(tmp_path.rglob("*.lock")) == before == [books / "guard.lock", books / "study.lock"]
     )
+
+
+def test_a_fuse_mount_that_wants_direct_reads_aligned_is_read_through_its_cache(
+    tmp_path, monkeypatch
+):
+    trialstore.save({"a": 1}, tmp_path / "a.state")
+    # A local disk is such a mount, where it takes O_DIRECT at all.
+    monkeypatch.setattr(mounts, "is_remote", lambda path, status: True)
+    monkeypatch.setattr(mounts, "is_fuse", lambda path, status: True)
+    assert trialstore.load(tmp_path / "a.state") == {"a": 1}

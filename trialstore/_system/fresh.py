@@ -34,14 +34,21 @@ def open_fd(path: str, flags: int = os.O_RDONLY) -> tuple[int, os.stat_result]:
             _forget_attributes(os.path.realpath(path) if os.path.islink(path) else path)
             status = os.fstat(fd)
             if flags == os.O_RDONLY and mounts.is_fuse(path, status):
-                # FUSE has one page cache for a name, so a reader that still has the replaced file
-                # open would fill it with the old bytes.
-                with suppress(OSError):
-                    fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
+                _bypass_cache(fd)
     except BaseException:
         os.close(fd)
         raise
     return fd, status
+
+
+def _bypass_cache(fd: int) -> None:
+    """FUSE has one page cache for a name, which a reader of the replaced file would refill."""
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
+        os.pread(fd, 1, 1)
+    except OSError:  # it passes the flag on to a disk that wants reads aligned
+        with suppress(OSError):
+            fcntl.fcntl(fd, fcntl.F_SETFL, 0)
 
 
 def stat(path: str) -> os.stat_result | None:
