@@ -264,6 +264,17 @@ def test_pbt_replaces_every_nan_and_no_equal(experiment):
     assert steps_of(experiment) == [1, 1, 4, 4, 4, 4]
 
 
+def test_pbt_selects_among_members_that_join_later_too(experiment):
+    def objective(trial, run):
+        trial.suggest_float("x", 0, 1)
+        return scripted(range(9), 2)(trial, run)
+
+    for n_trials in (2, 4):
+        search(objective, experiment, n_trials=n_trials, scheduler=PBT(1, "x"))
+    assert steps_of(experiment) == [2, 1, 2, 2, 1, 2]
+    assert experiment.trial(5).ancestry == [("3", 1)]
+
+
 def _pbt_dying_at(folder, change):
 
     announce, count = Home.announce, iter(range(10**6))

@@ -96,8 +96,7 @@ class _Population(Plan):
             if rung in self._ranks[trial] and notes.get(record, "since", 0) < rung
         )
         # Forks come before any promotion, while their parents still stand at the rung.
-        is_open = all(notes.get(records[rank[-1]], "cleared", 0) < rung for rank in ranking)
-        if is_open and (fork := self._next_fork(rung, ranking, waiting)):
+        if fork := self._next_fork(rung, ranking, waiting):
             return fork
         is_nan, _, _, trial = min(self._ranks[trial][rung] for trial in waiting)
         return Retire(trial, "its value was NaN") if is_nan else Promote(trial, rung)
