@@ -18,7 +18,10 @@ from tests.searching import assert_agree, bowl, experiment_at, search
 from trialstore._search.journal import Journal
 from trialstore._storage.disk import DiskFolder
 
-suite = pytest.importorskip("optuna.testing.pytest_storages")
+try:
+    from optuna.testing.pytest_storages import StorageTestCase
+except ImportError:  # older releases of Optuna don't ship their suite
+    StorageTestCase = object
 
 
 @pytest.fixture
@@ -26,7 +29,7 @@ def storage(tmp_path):
     return JournalStorage(Journal(DiskFolder(str(tmp_path))))
 
 
-class TestOptunasContract(suite.StorageTestCase):
+class TestOptunasContract(StorageTestCase):
     pass
 
 
