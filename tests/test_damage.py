@@ -218,3 +218,18 @@ def test_a_trial_copied_into_another_search_joins_it_with_its_own_parameters(tmp
     study = search(objective, target, n_trials=3, retry_failed=True)
     assert trained == [("guest", 2), ("guest", 3)] and target.trial("guest").params == params
     assert_agree(target, study)
+
+
+def test_a_complete_trial_rebuilt_in_mid_search_is_not_run_again(tmp_path):
+    experiment, ran = experiment_at(tmp_path), []
+
+    def objective(trial, run):
+        ran.append(run.trial.id)
+        if run.trial.id == "1":
+            (experiment.trial(0).path / "meta.json").write_text("{")
+            with pytest.warns(TrialStoreWarning, match="rebuilt"):
+                assert experiment.trial(0).status == "interrupted"
+        return bowl(trial, run, steps=2)
+
+    assert_agree(experiment, search(objective, experiment, n_trials=3))
+    assert ran == ["0", "1", "2"]

@@ -4,6 +4,7 @@ import os
 import re
 import runpy
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -68,6 +69,7 @@ def _tune_a_head(folder):
     return frozen_backbone.main(n_trials=3)
 
 
+@pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers")
 def test_a_pretrained_backbone_is_stored_once(tmp_path):
     code = call(_tune_a_head, tmp_path)
     if code == 77:

@@ -98,8 +98,7 @@ def test_loading_leaves_torchs_own_list_of_safe_types_as_it_was(load):
 
 
 def test_torchs_own_default_of_mapping_files_changes_nothing(load):
-    from torch.utils.serialization import config
-
+    config = pytest.importorskip("torch.utils.serialization.config")
     with config.patch("load.mmap", True):
         assert exactly(load(torch_file(WEIGHTS))) == exactly(WEIGHTS)
 

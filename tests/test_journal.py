@@ -69,6 +69,14 @@ def test_damage_within_is_named_with_the_way_out(experiment):
     assert_agree(experiment, search(bowl, experiment, n_trials=3))
 
 
+def test_a_whole_last_record_that_is_damaged_is_not_taken_for_a_torn_one(experiment):
+    damaged = journal(experiment).read_bytes()[:-2] + b"]\n"
+    journal(experiment).write_bytes(damaged)
+    with pytest.raises(trialstore.CorruptStateError, match="damaged at line"):
+        search(bowl, experiment, n_trials=4)
+    assert journal(experiment).read_bytes() == damaged
+
+
 def _die_in_mid_record(folder):
     study, write = trialstore.open_study(experiment_at(folder)), os.write
 

@@ -16,6 +16,7 @@ import trialstore
 from tests.processes import call, child, finish, wait_until
 from tests.searching import Logged, assert_agree, bowl, experiment_at, is_gone, search, statuses
 from trialstore import ASHA
+from trialstore._search.desk import Desk
 
 
 def script(objective, options):
@@ -236,3 +237,40 @@ def test_threads_can_share_an_in_memory_store_and_study():
             search(objective, experiment, n_trials=9, n_jobs=2, scheduler=ASHA(), study=study)
     assert len(experiment.trials()) == 9
     assert_agree(experiment, study)
+
+
+def _search_saving_rarely(folder):
+    objective, experiment = Logged(folder, die=[("3", 2)]), experiment_at(folder, save_every=3600)
+    study = trialstore.open_study(experiment)
+    for x in 0.9, 0.8, 0.7, 0.0:  # the last passes the first rung without a pause
+        study.enqueue_trial({"x": x}, skip_if_exists=True)
+    return search(objective, experiment, n_trials=4, scheduler=ASHA(), study=study)
+
+
+def test_a_death_before_the_first_checkpoint_is_not_reported_as_a_lost_one(tmp_path):
+    assert call(_search_saving_rarely, tmp_path) == -signal.SIGKILL
+    assert_agree(experiment_at(tmp_path), _search_saving_rarely(tmp_path))  # a warning would raise
+
+
+def _best_comes_last(trial, run):
+    for _ in run.steps(4):
+        run.report(-int(run.trial.id))
+    return run.value
+
+
+def _two_trials(folder):
+    search(_best_comes_last, experiment_at(folder), n_trials=2, scheduler=ASHA(1, 2))
+
+
+def test_a_worker_replaced_at_a_rung_forgets_what_it_could_not_write(tmp_path, monkeypatch):
+    judge = Desk.judge
+
+    def after_a_takeover(desk, owner, progress):
+        if (owner.slot.id, progress.step) == ("1", 1):
+            desk.home.leases.revoke(owner.lease.token)
+            assert call(_two_trials, tmp_path) == 0
+        return judge(desk, owner, progress)
+
+    monkeypatch.setattr(Desk, "judge", after_a_takeover)
+    _two_trials(tmp_path)
+    assert [trial.status for trial in experiment_at(tmp_path).trials()] == ["paused", "complete"]

@@ -40,6 +40,11 @@ def contents(experiment):
     }
 
 
+def _require_unchanged(experiment, before):
+    changes = sorted(contents(experiment).items() ^ before.items())
+    require(not changes, "a replaced owner changed a file", [(p, c[-500:]) for p, c in changes])
+
+
 def _read(path):
     with open(path, "rb") as file:
         return file.read()
@@ -103,7 +108,7 @@ def freeze_a_run(root, other_root, position):
                 trial.storage.meta.save({"by": "second"})
                 before = contents(experiment)
                 wake()
-                require(contents(experiment) == before, "a replaced owner changed a file")
+                _require_unchanged(experiment, before)
     require((trial.status, subjects.check_checkpoints(trial)) == ("complete", 4), "wrong status")
 
 
@@ -127,7 +132,7 @@ def freeze_a_search(root, other_root, position):
         experiment = SEARCH.experiment(other_root)
         before, links = contents(experiment), trialstore.open_study(experiment).trials
         wake()
-    require(contents(experiment) == before, "a replaced owner changed a file")
+    _require_unchanged(experiment, before)
     # An append can't be fenced, so one record may land late, and add a link that never runs.
     after = trialstore.open_study(experiment).trials
     require(after[: len(links)] == links and len(after) <= len(links) + 1, "it changed the study")

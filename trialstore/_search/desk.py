@@ -84,11 +84,16 @@ class Desk:
                 notes.put(record, link=last.number)
                 if last.state == TrialState.COMPLETE and record.owner is None:
                     record.status, record.result, record.reason = "complete", last.values, None
+            self.roster.note(trial, record)
 
     def sweep(self) -> None:
         """Settle the trials and close the links that dead workers left."""
         self.roster.refresh()
         for trial in sorted(self.roster.ready):
+            if self.roster.records[trial].reason == REBUILT:  # it may have been complete
+                for link in self.links.all(TrialState.COMPLETE):
+                    if self.links.trial_of(link) == trial:
+                        self._recover(trial, link)
             self._fail_if_deadly(trial)
         for link in self.links.dead():
             self._close_dead(link)

@@ -16,6 +16,7 @@ from optuna.storages.journal import BaseJournalBackend
 from trialstore._errors import CorruptStateError, MisuseError
 from trialstore._storage.folder import Folder
 from trialstore._system import files
+from trialstore._system.logs import parse_record, whole_lines
 from trialstore._system.signals import Protected
 from trialstore._trials.home import JOURNAL, Home
 from trialstore._trials.store import Experiment
@@ -37,16 +38,9 @@ class Journal(BaseJournalBackend):
         end = self._ends[number]
         if (data := self._folder.read_log(JOURNAL, end)) is None:
             raise CorruptStateError(f"{label} was deleted or cut short while in use. {remedy}")
-        *lines, torn = data.split(b"\n")
         records: list[dict[str, Any]] = []
-        for line in lines:
-            try:
-                record = json.loads(line)
-            except ValueError:
-                record = None
-            if not isinstance(record, dict):
-                if len(records) == len(lines) - 1 and not torn:
-                    break  # a power cut can tear a record and leave its newline
+        for line in whole_lines(data):
+            if (record := parse_record(line)) is None:
                 raise CorruptStateError(
                     f"{label} is damaged at line {number + len(records) + 1}. {remedy}"
                 )

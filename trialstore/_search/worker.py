@@ -116,6 +116,7 @@ class _Worker:
                     return True
             except OwnershipLostError as error:
                 _log.warning("%s", error)
+                self.desk = self.search.desk()  # the old one may believe what it failed to write
             except Interrupted:
                 break
         return False
@@ -134,8 +135,8 @@ class _Worker:
             attempt.run(search.objective)
         except Exception as error:
             if attempt.owner.was_replaced and not isinstance(error, Interrupted):
-                _log.warning("Trial %s was taken over while this worker was silent.", trial)
-                return
+                lost = f"Trial {trial} was taken over while this worker was silent."
+                raise OwnershipLostError(lost) from error
             # `catch` is for the objective's faults, not the disk's.
             status = attempt.record and attempt.record.status
             is_trials_fault = status not in (None, "interrupted") and attempt.closed is not None

@@ -237,7 +237,8 @@ class StopSignals:
             line = f"trialstore: got {signal.Signals(signum).name}; {self._notice}.{hint}\n"
             # Not print: the handler may have interrupted one.
             with suppress(OSError):
-                os.write(2, line.encode())
+                erase = "\x1b[J" if os.isatty(2) else ""  # a progress panel below the cursor
+                os.write(2, f"{erase}{line}".encode())
 
     def close(self) -> None:
         self._swap.close()

@@ -17,6 +17,7 @@ from trialstore._errors import CorruptStateError, MisuseError, warn
 from trialstore._format.header import VERSION
 from trialstore._storage import background, meta
 from trialstore._storage.folder import Folder
+from trialstore._system import files
 from trialstore._system.checks import OURS, check_count, is_name
 from trialstore._system.signals import Protected
 
@@ -94,7 +95,13 @@ class Home:
     @contextmanager
     def guard(self) -> Iterator[Folder | None]:
         with Protected(), self.books.lock(_GUARD, keep=True) as via:
-            yield via
+            try:
+                yield via
+            except Exception:
+                # If another took the guard from us, that is the cause, whatever then went wrong.
+                if via is not None and via.path is not None:
+                    files.check_fence(via.path, self.folder.label)
+                raise
 
     def read_settings(self) -> Settings | None:
         label = f"{self.books.label}/{SETTINGS}"

@@ -228,7 +228,9 @@ class Slot:
         )
         leases.revoke(token)
         with self.changing() as record:
-            self.catch_up(record)
+            had_saved = bool(record.saved)
+            if self.catch_up(record) is None and not had_saved:
+                record.progress = Progress()  # a rung can be passed before the first checkpoint
             record.status, record.reason = "interrupted", "its owner died"
             record.owner = record.supervisor = None
             if record.died_at != record.progress.step:
