@@ -274,3 +274,28 @@ def test_a_worker_replaced_at_a_rung_forgets_what_it_could_not_write(tmp_path, m
     monkeypatch.setattr(Desk, "judge", after_a_takeover)
     _two_trials(tmp_path)
     assert [trial.status for trial in experiment_at(tmp_path).trials()] == ["paused", "complete"]
+
+
+@pytest.mark.parametrize("own_study", [False, True])
+def test_a_handler_that_raises_during_a_claim_leaves_the_trial_free(
+    tmp_path, monkeypatch, own_study
+):
+    experiment, claim = experiment_at(tmp_path), Desk.claim
+
+    def start():
+        if not own_study:
+            return search(bowl, experiment, n_trials=1)
+        study = trialstore.open_study(experiment)
+        study.optimize(trialstore.resumable(bowl, experiment, study), n_trials=1)
+        return study
+
+    before = signal.signal(signal.SIGHUP, lambda *_: sys.exit("hung up"))
+    try:
+        with monkeypatch.context() as patch, pytest.raises(SystemExit):
+            patch.setattr(Desk, "claim", lambda *a: signal.raise_signal(signal.SIGHUP) or claim(*a))
+            start()
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert "running" not in statuses(experiment)
+    assert_agree(experiment, start())
+    assert statuses(experiment) == {"complete": 1}

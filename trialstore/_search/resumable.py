@@ -11,7 +11,7 @@ import math
 import os
 import signal
 import weakref
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import optuna
@@ -119,18 +119,16 @@ class _Resumable:
         return attempt.record.value if attempt.record.result else math.nan
 
     def _take_up(self, link: optuna.Trial) -> Attempt | None:
-        with self._home.guard():
-            if self._pid != os.getpid() or not self._home.leases.is_held(self._lease.token):
-                self._take_lease()  # after a fork, or a freeze that outlasted the old one
-            self._desk.roster.refresh()
-            owner = self._desk.claim(link, None, self._lease.token)
-            try:
+        with ExitStack() as undo:
+            with self._home.guard():
+                if self._pid != os.getpid() or not self._home.leases.is_held(self._lease.token):
+                    self._take_lease()  # after a fork, or a freeze that outlasted the old one
+                self._desk.roster.refresh()
+                if (owner := self._desk.claim(link, None, self._lease.token)) is not None:
+                    undo.callback(owner.withdraw)
                 self._desk.sweep()
                 self._desk.enqueue_ready()
-            except BaseException:
-                if owner is not None:
-                    owner.withdraw()
-                raise
+            undo.pop_all()
         if owner is None:
             return None
         attempt = Attempt(self._desk, link, owner)

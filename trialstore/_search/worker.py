@@ -10,7 +10,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,12 +122,17 @@ class _Worker:
         return False
 
     def _take_up(self) -> _GuardedAttempt | None:
-        with self._home.guard():
-            while (link := self.desk.ask(self.search.n_trials)) is not None:
-                if (owner := self.desk.claim(link, self._supervisor, None)) is not None:
-                    return _GuardedAttempt(self, link, owner)
-                self.desk.links.close(link.number)
-        return None
+        attempt = None
+        with ExitStack() as undo:  # leaving the guard delivers signals, whose handlers may raise
+            with self._home.guard():
+                while (link := self.desk.ask(self.search.n_trials)) is not None:
+                    if (owner := self.desk.claim(link, self._supervisor, None)) is not None:
+                        undo.callback(owner.withdraw)
+                        attempt = _GuardedAttempt(self, link, owner)
+                        break
+                    self.desk.links.close(link.number)
+            undo.pop_all()
+        return attempt
 
     def _run(self, attempt: _GuardedAttempt) -> None:
         search, trial = self.search, attempt.owner.slot.id

@@ -100,7 +100,8 @@ def _try_native(path: str, keep: bool) -> _Hold | None:
         if not keep:
             with suppress(OSError):
                 os.unlink(path)
-        file.close()
+        with suppress(OSError):  # the lock is free even so, and the file holds nothing to lose
+            file.close()
 
     try:
         # The last holder may have deleted the file between our open and our flock.

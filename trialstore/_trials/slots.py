@@ -278,7 +278,10 @@ class Slot:
                 if guard is None:
                     via.move(staged.name, self.home.folder, child.id, via)
                 else:  # what was checked and linked holds only for as long as the guard does
-                    via.move(staged.name, guard, name, guard)
-                    guard.move(name, self.home.folder, child.id, guard)
+                    try:
+                        via.move(staged.name, guard, name, guard)
+                        guard.move(name, self.home.folder, child.id, guard)
+                    finally:
+                        files.discard(f"{guard.path}/{name}")
         finally:
             lease.close()
