@@ -18,6 +18,7 @@ import torch
 import trialstore
 from tests import processes
 from trialstore import FileStateStorage
+from trialstore._storage import background
 
 
 @pytest.fixture
@@ -207,6 +208,42 @@ def fork_during_write(folder):
 def test_a_forked_child_does_not_wait_for_its_parents_writes(storage, tmp_path):
     assert processes.call(fork_during_write, tmp_path) == 0
     assert [storage.load(name) for name in "abc"] == [1, 2, 3]
+
+
+def fork_in_a_callback(folder):
+    def fork():
+        saver.start()
+        codes.append(processes.finish(saver))
+
+    storage, codes = FileStateStorage(folder), []
+    saver = multiprocessing.get_context("fork").Process(target=storage.save_async, args=("b", 2))
+    storage.save_async("a", 1, fork).result()
+    assert codes == [0]
+
+
+def test_a_callback_may_start_a_process_that_saves(storage, tmp_path):
+    assert processes.call(fork_in_a_callback, tmp_path) == 0
+    assert storage.load("b") == 2
+
+
+def join_every_thread(folder):
+    background._NAP, background._NAPS = 0.0001, 2  # so that threads also end as work arrives
+    storage = FileStateStorage(folder)
+    for number in range(50):
+        assert storage.save_async("a", number).result()
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread():
+            thread.join()
+
+
+def test_idle_threads_end_and_drop_no_save(storage, tmp_path):
+    assert processes.call(join_every_thread, tmp_path) == 0
+    assert storage.load("a") == 49
+
+
+def test_the_package_can_be_first_imported_as_the_interpreter_exits():
+    script = "import atexit; atexit.register(__import__, 'trialstore')"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).stderr == b""
 
 
 EXITING = """

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, partial
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from trialstore._format.container import Snapshot
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _MOST_IN_FLIGHT = 2  # one being written, one being filled
 _THREAD_NAME = "trialstore-save"
+_NAP, _NAPS = 0.02, 100  # an idle thread delays the exit by one nap at most, and ends after them all
 _log = logging.getLogger("trialstore")
 
 
@@ -60,19 +62,13 @@ class Save(Future[bool]):
 _pending: list[Save] = []
 _mutex = threading.RLock()
 _writers: weakref.WeakSet[Writer] = weakref.WeakSet()
-
-
-@cache
-def _threads() -> ThreadPoolExecutor:
-    # Starting a thread costs as much as a small snapshot, so idle ones are kept. There is no real
-    # limit, because a callback may wait for a later save.
-    return ThreadPoolExecutor(sys.maxsize, _THREAD_NAME)
+_idle: list[SimpleQueue[Callable[[], None]]] = []  # the inboxes of threads that wait for work
 
 
 def _after_fork() -> None:
     global _mutex
     _mutex = threading.RLock()
-    _threads.cache_clear()
+    _idle.clear()
     _pending.clear()
     for writer in _writers:
         writer.reset()
@@ -182,8 +178,7 @@ class Writer:
                 _pending.append(save)
                 called_before = None
                 # Callbacks take turns, but one that saves may be waiting for that save.
-                in_callback = threading.current_thread().name.startswith(_THREAD_NAME)
-                if callback is not None and not in_callback:
+                if callback is not None and threading.current_thread().name != _THREAD_NAME:
                     called_before, self._last_with_callback = self._last_with_callback, save
             signals.wait_before_dying(_wait_for_all)
             _start(partial(run, earlier, called_before))
@@ -197,14 +192,40 @@ class Writer:
 
 def _start(work: Callable[[], None]) -> None:
     """On a thread that the interpreter's exit waits for, or here if it is too late for that."""
-    # Whoever takes it does it: a pool that can't start a thread raises, yet keeps the work queued.
-    once = threading.Lock()
+    if threading.main_thread().is_alive():
+        with suppress(IndexError):
+            _idle.pop().put(work)
+            return
+        # There is no limit on threads, because a callback may wait for a later save.
+        inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        inbox.put(work)
+        with suppress(RuntimeError):
+            threading.Thread(target=_serve, args=[inbox], name=_THREAD_NAME, daemon=False).start()
+            return
+    work()
 
-    def take() -> None:
-        if once.acquire(blocking=False):
-            work()
 
+def _serve(inbox: SimpleQueue[Callable[[], None]]) -> None:
+    """Starting a thread costs as much as a small snapshot, so each stays a while for more.
+
+    Not for ever, as a ThreadPoolExecutor's do: a script that joins every thread would hang.
+    """
+    work: Callable[[], None] | None = inbox.get()
+    while work is not None:
+        work()
+        del work  # it holds the snapshot's buffer
+        work = _wait_for_work(inbox)
+
+
+def _wait_for_work(inbox: SimpleQueue[Callable[[], None]]) -> Callable[[], None] | None:
+    _idle.append(inbox)
+    for _ in range(_NAPS):
+        with suppress(Empty):
+            return inbox.get(timeout=_NAP)
+        if not threading.main_thread().is_alive():
+            break
     try:
-        _threads().submit(take)
-    except RuntimeError:
-        take()
+        _idle.remove(inbox)
+    except ValueError:  # it was taken just now, so work is on its way
+        return inbox.get()
+    return None
