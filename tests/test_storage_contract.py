@@ -260,9 +260,10 @@ def test_set_base_moves_on_and_leaves_what_was_saved(kind, tmp_path):
 @pytest.mark.parametrize("kind", [*KINDS, "none"])
 def test_a_callback_gets_the_name_if_it_takes_it_and_cannot_fail_the_save(kind, tmp_path, caplog):
     storage, seen = KINDS.get(kind, lambda path: NoStorage())(tmp_path), []
-    for callback in (seen.append, lambda: seen.append(None), lambda: 1 / 0):
+    plain = seen.append, lambda *args: seen.append(args), lambda: seen.append(None)
+    for callback in (*plain, lambda epoch=3: seen.append(epoch), lambda: 1 / 0):
         assert storage.save_async("a", 1, callback).result() is True
-    assert seen == ["a", None] and "ZeroDivisionError" in caplog.text
+    assert seen == ["a", ("a",), None, 3] and "ZeroDivisionError" in caplog.text
 
 
 def test_readers_beside_a_writer_see_whole_states(storage):

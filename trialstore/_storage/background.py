@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _MOST_IN_FLIGHT = 2  # one being written, one being filled
 _THREAD_NAME = "trialstore-save"
-_NAP, _NAPS = 0.02, 100  # an idle thread delays the exit by one nap at most, and ends after them all
+_NAP, _NAPS = 0.02, 100  # an idle thread delays the exit by one nap, and ends after them all
 _log = logging.getLogger("trialstore")
 
 

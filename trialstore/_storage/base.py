@@ -32,13 +32,17 @@ def file_name(name: Name) -> str:
 
 
 def bind_callback(callback: Callback | None, name: Name) -> Callable[[], object] | None:
-    """The callback gets the state's name if it takes an argument."""
+    """The callback gets the state's name if it takes an argument that has no default."""
     if callback is None:
         return None
     if not callable(callback):
         raise MisuseError(f"The callback must be callable, but got {callback!r}.")
     try:
-        inspect.signature(callback).bind(name)
+        signature = inspect.signature(callback)
+        (first,) = signature.bind(name).arguments
+        # In `lambda epoch=epoch: ...` the default is the point.
+        if signature.parameters[first].default is not inspect.Parameter.empty:
+            return partial(callback)
     except TypeError:
         return partial(callback)
     except ValueError:  # a builtin that has no signature
