@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -54,6 +55,14 @@ def test_usage_is_given_by_status_and_prints_as_a_table(store):
     rows = [line.split()[:4] for line in str(usage).splitlines()]
     assert [row[0] for row in rows[1:]] == ["task", "task/exp", "all", "all", "total"]
     assert rows[3] == ["all", "paused", "2", "3"]
+
+
+def test_a_notebook_shows_the_tables(store):
+    train(store.experiment("task", "exp").trial("a"), [3, 2])
+    for result in store.usage(), store.gc(ttl=0):
+        shown = []
+        result._repr_pretty_(SimpleNamespace(text=shown.append), False)
+        assert shown == [str(result)]
 
 
 def test_reclaimable_bytes_are_what_collecting_everything_frees(store):

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from trialstore._storage import states
 from trialstore._storage.folder import Folder
@@ -71,6 +72,10 @@ class CollectionReport:
             budget = format_size(self.max_bytes)
             lines.append(f"The budget of {budget} cannot be met: the rest has to stay.")
         return "\n".join(lines)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """What a notebook shows."""
+        printer.text(str(self))
 
 
 def policy_of(ttl: Duration | None, max_bytes: Size | None, include_paused: bool) -> Policy:

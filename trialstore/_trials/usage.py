@@ -6,6 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from trialstore._storage import background
 from trialstore._storage.folder import Folder
@@ -39,6 +40,10 @@ class Usage:
 
     def __str__(self) -> str:
         return usage_table(self, self._parts())
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """What a notebook shows."""
+        printer.text(str(self))
 
 
 def usage_table(total: Usage, parts: Iterable[tuple[str, Usage]]) -> str:
