@@ -77,4 +77,7 @@ def main(root="runs", n_trials=81):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:2])
+    try:
+        main(*sys.argv[1:2])
+    except KeyboardInterrupt:
+        sys.exit("Stopped. Run it again to continue.")

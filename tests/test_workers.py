@@ -110,6 +110,12 @@ def test_a_trial_killed_after_a_stop_signal_is_not_charged(tmp_path):
     assert statuses(experiment_at(tmp_path)) == {"complete": 1}
 
 
+def _script_logging_stderr(objective, options):
+    with open(objective.folder / "stderr", "a") as log:
+        os.dup2(log.fileno(), 2)
+    script(objective, options)
+
+
 def _stop_has_reached(experiment):
     return len(list((experiment.path / ".trialstore" / "leases").iterdir())) == 2
 
@@ -126,7 +132,7 @@ def _stop_has_reached(experiment):
 def test_on_a_signal_every_worker_ends_its_step_and_none_is_left(tmp_path, send, signum, code):
     objective = Logged(tmp_path, hold=[("0", 2), ("1", 2)])
     experiment = experiment_at(tmp_path)
-    with child(script, objective, {"n_trials": 4, "n_jobs": 2}) as process:
+    with child(_script_logging_stderr, objective, {"n_trials": 4, "n_jobs": 2}) as process:
         objective.wait_until_held()
         send(process.pid, signum)
         wait_until(lambda: not process.is_alive() or _stop_has_reached(experiment))
@@ -136,6 +142,7 @@ def test_on_a_signal_every_worker_ends_its_step_and_none_is_left(tmp_path, send,
             wait_until(lambda: all(map(is_gone, objective.pids())), "the orphans to stop")
         assert all(map(is_gone, objective.pids()))
     assert not (tmp_path / "carried on").exists()
+    assert (tmp_path / "stderr").read_text().count("will stop") == (signum != signal.SIGKILL)
     assert [(t.status, t.step) for t in experiment.trials()] == [("interrupted", 2)] * 2
     assert_agree(experiment, trialstore.open_study(experiment))
     search(objective, experiment, n_trials=4, max_retries=0)

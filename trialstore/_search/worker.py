@@ -93,7 +93,7 @@ class _Worker:
     ) -> None:
         self.search, self.device, self.desk = search, device, search.desk()
         self._home, self._caller, self._is_signalled = search.home, caller, is_signalled
-        self._supervisor = caller if apart else None
+        self.apart, self._supervisor = apart, caller if apart else None
         self._study, self._stop_request = studies.borrow(search.study)
 
     def must_stop(self) -> bool:
@@ -168,6 +168,7 @@ class _GuardedAttempt(Attempt):
         self.device, self.seed = worker.device, rng.derive_seed(worker.search.seed, owner.slot.id)
         self.closed: optuna.trial.FrozenTrial | None = None
         self._worker = worker
+        self.gives_notice = not worker.apart  # or each worker would repeat its caller's
 
     def wants_stop(self) -> bool:
         return self._worker.must_stop()

@@ -160,9 +160,14 @@ os.register_at_fork(
 
 def deliver(signals: Iterable[int]) -> None:
     """Hand each signal to its present handler, in order, even if an earlier handler raises."""
-    with ExitStack() as stack:
-        for signum in reversed(list(signals)):
-            stack.callback(_deliver_one, signum)
+    # Not an ExitStack, whose frames would fill the traceback of every Ctrl-C.
+    rest = iter(list(signals))
+    try:
+        for signum in rest:
+            _deliver_one(signum)
+    except BaseException:
+        deliver(rest)
+        raise
 
 
 def _deliver_one(signum: int) -> None:

@@ -12,6 +12,7 @@ from trialstore._trials.slots import Slot
 class Referee:
     device: Any = "cpu"
     seed: int | None = None
+    gives_notice = True  # of a stop signal
 
     def claim(self, slot: Slot) -> Owner:
         return Owner(slot)

@@ -38,7 +38,7 @@ class Tenure:
         self._trial, self._referee, self._ranks = trial, referee, ranks
         self._disk_failed = False
         notice = f"trial {trial.id} will stop at the end of this step"
-        self._signals = StopSignals(notice, self._note_preemption)
+        self._signals = StopSignals(notice if referee.gives_notice else "", self._note_preemption)
 
     def _note_preemption(self) -> None:
         if self.owner is not None:
