@@ -262,6 +262,17 @@ def test_a_model_that_does_not_fit_is_named_and_costs_no_checkpoint(trials):
     assert (trials(0).status, trials(0).step) == ("failed", 1)
 
 
+def test_an_optimizer_of_another_class_warns(trials):
+    def train(kind):
+        with trials(0).run() as run:
+            run.track(model=(model := mlp()), optimizer=kind(model.parameters()))
+            list(run.steps(1))
+
+    train(torch.optim.Adam)
+    with pytest.warns(TrialStoreWarning, match="optimizer lacks SGD's settings.*momentum"):
+        train(torch.optim.SGD)
+
+
 def test_restore_touches_only_what_is_named(trials):
     with trials(0).run() as run:
         run.track(model=(model := mlp().eval()), box=Box(1))

@@ -103,7 +103,7 @@ def _restore_one(name: str, obj: Any, state: Any, extra: dict[str, Any]) -> None
             if generator is not None and generator_state is not None:
                 generator.set_state(generator_state)
     elif isinstance(obj, Optimizer):
-        obj.load_state_dict(state)
+        _restore_optimizer(name, obj, state)
     elif _has_state_dict(obj):
         obj.load_state_dict(onto_devices_of(obj.state_dict, state))
     elif isinstance(obj, torch.Generator):
@@ -125,6 +125,20 @@ def restore_modes(objects: Mapping[str, Any], extras: Mapping[str, Any]) -> None
             for path, layer in Names(obj).layers.items():
                 if layer.training == (in_eval is True or path in in_eval):
                     layer.train(not layer.training)
+
+
+def _restore_optimizer(name: str, optimizer: Optimizer, state: Any) -> None:
+    def settings() -> set[str]:
+        return {key for group in optimizer.param_groups for key in group}
+
+    # torch takes another class's settings without a word, and fails at the next step.
+    own = settings() & set(getattr(optimizer, "defaults", ()))
+    optimizer.load_state_dict(state)
+    if lost := sorted(own - settings()):
+        warn(
+            f"The saved state of {name} lacks {type(optimizer).__name__}'s settings {lost}. If the "
+            "optimizer's class has changed, go back to the old one, or use a new experiment."
+        )
 
 
 def _restore_loader(name: str, loader: Any, state: Any) -> None:
