@@ -32,7 +32,7 @@ def objective(trial, run):  # changed: takes run
 
 def main():
     study = optuna.create_study(study_name="sine", storage="sqlite:///sine.db", load_if_exists=True)
-    experiment = trialstore.Store("runs").experiment("sine", "mlp")  # added
+    experiment = trialstore.Store("runs").experiment("sine", "own-study")  # added
     study.optimize(trialstore.resumable(objective, experiment, study), n_trials=10)  # changed
     print(f"Best loss {study.best_value:.4f}, in {experiment.trial(study.best_trial).path}")
 

@@ -42,6 +42,13 @@ def test_a_pages_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
+def test_no_two_pages_or_examples_share_an_experiment():
+    """A reader runs them all in one folder."""
+    files = [*PAGES, *(REPOSITORY / "examples").glob("*.py")]
+    names = [n for f in files for n in re.findall(r'experiment\((".*?", ".*?")', f.read_text())]
+    assert len(names) == len(set(names)) > 0
+
+
 def test_the_reference_covers_every_public_name():
     reference = (REPOSITORY / "docs" / "api.md").read_text()
     assert [name for name in trialstore.__all__ if f"`{name}" not in reference] == []
@@ -49,7 +56,7 @@ def test_the_reference_covers_every_public_name():
 
 @pytest.mark.parametrize(
     ("script", "experiment", "trials"),
-    [("existing_script.py", ("sine", "mlp"), 10), ("pbt.py", ("digits", "pbt"), 14)],
+    [("existing_script.py", ("sine", "own-study"), 10), ("pbt.py", ("digits", "pbt"), 14)],
 )
 def test_an_example_runs(script, experiment, trials, tmp_path):
     assert call(_run, REPOSITORY / "examples" / script, tmp_path) == 0
