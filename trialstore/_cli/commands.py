@@ -115,10 +115,7 @@ def collect(
     place = locate(path).whole_folder().to_change()
     with output.progress("Collecting") as advance:
         found = place.look()
-        stocks, loose = (
-            ([found], []) if isinstance(found, Stock) else (found.stocks(), found.loose())
-        )
-        report = collection.collect(stocks, loose, policy, dry_run, advance)
+        report = collection.collect(found.stocks(), found.loose(), policy, dry_run, advance)
     if json:
         output.say_json({**vars(report), "budget_met": report.budget_met})
     else:

@@ -82,8 +82,7 @@ class Place:
         return stock
 
     def stocks(self) -> list[Stock]:
-        found = self.look()
-        return [found] if isinstance(found, Stock) else found.stocks()
+        return self.look().stocks()
 
     def best(self) -> tuple[Stock, TrialStock, int]:
         """Of the experiment, or of the only one in a root or task."""

@@ -7,6 +7,8 @@ durable change to one record.
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import optuna
@@ -44,6 +46,12 @@ class Desk:
     def _slot(self, trial: str) -> Slot:
         return Slot(self.home, trial)
 
+    @contextmanager
+    def _changing(self, trial: str) -> Iterator[Record]:
+        with self._slot(trial).changing() as record:
+            yield record
+        self.roster.note(trial, record)
+
     def open(self, retry_failed: bool = False) -> None:
         """At the start of a call: bring store and study level, and wake what waits for a call."""
         self.sweep()
@@ -62,10 +70,10 @@ class Desk:
             if untold or (not states and record.status not in ("new", "running", "interrupted")):
                 self._add_link(trial, state)
             if record.status == "failed" and retry_failed:
-                with self._slot(trial).changing() as record:
+                with self._changing(trial) as record:
                     record.status, record.deaths = "interrupted", 0
             elif self._waits_for_a_call(record):
-                with self._slot(trial).changing() as record:
+                with self._changing(trial) as record:
                     notes.put(record, ready=True)
         self.roster.refresh()
 
@@ -79,12 +87,11 @@ class Desk:
     def _recover(self, trial: str, last: FrozenTrial) -> None:
         """Give a trial whose record was damaged what its last link knows."""
         if is_trial(self._slot(trial).folder.names()):
-            with self._slot(trial).changing() as record:
+            with self._changing(trial) as record:
                 notes.add_params(record, last.params, last.distributions)
                 notes.put(record, link=last.number)
                 if last.state == TrialState.COMPLETE and record.owner is None:
                     record.status, record.result, record.reason = "complete", last.values, None
-            self.roster.note(trial, record)
 
     def sweep(self) -> None:
         """Settle the trials and close the links that dead workers left."""
@@ -100,11 +107,10 @@ class Desk:
 
     def _fail_if_deadly(self, trial: str) -> None:
         if trial in self.roster.ready and self.roster.records[trial].deaths > self._max_retries:
-            with self._slot(trial).changing() as record:
+            with self._changing(trial) as record:
                 record.status = "failed"
                 record.reason = f"its worker died {record.deaths} times after step {record.died_at}"
             warn_failed(trial, record)
-            self.roster.note(trial, record)
 
     def _close_dead(self, link: FrozenTrial) -> None:
         trial = self.links.trial_of(link)
@@ -117,10 +123,9 @@ class Desk:
         # A link that died before its first claim still holds a queued trial or a grid's cell.
         is_first = notes.get(record, "link") is None and record.owner is None
         if is_first or link.params.keys() - record.params.keys():
-            with self._slot(trial).changing() as record:
+            with self._changing(trial) as record:
                 notes.add_params(record, link.params, link.distributions)
                 notes.put(record, link=notes.get(record, "link", link.number))
-            self.roster.note(trial, record)
         self.links.close(link.number, record)
 
     def forget_dead_askers(self) -> None:
@@ -186,16 +191,15 @@ class Desk:
         self._created = None if self._created is None else self._created + 1
 
     def _create(self, trial: str) -> None:
-        with self._slot(trial).changing() as record:
+        with self._changing(trial) as record:
             notes.put(record, distributions={})
         self._count_as_ours()
-        self.roster.note(trial, record)
 
     def _carry_out(self, action: Action) -> None:
         if isinstance(action, Fork):
             self._fork(action)
             return
-        with self._slot(action.trial).changing() as record:
+        with self._changing(action.trial) as record:
             if isinstance(action, Promote):
                 notes.put(record, cleared=action.past)
                 # If its value passed several rungs, it now waits at the next.
@@ -203,7 +207,6 @@ class Desk:
                 self.note_rungs(record)
             else:
                 record.status, record.reason = "pruned", action.reason
-        self.roster.note(action.trial, record)
 
     def _fork(self, fork: Fork) -> None:
         parent, child = self.roster.records[fork.parent], self._slot(self._new_id())

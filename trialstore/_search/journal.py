@@ -15,7 +15,6 @@ from optuna.storages.journal import BaseJournalBackend
 
 from trialstore._errors import CorruptStateError, MisuseError
 from trialstore._storage.folder import Folder
-from trialstore._system import files
 from trialstore._system.logs import parse_record, whole_lines
 from trialstore._system.signals import Protected
 from trialstore._trials.home import JOURNAL, Home
@@ -57,10 +56,8 @@ class Journal(BaseJournalBackend):
 
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
         data = "".join(json.dumps(log, separators=(",", ":")) + "\n" for log in logs).encode()
-        with Protected(), self._folder.lock(_LOCK, keep=True) as via:
+        with Protected(), self._folder.lock(_LOCK, keep=True):
             self._records_from(len(self._ends) - 1)
-            if via is not None:  # an append can't go through the fence, so check it last thing
-                files.check_fence(via.label, f"{self._folder.label}/{JOURNAL}")
             self._folder.append_log(JOURNAL, data, end=self._ends[-1], durable=True)
 
 

@@ -93,7 +93,7 @@ class _Worker:
     ) -> None:
         self.search, self.device, self.desk = search, device, search.desk()
         self._home, self._caller, self._is_signalled = search.home, caller, is_signalled
-        self.apart, self._supervisor = apart, caller if apart else None
+        self.supervisor = caller if apart else None
         self._study, self._stop_request = studies.borrow(search.study)
 
     def must_stop(self) -> bool:
@@ -126,7 +126,7 @@ class _Worker:
         with ExitStack() as undo:  # leaving the guard delivers signals, whose handlers may raise
             with self._home.guard():
                 while (link := self.desk.ask(self.search.n_trials)) is not None:
-                    if (owner := self.desk.claim(link, self._supervisor, None)) is not None:
+                    if (owner := self.desk.claim(link, self.supervisor, None)) is not None:
                         undo.callback(owner.withdraw)
                         attempt = _GuardedAttempt(self, link, owner)
                         break
@@ -168,7 +168,7 @@ class _GuardedAttempt(Attempt):
         self.device, self.seed = worker.device, rng.derive_seed(worker.search.seed, owner.slot.id)
         self.closed: optuna.trial.FrozenTrial | None = None
         self._worker = worker
-        self.gives_notice = not worker.apart  # or each worker would repeat its caller's
+        self.gives_notice = worker.supervisor is None  # or each would repeat its caller's
 
     def wants_stop(self) -> bool:
         return self._worker.must_stop()

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 from trialstore._errors import CorruptStateError
 from trialstore._format.container import Snapshot
 from trialstore._format.header import Source, read_bytes
+from trialstore._system import files
 from trialstore._system.checks import OURS
 
 T = TypeVar("T")
@@ -55,6 +56,11 @@ class Folder(ABC):
     @abstractmethod
     def open(self, name: str) -> AbstractContextManager[Source]:
         """Raises FileNotFoundError."""
+
+    def check_held(self, what: str) -> None:
+        """Of a lease's or lock's folder: refuse to change `what` if it was taken over."""
+        if self.path is not None:
+            files.check_fence(self.path, what)
 
     def read(self, name: str) -> bytes:
         with self.open(name) as source:

@@ -17,7 +17,6 @@ from trialstore._errors import CorruptStateError, MisuseError, warn
 from trialstore._format.header import VERSION
 from trialstore._storage import background, meta
 from trialstore._storage.folder import Folder
-from trialstore._system import files
 from trialstore._system.checks import OURS, check_count, is_name
 from trialstore._system.signals import Protected
 
@@ -99,8 +98,8 @@ class Home:
                 yield via
             except Exception:
                 # If another took the guard from us, that is the cause, whatever then went wrong.
-                if via is not None and via.path is not None:
-                    files.check_fence(via.path, self.folder.label)
+                if via is not None:
+                    via.check_held(self.folder.label)
                 raise
 
     def read_settings(self) -> Settings | None:

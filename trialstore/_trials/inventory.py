@@ -73,6 +73,12 @@ class Stock:
     def all_items(self) -> list[Item]:
         return [*self.items, *(item for trial in self.trials for item in trial.items)]
 
+    def stocks(self) -> list[Stock]:
+        return [self]
+
+    def loose(self) -> list[Item]:
+        return []
+
     def narrow(self, trial_id: str) -> Stock:
         """One trial, with the protections that it has within the whole."""
         trials = [trial for trial in self.trials if trial.slot.id == trial_id]
@@ -90,15 +96,11 @@ class Survey:
     items: list[Item]  # what belongs to no part
 
     def stocks(self) -> list[Stock]:
-        return [
-            s for part in self.parts for s in ([part] if isinstance(part, Stock) else part.stocks())
-        ]
+        return [stock for part in self.parts for stock in part.stocks()]
 
     def loose(self) -> list[Item]:
         """What belongs to no experiment."""
-        return self.items + [
-            i for part in self.parts if isinstance(part, Survey) for i in part.loose()
-        ]
+        return self.items + [item for part in self.parts for item in part.loose()]
 
 
 def identities(items: Iterable[Item]) -> set[Identity]:

@@ -67,8 +67,7 @@ class Owner:
             self.lease.folder.append_log(LEASE_PREEMPTED, b"", end=None, durable=False)
 
     def check(self) -> None:
-        if self.lease.folder.path is not None:
-            files.check_fence(self.lease.folder.path, self.slot.folder.label)
+        self.lease.folder.check_held(self.slot.folder.label)
 
     def load_newest(self) -> states.Loaded | None:
         """The newest sound checkpoint. Damaged ones are set aside on the way to it."""

@@ -54,8 +54,8 @@ def trial_of_lease(home: Home, token: str) -> str | None:
 
 @contextmanager
 def _still_held(via: Folder | None, what: str) -> Iterator[None]:
-    if via is not None and via.path is not None:
-        files.check_fence(via.path, what)
+    if via is not None:
+        via.check_held(what)
     yield
 
 
