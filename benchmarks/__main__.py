@@ -8,7 +8,18 @@ from importlib.metadata import version
 
 from benchmarks.harness import in_fresh_process, run_named, show_targets
 
-NAMES = ["saves", "loads", "restores", "memory", "sharing", "pauses", "overhead", "search", "scale"]
+NAMES = [
+    "saves",
+    "loads",
+    "restores",
+    "memory",
+    "sharing",
+    "pauses",
+    "overhead",
+    "search",
+    "scale",
+    "budget",
+]
 
 
 def main():
