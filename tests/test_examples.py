@@ -1,8 +1,9 @@
-"""The examples, and every ```python block of the README and the docs, run as they stand."""
+"""The examples, and the README's and the docs' ```python blocks and commands, run as they stand."""
 
 import os
 import re
 import runpy
+import shlex
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 
 import trialstore
 from tests.processes import call
+from tests.stocked import cli
 
 REPOSITORY = Path(__file__).parent.parent
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -27,9 +29,13 @@ def _run(script, folder):
 
 
 @pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
-def test_a_pages_code_runs(page, tmp_path):
+def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     (script := tmp_path / "page.py").write_text(code_of(page))
     assert call(_run, script, tmp_path) == 0
+    monkeypatch.chdir(tmp_path)
+    for block in re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.DOTALL | re.M):
+        for command in re.findall(r"^trialstore (.*)", block, re.M):
+            assert cli(*shlex.split(command)).out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
