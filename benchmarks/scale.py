@@ -16,8 +16,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import trialstore
-from tests import crowd, stocked
-from trialstore._trials.usage import table
+from tests.helpers import crowd, stocked
+from trialstore._gc.usage import table
 
 # As ASHA leaves them: of 27 trials, 18 paused at step 1, 6 at step 3, 2 at step 9, 1 complete.
 MIX = [1] * 18 + [3] * 6 + [9] * 2 + [27]

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import trialstore
-from tests.processes import call
-from tests.stocked import cli
+from tests.helpers.processes import call
+from tests.helpers.stocked import cli
 
 REPOSITORY = Path(__file__).parent.parent
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]

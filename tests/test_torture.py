@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.processes import child
+from tests.helpers.processes import child
 from tests.torture import mounting
 from tests.torture.__main__ import TRIALS, main
 

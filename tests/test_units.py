@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 from trialstore import MisuseError
-from trialstore._system.units import format_size, parse_duration, parse_size
+from trialstore._units import format_size, parse_duration, parse_size
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from trialstore._backends.posix.atomic import safe_write
 from trialstore._errors import (
     CorruptStateError,
     DeviceUnavailableError,
@@ -18,22 +19,21 @@ from trialstore._errors import (
     TrialStoreWarning,
     UnsupportedStateError,
 )
+from trialstore._handles.store import Experiment, Store
+from trialstore._handles.trial import Checkpoint, Trial
+from trialstore._signals import Protected
 from trialstore._storage.base import BaseStorage, NoStorage
 from trialstore._storage.meta import FileMetaStorage, InMemoryMetaStorage
 from trialstore._storage.storages import FileStateStorage, InMemoryStorage, load, save
-from trialstore._system.files import safe_write
-from trialstore._system.signals import Protected
-from trialstore._trials.store import Experiment, Store
-from trialstore._trials.trial import Checkpoint, Trial
 
 if TYPE_CHECKING:
-    from trialstore._search.asha import ASHA
+    from trialstore._run.run import Run
     from trialstore._search.journal import open_study
     from trialstore._search.optimize import optimize
-    from trialstore._search.pbt import PBT
     from trialstore._search.resumable import resumable
-    from trialstore._training.weights import load_weights
-    from trialstore._trials.run import Run
+    from trialstore._torch.weights import load_weights
+    from trialstore.schedulers.asha import ASHA
+    from trialstore.schedulers.pbt import PBT
 
 __version__ = "0.1.0"
 
@@ -41,10 +41,10 @@ StateStorage = FileStateStorage
 
 # Imported on first use, because they bring in torch or Optuna.
 _LAZY = {
-    "ASHA": "_search.asha",
-    "PBT": "_search.pbt",
-    "Run": "_trials.run",
-    "load_weights": "_training.weights",
+    "ASHA": "schedulers.asha",
+    "PBT": "schedulers.pbt",
+    "Run": "_run.run",
+    "load_weights": "_torch.weights",
     "open_study": "_search.journal",
     "optimize": "_search.optimize",
     "resumable": "_search.resumable",

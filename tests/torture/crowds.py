@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import ExitStack
 
 import trialstore
-from tests.processes import finish
+from tests.helpers.processes import finish
 from tests.torture import mounting, subjects
 from tests.torture.harness import Row, context, forked, move_to_host, require, scaled
 

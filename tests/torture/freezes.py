@@ -12,7 +12,7 @@ import signal
 from contextlib import ExitStack, contextmanager, suppress
 
 import trialstore
-from tests.processes import finish, wait_until
+from tests.helpers.processes import finish, wait_until
 from tests.torture import mounting, subjects
 from tests.torture.harness import (
     CHANGING,

@@ -17,7 +17,7 @@ import optuna
 import torch
 
 import trialstore
-from trialstore._system import liveness
+from trialstore._backends.posix import liveness
 
 # Children are forked from the trial's own process, which has already done their imports.
 context = multiprocessing.get_context("fork")

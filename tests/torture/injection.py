@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import trialstore
-from tests.processes import finish
+from tests.helpers.processes import finish
 from tests.torture.harness import (
     ALLOCATING,
     CHANGING,

@@ -5,7 +5,7 @@ import signal
 import time
 
 import trialstore
-from tests.processes import wait_until
+from tests.helpers.processes import wait_until
 from tests.torture import subjects
 from tests.torture.harness import Row, forked, generator, require, scaled
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 
-from trialstore._system import mounts
+from trialstore._backends.posix import mounts
 
 _CACHES = "attr_timeout=3,entry_timeout=3,negative_timeout=3"
 

@@ -8,7 +8,7 @@ import shutil
 import signal
 import time
 
-from tests.processes import wait_until
+from tests.helpers.processes import wait_until
 from tests.torture import mounting, subjects
 from tests.torture.harness import Row, forked, generator, require, scaled, wait_for_stop
 

@@ -7,14 +7,15 @@ from typing import Annotated
 import typer
 
 import trialstore
+from trialstore._backends.posix.folder import absolute
 from trialstore._cli import details, listing, output, verification
 from trialstore._cli.places import locate
 from trialstore._errors import MisuseError
+from trialstore._gc import collect as collection
+from trialstore._gc import usage
+from trialstore._gc.scan import Stock
+from trialstore._handles.trial import Checkpoint, Trial
 from trialstore._storage import states
-from trialstore._storage.disk import absolute
-from trialstore._trials import collection, usage
-from trialstore._trials.inventory import Stock
-from trialstore._trials.trial import Checkpoint, Trial
 
 app = typer.Typer(
     add_completion=False,

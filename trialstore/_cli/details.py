@@ -2,16 +2,16 @@
 
 import math
 
+from trialstore._backends.base import Folder
 from trialstore._cli import listing, output
 from trialstore._cli.listing import Report
 from trialstore._cli.places import Place, kept_step
 from trialstore._errors import CorruptStateError, MisuseError, warn
 from trialstore._format.header import is_state, read_header
 from trialstore._storage import states
-from trialstore._storage.folder import Folder
-from trialstore._system.units import format_size
-from trialstore._trials.home import natural
-from trialstore._trials.records import KEY, Progress
+from trialstore._store.experiment_dir import natural
+from trialstore._store.record import KEY, Progress
+from trialstore._units import format_size
 
 _MOST_STEPS, _MOST_TENSORS = 30, 40
 _BARS, _WIDEST_CURVE = "▁▂▃▄▅▆▇█", 60

@@ -16,14 +16,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from trialstore._backends.posix import atomic as files
 from trialstore._cli import output
 from trialstore._cli.places import Choice, Place
 from trialstore._errors import MisuseError
 from trialstore._format import blocks, container, tensors
 from trialstore._format.header import is_state, read_header
 from trialstore._storage import states
-from trialstore._system import files
-from trialstore._trials.records import KEY
+from trialstore._store.record import KEY
 
 RUN_STATE = "run_state"
 _LEFT_OUT = object()

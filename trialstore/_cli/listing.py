@@ -4,11 +4,12 @@ from collections import Counter
 from typing import Any
 
 from trialstore._cli import output
-from trialstore._system.units import format_size
-from trialstore._trials import inventory, slots
-from trialstore._trials.inventory import Stock, Survey, TrialStock
-from trialstore._trials.records import STATUSES
-from trialstore._trials.usage import unique_bytes
+from trialstore._gc import scan as inventory
+from trialstore._gc.scan import Stock, Survey, TrialStock
+from trialstore._gc.usage import unique_bytes
+from trialstore._store import trial_dir as slots
+from trialstore._store.record import STATUSES
+from trialstore._units import format_size
 
 Report = dict[str, Any]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from trialstore._trials import usage
+from trialstore._gc import usage
 
 
 def plain(text: str) -> str:

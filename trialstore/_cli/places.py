@@ -6,15 +6,17 @@ import os
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from trialstore._backends.base import Folder
+from trialstore._backends.posix import root
+from trialstore._backends.posix.folder import DiskFolder, absolute
 from trialstore._cli import output
 from trialstore._errors import MisuseError, StateNotFoundError
+from trialstore._gc import scan as inventory
+from trialstore._gc.scan import Stock, Survey, TrialStock
 from trialstore._storage import states
-from trialstore._storage.disk import DiskFolder, absolute
-from trialstore._storage.folder import Folder
-from trialstore._trials import inventory, root, slots
-from trialstore._trials.home import Home, is_experiment
-from trialstore._trials.inventory import Stock, Survey, TrialStock
-from trialstore._trials.slots import Slot
+from trialstore._store import trial_dir as slots
+from trialstore._store.experiment_dir import Home, is_experiment
+from trialstore._store.trial_dir import Slot
 
 # A copy is a folder of states in no experiment, such as a trial's that was copied out.
 Kind = Literal["root", "task", "experiment", "trial", "copy"]

@@ -10,13 +10,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
+from trialstore._backends.posix import atomic as files
 from trialstore._cli import output
 from trialstore._cli.places import Place
 from trialstore._errors import MisuseError
-from trialstore._system import files
-from trialstore._system.units import format_size
-from trialstore._trials import usage
-from trialstore._trials.inventory import Stock, TrialStock
+from trialstore._gc import usage
+from trialstore._gc.scan import Stock, TrialStock
+from trialstore._units import format_size
 
 _MOST_ROWS = 12
 _GREY, _INK = "#6b7280", "#111827"

@@ -13,18 +13,20 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from trialstore._backends.posix import logs, root
+from trialstore._backends.posix.folder import DiskFolder
+from trialstore._checks import OURS, is_name
 from trialstore._cli import output
 from trialstore._cli.places import Place
 from trialstore._errors import CorruptStateError, FormatVersionError
 from trialstore._format import blocks
 from trialstore._format.header import MAX_HEADER, Source, damaged, is_state, read_bytes, read_header
+from trialstore._gc import scan as inventory
 from trialstore._storage import meta, states
-from trialstore._storage.disk import DiskFolder
-from trialstore._system import logs
-from trialstore._system.checks import OURS, is_name
-from trialstore._trials import home, inventory, root, slots
-from trialstore._trials.home import Home
-from trialstore._trials.slots import Slot
+from trialstore._store import experiment_dir as home
+from trialstore._store import trial_dir as slots
+from trialstore._store.experiment_dir import Home
+from trialstore._store.trial_dir import Slot
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from trialstore._backends.posix import atomic as files
 from trialstore._format import blocks, header
 from trialstore._format.blocks import Span
-from trialstore._system import files
 
 _WRITE_BACK_EVERY = 8 * blocks.BLOCK
 

@@ -15,6 +15,7 @@ import xxhash
 from trialstore._errors import CorruptStateError, FormatVersionError, UnsupportedStateError
 
 VERSION = 1
+KEY = "trialstore"  # ours, in a checkpoint's state and in meta.json
 MAX_HEADER = 100_000_000  # the safetensors library's own limit
 MAX_DEPTH = 100
 ITEM_SIZES = {

@@ -13,14 +13,14 @@ import torch
 from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
 
 from trialstore._errors import MisuseError
+from trialstore._handles.trial import Trial
+from trialstore._run.hooks import Referee
+from trialstore._run.run import Run
 from trialstore._search import notes, studies
-from trialstore._search.desk import Desk
-from trialstore._trials.ownership import Owner
-from trialstore._trials.records import Progress, Record
-from trialstore._trials.referee import Referee
-from trialstore._trials.run import Run
-from trialstore._trials.slots import Slot
-from trialstore._trials.trial import Trial
+from trialstore._search.coordinator import Desk
+from trialstore._store.claim import Owner
+from trialstore._store.record import Progress, Record
+from trialstore._store.trial_dir import Slot
 
 Objective = Callable[[optuna.Trial, Run], Any]
 

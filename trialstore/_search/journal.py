@@ -13,12 +13,12 @@ import optuna
 from optuna.storages import JournalStorage
 from optuna.storages.journal import BaseJournalBackend
 
+from trialstore._backends.base import Folder
+from trialstore._backends.posix.logs import parse_record, whole_lines
 from trialstore._errors import CorruptStateError, MisuseError
-from trialstore._storage.folder import Folder
-from trialstore._system.logs import parse_record, whole_lines
-from trialstore._system.signals import Protected
-from trialstore._trials.home import JOURNAL, Home
-from trialstore._trials.store import Experiment
+from trialstore._handles.store import Experiment
+from trialstore._signals import Protected
+from trialstore._store.experiment_dir import JOURNAL, Home
 
 _LOCK = "study.lock"
 

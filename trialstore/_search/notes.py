@@ -18,7 +18,7 @@ from typing import Any
 from optuna.distributions import BaseDistribution, distribution_to_json, json_to_distribution
 
 from trialstore._storage.meta import plain_json
-from trialstore._trials.records import Record
+from trialstore._store.record import Record
 
 EVERY_RUNG = 2**53
 

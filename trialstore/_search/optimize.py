@@ -12,20 +12,21 @@ from typing import Any
 import joblib
 import optuna
 
+from trialstore._backends.base import Lease
+from trialstore._checks import check_count
 from trialstore._errors import MisuseError, warn
 from trialstore._format.devices import Device
-from trialstore._search import pools, studies
+from trialstore._handles.store import Experiment
+from trialstore._search import executors as pools
+from trialstore._search import studies
 from trialstore._search.attempt import Objective, check_objective
 from trialstore._search.journal import home_of, open_study
 from trialstore._search.progress import showing
-from trialstore._search.scheduler import Scheduler
 from trialstore._search.worker import Callback, Search
-from trialstore._storage.folder import Lease
-from trialstore._system.checks import check_count
-from trialstore._system.signals import StopSignals
-from trialstore._system.units import Duration, Size, format_size, parse_duration, parse_size
-from trialstore._training import rng
-from trialstore._trials.store import Experiment
+from trialstore._signals import StopSignals
+from trialstore._torch import rng
+from trialstore._units import Duration, Size, format_size, parse_duration, parse_size
+from trialstore.schedulers.base import Scheduler
 
 
 class _InProcess:

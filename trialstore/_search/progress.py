@@ -15,13 +15,13 @@ from functools import partial
 from typing import Any
 
 from trialstore._errors import TrialStoreError
+from trialstore._handles.store import Experiment
 from trialstore._search import notes, terminal
-from trialstore._search.roster import Roster
-from trialstore._system.units import format_size
-from trialstore._trials.home import natural
-from trialstore._trials.records import STATUSES, Record
-from trialstore._trials.slots import Slot
-from trialstore._trials.store import Experiment
+from trialstore._search.index import Roster
+from trialstore._store.experiment_dir import natural
+from trialstore._store.record import STATUSES, Record
+from trialstore._store.trial_dir import Slot
+from trialstore._units import format_size
 
 _INTERVAL = 0.25
 _MOST_RUNGS = 8

@@ -16,17 +16,17 @@ from typing import Any
 
 import optuna
 
+from trialstore._backends.posix import liveness
+from trialstore._checks import check_count
 from trialstore._errors import Interrupted, MisuseError
+from trialstore._handles.store import Experiment
 from trialstore._search import studies
 from trialstore._search.attempt import Attempt, Objective, check_objective
-from trialstore._search.desk import Desk
+from trialstore._search.coordinator import Desk
 from trialstore._search.journal import home_of
-from trialstore._search.links import ASKS_UNGUARDED, unguarded_askers
-from trialstore._system import liveness
-from trialstore._system.checks import check_count
-from trialstore._system.signals import StopSignals
-from trialstore._training import rng
-from trialstore._trials.store import Experiment
+from trialstore._search.study_sync import ASKS_UNGUARDED, unguarded_askers
+from trialstore._signals import StopSignals
+from trialstore._torch import rng
 
 _log = logging.getLogger("trialstore")
 

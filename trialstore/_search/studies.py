@@ -9,7 +9,7 @@ from typing import Any
 import optuna
 
 from trialstore._errors import MisuseError
-from trialstore._trials.home import Home
+from trialstore._store.experiment_dir import Home
 
 
 def check_study(study: optuna.Study, home: Home, has_scheduler: bool) -> None:

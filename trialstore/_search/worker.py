@@ -17,18 +17,20 @@ from typing import Any
 import optuna
 import torch
 
+from trialstore._backends.posix import root
 from trialstore._errors import Interrupted, OwnershipLostError
 from trialstore._format.devices import check_device
+from trialstore._gc import collect as collection
+from trialstore._gc import scan as inventory
+from trialstore._gc.policy import Policy
 from trialstore._search import studies
 from trialstore._search.attempt import Attempt, Objective
-from trialstore._search.desk import Desk, warn_failed
-from trialstore._search.scheduler import Scheduler
-from trialstore._training import rng
-from trialstore._trials import collection, inventory, root
-from trialstore._trials.eviction import Policy
-from trialstore._trials.home import Home
-from trialstore._trials.ownership import Owner
-from trialstore._trials.records import Record
+from trialstore._search.coordinator import Desk, warn_failed
+from trialstore._store.claim import Owner
+from trialstore._store.experiment_dir import Home
+from trialstore._store.record import Record
+from trialstore._torch import rng
+from trialstore.schedulers.base import Scheduler
 
 Callback = Callable[[optuna.Study, optuna.trial.FrozenTrial], object]
 

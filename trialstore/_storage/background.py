@@ -13,9 +13,9 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
+from trialstore import _signals as signals
+from trialstore._backends.base import Folder
 from trialstore._format.container import Snapshot
-from trialstore._storage.folder import Folder
-from trialstore._system import signals
 
 if TYPE_CHECKING:
     import torch

@@ -12,13 +12,13 @@ from datetime import datetime
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any, cast
 
+from trialstore._backends.posix.atomic import Bytes
+from trialstore._checks import check_name
 from trialstore._errors import MisuseError, StateNotFoundError
 from trialstore._storage.background import Save
 from trialstore._storage.meta import BaseMetaStorage, NoMetaStorage
 from trialstore._storage.states import SUFFIX
-from trialstore._system.checks import check_name
-from trialstore._system.files import Bytes
-from trialstore._system.units import Duration
+from trialstore._units import Duration
 
 if TYPE_CHECKING:
     from trialstore._format.devices import Device

@@ -10,6 +10,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+from trialstore._backends.base import Folder
+from trialstore._backends.memory import MemoryFolder
+from trialstore._backends.posix.folder import DiskFolder, absolute
+from trialstore._checks import OURS
 from trialstore._errors import (
     CorruptStateError,
     FormatVersionError,
@@ -17,11 +21,7 @@ from trialstore._errors import (
     UnsupportedStateError,
 )
 from trialstore._format.header import MAX_DEPTH, VERSION
-from trialstore._storage.disk import DiskFolder, absolute
-from trialstore._storage.folder import Folder
-from trialstore._storage.memory import MemoryFolder
-from trialstore._system.checks import OURS
-from trialstore._system.signals import Protected
+from trialstore._signals import Protected
 
 FILE = "meta.json"
 LOCK = f"{OURS}-meta.lock"

@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from trialstore._backends.base import Folder
 from trialstore._errors import CorruptStateError
 from trialstore._format import blocks
 from trialstore._format.container import Piece, Snapshot
 from trialstore._format.header import Header, Source, damaged, is_state, read_header
-from trialstore._storage.folder import Folder
 
 if TYPE_CHECKING:
     import torch

@@ -11,19 +11,19 @@ from datetime import datetime, timezone
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from trialstore._backends.base import Folder
+from trialstore._backends.memory import MemoryFolder
+from trialstore._backends.posix import atomic as files
+from trialstore._backends.posix.folder import DiskFolder, absolute
+from trialstore._checks import OURS, is_name
 from trialstore._errors import CorruptStateError, FormatVersionError, StateNotFoundError
 from trialstore._format.container import Snapshot
+from trialstore._signals import Protected
 from trialstore._storage import background, states
 from trialstore._storage.base import BaseStorage, Callback, Name, bind_callback, file_name
-from trialstore._storage.disk import DiskFolder, absolute
-from trialstore._storage.folder import Folder
-from trialstore._storage.memory import MemoryFolder
 from trialstore._storage.meta import FILE as META_FILE
 from trialstore._storage.meta import FileMetaStorage, InMemoryMetaStorage
-from trialstore._system import files
-from trialstore._system.checks import OURS, is_name
-from trialstore._system.signals import Protected
-from trialstore._system.units import Duration, parse_duration
+from trialstore._units import Duration, parse_duration
 
 if TYPE_CHECKING:
     from trialstore._format.devices import Device

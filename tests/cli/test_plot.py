@@ -1,0 +1,47 @@
+import sys
+
+import pytest
+
+import trialstore
+from tests.helpers.stocked import cli, train
+from trialstore._cli import plotting
+from trialstore._cli.places import locate
+
+
+@pytest.fixture
+def experiment(tmp_path):
+    experiment = trialstore.Store(tmp_path / "runs").experiment("task", "$x_$")
+    trial = train(experiment.trial("resumed"), [9], "paused")
+    train(trial, [9, 8, 7], "paused")
+    train(trial, [9, 8, 7, 6])
+    with trial._slot.changing() as record:
+        record.search = {"rungs": [1, 3]}
+    train(experiment.trial("diverged"), [5, 1e30, float("nan")], "failed")
+    return experiment
+
+
+def test_a_trial_is_one_curve_across_its_pauses_with_the_rungs_marked(experiment):
+    curves, disk = plotting.draw(locate(str(experiment.path)).stocks()).axes
+    lines = {line.get_label(): line.get_xydata().tolist() for line in curves.lines}
+    assert lines["resumed"] == [[1, 9], [2, 8], [3, 7], [4, 6]]
+    assert [line.get_xdata()[0] for line in curves.lines if line.is_dashed()] == [1, 3]
+    assert curves.get_ylim()[1] < 1e5
+    assert [label.get_text() for label in disk.get_yticklabels()] == ["complete", "failed"]
+    by_status = experiment.usage().by_status.values()
+    assert sum(bar.get_width() for bar in disk.patches) == sum(p.disk_bytes for p in by_status)
+
+
+def test_plot_writes_a_picture_whatever_the_names_and_values(tmp_path, experiment):
+    train(trialstore.Store(tmp_path / "runs").experiment("task", "silent").trial("a"), [None])
+    cli("plot", tmp_path / "runs", "-o", tmp_path / "a.png")
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_plot_without_matplotlib_says_what_to_install(tmp_path, experiment, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.delitem(sys.modules, plotting.__name__)
+    monkeypatch.delattr("trialstore._cli.plotting")
+    assert (
+        "pip install matplotlib"
+        in cli("plot", experiment.path, "-o", tmp_path / "a.png", code=2).err
+    )

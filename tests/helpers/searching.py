@@ -1,0 +1,89 @@
+"""What the tests of searches share."""
+
+import os
+import signal
+from collections import Counter
+from pathlib import Path
+
+from optuna.trial import TrialState
+
+import trialstore
+from tests.helpers.processes import wait_until
+
+
+def experiment_at(folder, **settings):
+    return trialstore.Store(Path(folder) / "root").experiment("task", "search", **settings)
+
+
+def search(objective, experiment, **options):
+    return trialstore.optimize(objective, experiment, **{"progress": False, **options})
+
+
+def bowl(trial, run, steps=9):
+    x = trial.suggest_float("x", -1, 1)
+    for step in run.steps(steps):
+        run.report(x * x + 1 / step)
+    return run.value
+
+
+class Logged:
+    """An objective that appends each step it trains to a file, and can misbehave in some."""
+
+    def __init__(self, folder, steps=9, die=(), hold=()):
+        self.folder, self.steps, self.die, self.hold = Path(folder), steps, list(die), hold
+
+    def __call__(self, trial, run):
+        x = trial.suggest_float("x", -1, 1)
+        for step in run.steps(self.steps):
+            at = run.trial.id, step
+            with open(self.folder / "trained", "a") as log:
+                log.write(f"{run.trial.id} {step} {os.getpid()}\n")
+            if self.trained()[at] <= self.die.count(at):
+                os.kill(os.getpid(), signal.SIGKILL)
+            if at in self.hold:
+                wait_until((self.folder / "go").exists, "the test to let the step end")
+            run.state["sum"] = run.state.get("sum", 0) + step
+            assert run.state["sum"] == step * (step + 1) // 2
+            run.report(x * x + 1 / step)
+        return run.value
+
+    def _lines(self):
+        path = self.folder / "trained"
+        return [line.split() for line in path.read_text().splitlines()] if path.exists() else []
+
+    def trained(self):
+        return Counter((trial, int(step)) for trial, step, _ in self._lines())
+
+    def repeated(self):
+        return {at: count for at, count in self.trained().items() if count > 1}
+
+    def pids(self):
+        return {int(pid) for *_, pid in self._lines()}
+
+    def wait_until_held(self):
+        wait_until(lambda: set(self.hold) <= set(self.trained()), "the workers to reach the step")
+
+    def release(self):
+        (self.folder / "go").touch()
+
+
+def statuses(experiment):
+    return Counter(trial.status for trial in experiment.trials())
+
+
+def is_gone(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+def assert_agree(experiment, study):
+    """No link is open, and the complete ones are the store's complete trials, value for value."""
+    links = study.trials
+    assert all(link.state.is_finished() for link in links)
+    complete = [link for link in links if link.state == TrialState.COMPLETE]
+    told = sorted((experiment.trial(link).id, link.value, link.params) for link in complete)
+    trials = [trial for trial in experiment.trials() if trial.status == "complete"]
+    assert told == sorted((trial.id, trial.value, trial.params) for trial in trials)
+    assert "running" not in statuses(experiment)

@@ -1,0 +1,245 @@
+"""Publish and remove files atomically.
+
+A published name always holds complete, synced bytes. A crash can strand a staging file; readers
+never look at those. A writer whose right to write can expire passes `via`, a folder of its own
+that a takeover removes first: every change is a rename through it, so a late one fails.
+"""
+
+import errno
+import fcntl
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import lru_cache
+
+from trialstore._backends.posix import liveness, mounts
+from trialstore._backends.posix import nfs_cache as fresh
+from trialstore._checks import OURS
+from trialstore._errors import MisuseError, OwnershipLostError
+from trialstore._signals import Protected
+
+Bytes = bytes | bytearray | memoryview
+_STAGING_PREFIX, _STAGING_SUFFIX = f"{OURS}-", ".tmp"
+
+
+def sync(fd: int) -> None:
+    if hasattr(fcntl, "F_FULLFSYNC"):  # macOS's fsync stops at the drive's cache
+        with suppress(OSError):
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(fd)
+
+
+def sync_folder(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        sync(fd)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts can't sync a folder
+            error.filename = path
+            raise
+    finally:
+        os.close(fd)
+
+
+def make_folder(path: str) -> None:
+    """Create `path` and its parents, durably, but never a `via` that was taken away."""
+    if os.path.isdir(path):
+        return
+    parent, name = os.path.split(path)
+    if liveness.holder_of(name):
+        check_fence(path, path)
+    make_folder(parent)
+    try:
+        os.mkdir(path)
+    except FileExistsError:
+        if not fresh.retry(path, lambda: stat.S_ISDIR(os.stat(path).st_mode)):
+            raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path) from None
+    sync_folder(parent)
+
+
+def write_all(fd: int, data: Bytes, offset: int) -> None:
+    view = memoryview(data).cast("B")
+    while view:
+        written = os.pwrite(fd, view, offset)
+        view, offset = view[written:], offset + written
+
+
+def staging_path(folder: str, lease: float) -> str:
+    return f"{folder}/{_STAGING_PREFIX}{liveness.new_token(lease)}{_STAGING_SUFFIX}"
+
+
+def stager_of(name: str) -> liveness.Holder | None:
+    """The process that made the staging file `name`, or None for any other file."""
+    if name.startswith(_STAGING_PREFIX) and name.endswith(_STAGING_SUFFIX):
+        return liveness.holder_of(name[len(_STAGING_PREFIX) : -len(_STAGING_SUFFIX)])
+    return None
+
+
+def is_stranded(path: str) -> bool:
+    """Whether `path` is a staging file whose writer is known to be dead."""
+    holder = stager_of(os.path.basename(path))
+    return holder is not None and liveness.is_abandoned(path, holder, path)
+
+
+@lru_cache(maxsize=256)
+def _clear_stranded_once(folder: str) -> None:
+    """Keep a script that is killed and restarted from piling up half-written files."""
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            if is_stranded(f"{folder}/{name}"):
+                discard(f"{folder}/{name}")
+
+
+@contextmanager
+def blaming(path: str, via: str | None = None) -> Iterator[None]:
+    """Make an OSError name `path`, not a staging file or nothing."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        if via is not None and fresh.is_missing(error):
+            check_fence(via, path)
+        raise OSError(error.errno, error.strerror, path) from error
+
+
+def check_fence(via: str, path: str) -> None:
+    # By listing, because NFS can still reach a renamed folder under its old name.
+    if os.path.basename(via) not in fresh.listdir(os.path.dirname(via)):
+        raise OwnershipLostError(
+            f"Cannot change {path}: this process lost its claim. It was silent for longer than its "
+            "lease and another took over, or the folder was deleted."
+        )
+
+
+def _check_remote_fence(via: str | None, path: str) -> None:
+    if via is not None and mounts.is_remote(*mounts.nearest_existing(via)):
+        check_fence(via, path)
+
+
+@contextmanager
+def publishing(
+    path: str, via: str | None = None, lock: AbstractContextManager[object] | None = None
+) -> Iterator[int]:
+    """Yield a descriptor whose contents replace `path`, durably, if the block succeeds.
+
+    `lock` is held for the rename alone.
+    """
+    folder = os.path.dirname(path)
+    with blaming(path, via):
+        make_folder(folder)
+        if via is None:
+            _clear_stranded_once(folder)
+        lease = liveness.lease_for(folder)
+        staging = staging_path(via or folder, lease)
+        try:
+            file = liveness.Descriptor(staging, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+            try:
+                if lease:
+                    liveness.start_renewing(staging, lease)
+                else:
+                    file.try_lock()
+                yield file.fd
+                sync(file.fd)
+            finally:
+                file.close()
+            with lock or nullcontext():
+                _check_remote_fence(via, path)
+                os.replace(staging, path)
+        except BaseException:
+            discard(staging)
+            raise
+        finally:
+            liveness.stop_renewing(staging)
+        sync_folder(folder)
+
+
+def rename(source: str, target: str, via: str | None = None) -> None:
+    """Rename durably. To fence the rename, `via` must hold `source` or `target`."""
+    with blaming(target, via):
+        _check_remote_fence(via, target)
+        fresh.retry(source, lambda: os.replace(source, target))
+        sync_folder(os.path.dirname(target))
+
+
+def remove(path: str, via: str | None = None) -> bool:
+    """Delete a file. False if it was not there."""
+    try:
+        if via is None:
+            fresh.retry(path, lambda: os.unlink(path))
+        else:
+            _check_remote_fence(via, path)
+            doomed = staging_path(via, 0)
+            try:
+                fresh.retry(path, lambda: os.rename(path, doomed))
+            except OSError as error:
+                # Deleting must work on a full disk, where even a rename may need room.
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                check_fence(via, path)
+                os.unlink(path)
+            discard(doomed)
+    except OSError as error:
+        if not fresh.is_missing(error):
+            raise
+        if via is not None:
+            check_fence(via, path)
+        return False
+    return True
+
+
+def discard(path: str) -> None:
+    """Delete a file or folder that nothing refers to. What can't go now is left to collection."""
+    try:
+        os.unlink(path)
+    except FileNotFoundError:
+        pass
+    except OSError:
+        with suppress(OSError):  # it ignores every error but those of close
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def link_or_copy(source: str, target: str) -> None:
+    try:
+        fresh.retry(source, lambda: os.link(source, target))
+    except OSError as error:
+        if fresh.is_missing(error):
+            raise
+        with (
+            open(fresh.open_fd(source)[0], "rb") as original,
+            publishing(target) as fd,
+            open(fd, "wb", closefd=False) as copy,
+        ):
+            shutil.copyfileobj(original, copy)
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[int]:
+    """`publishing`, for a path of the user's choice: it keeps a symlink and a file's mode."""
+    target = os.path.realpath(path)
+    old = fresh.stat(target)
+    if old is not None and stat.S_ISDIR(old.st_mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), target)
+    if old is not None and not stat.S_ISREG(old.st_mode):
+        raise MisuseError(f"Cannot write {target} atomically: it is not a regular file.")
+    with Protected(), publishing(target) as fd:
+        if old is not None:
+            with suppress(OSError):
+                os.fchmod(fd, stat.S_IMODE(old.st_mode))
+        yield fd
+
+
+def as_bytes(data: str | Bytes) -> bytes:
+    if not isinstance(data, str | Bytes):
+        raise MisuseError(f"Expected text or bytes to write, not {type(data).__name__}.")
+    return data.encode() if isinstance(data, str) else bytes(data)
+
+
+def safe_write(path: str | os.PathLike[str], data: str | Bytes) -> None:
+    """Replace the file at `path` with `data` (text as UTF-8): all of it, durably, or not at all."""
+    content = as_bytes(data)
+    with replacing(path) as fd:
+        write_all(fd, content, 0)

@@ -1,0 +1,107 @@
+"""A root's marker: its format version, and the kind of locks that every worker must use."""
+
+import math
+import os
+from typing import Any
+
+from trialstore._backends.posix import liveness, mounts
+from trialstore._backends.posix.folder import DiskFolder
+from trialstore._checks import OURS
+from trialstore._errors import CorruptStateError, MisuseError
+from trialstore._format.header import VERSION
+from trialstore._storage import meta
+from trialstore._store.experiment_dir import experiment_folders, leases_of
+from trialstore._units import Duration, parse_duration
+
+MARKER = f"{OURS}.json"
+_LOCK = f"{OURS}-root.lock"
+
+
+def read_marker(folder: DiskFolder) -> dict[str, Any] | None:
+    label = f"{folder.label}/{MARKER}"
+    try:
+        if (marker := meta.read_json(folder, MARKER, _LOCK)) is not None:
+            meta.check_version(marker, label)
+            if not _is_sound(marker):
+                raise CorruptStateError(f"{label} is damaged: its kind of locks is unknown.")
+    except CorruptStateError as error:
+        raise CorruptStateError(
+            f"{error} Stop all workers and delete it; it is made anew."
+        ) from None
+    return marker
+
+
+def _is_sound(marker: dict[str, Any]) -> bool:
+    lease = marker.get("lease")
+    return (
+        isinstance(lease, int | float)
+        and 0 <= lease < math.inf
+        and marker.get("locks") == ("soft" if lease else "native")
+        and isinstance(marker.get("trusted", []), list)
+    )
+
+
+def open_root(path: str, locks: str | None, lease: Duration | None) -> DiskFolder:
+    if locks not in (None, "native", "soft"):
+        raise MisuseError(f"locks is 'native', 'soft' or None, not {locks!r}.")
+    seconds = None if lease is None else parse_duration(lease)
+    if seconds is not None and (not 0.1 <= seconds < math.inf or locks == "native"):
+        raise MisuseError("lease is for soft locks, and is finite and at least 0.1 seconds.")
+    locks = "soft" if seconds else locks
+    mounts.forget()
+    folder = DiskFolder(path)
+    marker = read_marker(folder)
+    if marker != _wanted(path, marker, locks, seconds):
+        with folder.lock(_LOCK) as via:
+            recorded = read_marker(folder)
+            marker = _wanted(path, recorded, locks, seconds)
+            if marker != recorded:
+                if recorded and recorded["locks"] != marker["locks"]:
+                    _refuse_if_in_use(folder, recorded["locks"])
+                meta.write_json(folder, MARKER, marker, via)
+    assert marker is not None
+    check_mount(path, marker)
+    return DiskFolder(path, marker["lease"])
+
+
+def _wanted(
+    path: str, recorded: dict[str, Any] | None, locks: str | None, seconds: float | None
+) -> dict[str, Any]:
+    if recorded is not None and locks is None:
+        return recorded
+    safe = mounts.flock_excludes(path)
+    marker: dict[str, Any] = {"format": VERSION, "locks": "native", "lease": 0}
+    if locks == "soft" or (locks is None and not safe):
+        seconds = seconds or (recorded or {}).get("lease") or liveness.DEFAULT_LEASE
+        return {**marker, "locks": "soft", "lease": seconds}
+    # The caller vouches for this kind of mount, so that later opens need not repeat it.
+    trusted = (recorded or {}).get("trusted", [])
+    if not safe and (kind := mounts.mount_of(path).kind) not in trusted:
+        trusted = [*trusted, kind]
+    return {**marker, "trusted": trusted} if trusted else marker
+
+
+def check_mount(path: str, marker: dict[str, Any] | None = None) -> None:
+    """Each worker checks for itself: the same root may be local to one host and not to another."""
+    marker = marker or read_marker(DiskFolder(path))
+    if marker is None:
+        raise MisuseError(f"There is no store at {path} on this host. Workers must share the root.")
+    if marker["locks"] == "native" and not mounts.flock_excludes(path):
+        kind = mounts.mount_of(path).kind
+        # Nothing can be written through a read-only mount, so its locks don't matter.
+        if kind not in marker.get("trusted", []) and not os.statvfs(path).f_flag & os.ST_RDONLY:
+            raise MisuseError(
+                f"{path} uses native locks, but this {kind} mount's flock may not keep out other "
+                f"hosts. Stop all workers, then switch once with Store({path!r}, locks='soft'). "
+                "If you know that flock works here, pass locks='native' instead."
+            )
+
+
+def _refuse_if_in_use(root: DiskFolder, recorded: str) -> None:
+    for folder in experiment_folders(root):
+        leases = leases_of(folder)
+        for token in filter(leases.is_held, leases.names()):
+            raise MisuseError(
+                f"Cannot change {root.path} from {recorded} locks while "
+                f"{liveness.holder_of(token)} works in it. Stop all workers first."
+            )

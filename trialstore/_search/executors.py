@@ -1,0 +1,264 @@
+"""Run a search's workers in other processes, and replace those that die.
+
+Workers import this module before they can handle signals, so it imports nothing slow.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import multiprocessing.connection
+import multiprocessing.resource_tracker
+import os
+import pickle
+import signal
+import time
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from trialstore._errors import MisuseError, TrialStoreError
+from trialstore._search.terminal import erasing_the_panel
+from trialstore._signals import STOP_SIGNALS, StopSignals
+
+if TYPE_CHECKING:
+    from trialstore._backends.base import Lease
+    from trialstore._search.worker import Search
+
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_MOST_FRUITLESS_DEATHS = 10
+_PATIENCE = 60.0
+
+
+class _WorkerTraceback(Exception):
+    """The cause given to an error from another process, to show where it was raised."""
+
+
+@dataclass
+class Outcome:
+    finished: bool = False
+    error: bytes | None = None
+    details: str = ""
+
+    def check(self) -> None:
+        if self.error is not None:
+            raise pickle.loads(self.error) from _WorkerTraceback(f"\n{self.details}")
+
+
+def pack(search: Search) -> bytes:
+    import cloudpickle
+
+    try:
+        return bytes(cloudpickle.dumps(search))
+    except MisuseError:
+        raise
+    except Exception as error:
+        raise MisuseError(
+            "The objective, the study and the callbacks are pickled for the workers, but: "
+            f"{error}. Open such things inside the objective, or use n_jobs=1."
+        ) from error
+
+
+def work(
+    search: Search | bytes, index: int, caller: str, is_signalled: Callable[[], bool] = bool
+) -> Outcome:
+    """Errors are returned, because a backend would answer one by killing the other workers."""
+    try:
+        if isinstance(search, bytes):
+            return Outcome(pickle.loads(search).work(index, caller, True, is_signalled))
+        return Outcome(search.work(index, caller, False))
+    except BaseException as error:
+        import cloudpickle
+
+        try:
+            pickle.loads(packed := cloudpickle.dumps(error))
+        except Exception:
+            packed = pickle.dumps(TrialStoreError(f"{type(error).__name__}: {error}"))
+        return Outcome(error=packed, details=traceback.format_exc())
+
+
+def _process_main(search: bytes, index: int, caller: str, pipe: Any, start_method: Any) -> None:
+    signals = StopSignals()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    # Or a DataLoader would start its workers the way that this one was started.
+    multiprocessing.set_start_method(start_method, force=True)
+    with erasing_the_panel():
+        outcome = work(search, index, caller, lambda: bool(signals.received))
+    signals.insisted = True  # it is ending anyway
+    with suppress(OSError):  # the caller may be dead
+        pipe.send(outcome)
+
+
+class Pool(Protocol):
+    def run(self, caller: Lease, is_on: Callable[[], bool]) -> bool:
+        """Return when every worker has ended: True if one of them saw the search finished."""
+
+
+def _conclude(outcomes: list[Outcome]) -> bool:
+    for outcome in outcomes:
+        outcome.check()
+    return any(outcome.finished for outcome in outcomes)
+
+
+class _Crew(ABC):
+    """Workers that can die, and are then replaced one by one."""
+
+    def __init__(self, search: Search, count: int) -> None:
+        self._home, self._search, self._count = search.home, pack(search), count
+        self._workers: dict[int, Any] = {}
+        self._feed_offset = self._fruitless_deaths = 0
+
+    @abstractmethod
+    def _start(self, index: int, caller: str) -> None: ...
+
+    @abstractmethod
+    def _reap(self) -> list[tuple[int, Outcome | str]]:
+        """Wait a moment, and return the workers that have ended: with an outcome, or how."""
+
+    @abstractmethod
+    def _dismiss(self, at_once: bool) -> None:
+        """See off the workers that are left, which have been told to stop."""
+
+    def run(self, caller: Lease, is_on: Callable[[], bool]) -> bool:
+        outcomes: list[Outcome] = []
+        try:
+            for index in range(self._count):
+                self._start(index, caller.token)
+            while self._workers:
+                for index, outcome in self._reap():
+                    if isinstance(outcome, str):
+                        self._note_death(outcome)
+                        outcome = Outcome()
+                    outcomes.append(outcome)
+                    if outcome.error is not None:
+                        caller.close()
+                    elif is_on() and not outcome.finished:
+                        self._start(index, caller.token)
+        except BaseException as error:
+            caller.close()
+            self._dismiss(at_once=isinstance(error, KeyboardInterrupt))
+            raise
+        self._dismiss(at_once=False)
+        return _conclude(outcomes)
+
+    def _note_death(self, how: str) -> None:
+        """Tell workers that die of a trial from workers that can't start at all."""
+        changed, self._feed_offset = self._home.changes_since(self._feed_offset)
+        self._fruitless_deaths = 0 if changed else self._fruitless_deaths + 1
+        if self._fruitless_deaths >= _MOST_FRUITLESS_DEATHS:
+            raise TrialStoreError(
+                f"{self._fruitless_deaths} workers in a row died before they took up a trial. "
+                f"The last: {how}."
+            )
+
+
+class Processes(_Crew):
+    """joblib's loky processes, but not its pool, which kills them all when one dies."""
+
+    def __init__(self, search: Search, count: int) -> None:
+        super().__init__(search, count)
+        self._leaving: list[Any] = []
+
+    def _start(self, index: int, caller: str) -> None:
+        import joblib
+        from joblib.externals.loky.backend import get_context
+
+        threads = str(max(1, joblib.cpu_count() // self._count))
+        is_limited = set(_THREAD_LIMITS) & set(os.environ)
+        env = {} if is_limited else dict.fromkeys(_THREAD_LIMITS, threads)
+        context = get_context("loky")
+        reader, writer = context.Pipe(duplex=False)
+        method = multiprocessing.get_start_method(allow_none=True)
+        arguments = self._search, index, caller, writer, None if method == "loky" else method
+        process = context.Process(target=_process_main, args=arguments, env=env)
+        # The mask is inherited, so a signal waits until the worker can handle it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            # loky would start the tracker, which before Python 3.12 unblocks signals as it starts.
+            multiprocessing.resource_tracker.ensure_running()
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            process.start()
+            self._workers[index] = process, reader
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            writer.close()
+
+    def _reap(self) -> list[tuple[int, Outcome | str]]:
+        # Not for ever: a dead worker's own children may keep its pipe open.
+        multiprocessing.connection.wait([pipe for _, pipe in self._workers.values()], 0.1)
+        ended = []
+        for index, (process, pipe) in list(self._workers.items()):
+            if process.is_alive() and not pipe.poll():
+                continue
+            outcome = None
+            with suppress(EOFError, OSError):
+                outcome = pipe.recv() if pipe.poll() else None
+            self._leaving.append(process)
+            del self._workers[index]
+            pipe.close()
+            ended.append((index, outcome or f"exit code {_end(process)}"))
+        return ended
+
+    def _dismiss(self, at_once: bool) -> None:
+        deadline = time.monotonic() + _PATIENCE
+        while self._workers:
+            for process, _ in self._workers.values() if at_once else ():
+                # Its second SIGINT ends a worker's step, but never a save.
+                with suppress(ProcessLookupError):
+                    late = time.monotonic() > deadline
+                    os.kill(process.pid, signal.SIGKILL if late else signal.SIGINT)
+            self._reap()
+        while self._leaving:
+            _end(self._leaving.pop())
+
+
+def _end(process: Any) -> int:
+    """Wait for a worker that has nothing more to do. A thread of the objective's can't keep it."""
+    deadline = time.monotonic() + _PATIENCE
+    while process.is_alive():
+        if time.monotonic() > deadline:
+            os.kill(process.pid, signal.SIGKILL)
+        time.sleep(0.01)
+    return int(process.exitcode)
+
+
+class DaskTasks(_Crew):
+    """Through the backend's client, as joblib waits for ever on a task that Dask has given up."""
+
+    def __init__(self, search: Search, count: int, backend: Any) -> None:
+        super().__init__(search, count)
+        self._client, self._options = backend.client, backend.submit_kwargs
+
+    def _start(self, index: int, caller: str) -> None:
+        options = {**self._options, "pure": False}
+        self._workers[index] = self._client.submit(work, self._search, index, caller, **options)
+
+    def _reap(self) -> list[tuple[int, Outcome | str]]:
+        from distributed import KilledWorker
+
+        time.sleep(0.05)
+        ended: list[tuple[int, Outcome | str]] = []
+        for index in [index for index, task in self._workers.items() if task.done()]:
+            try:
+                ended.append((index, self._workers.pop(index).result()))
+            except KilledWorker as error:
+                ended.append((index, str(error)))
+        return ended
+
+    def _dismiss(self, at_once: bool) -> None:
+        self._workers.clear()  # nothing can end a Dask task's step; it stops after that
+
+
+class JoblibTasks:
+    """Any other backend: threads, or one that a third party has registered."""
+
+    def __init__(self, search: Search, count: int, shares_memory: bool) -> None:
+        self._search, self._count = search if shares_memory else pack(search), count
+
+    def run(self, caller: Lease, is_on: Callable[[], bool]) -> bool:
+        import joblib
+
+        tasks = [joblib.delayed(work)(self._search, i, caller.token) for i in range(self._count)]
+        return _conclude(joblib.Parallel(self._count, batch_size=1, pre_dispatch="all")(tasks))

@@ -1,1 +1,0 @@
-"""Atomic files, locks, leases and signals: what the operating system has to guarantee."""

@@ -1,1 +1,0 @@
-"""Stores, experiments, trials and runs. Only a run and a load import torch."""
