@@ -17,7 +17,8 @@ from pathlib import Path
 
 import trialstore
 from tests.helpers import crowd, stocked
-from trialstore._gc.usage import table
+from tests.helpers.stocked import amend
+from trialstore._tables import table
 
 # As ASHA leaves them: of 27 trials, 18 paused at step 1, 6 at step 3, 2 at step 9, 1 complete.
 MIX = [1] * 18 + [3] * 6 + [9] * 2 + [27]
@@ -43,8 +44,7 @@ def build(root: Path, trials: int) -> None:
         trial = stocked.train(
             experiment.trial(number), values, "complete" if steps == MIX[-1] else "paused"
         )
-        with trial._slot.changing() as record:
-            record.params = {"lr": 0.00123456789, "width": 128, "dropout": 0.25, "act": "relu"}
+        amend(trial, params={"lr": 0.00123456789, "width": 128, "dropout": 0.25, "act": "relu"})
         originals[steps] = trial.path
     os.sync()
 

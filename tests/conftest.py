@@ -2,14 +2,12 @@ import os
 
 import pytest
 
-import trialstore
+from tests.helpers.back_ends import BACK_ENDS
 
 # Tests run side by side, and start many processes.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
-@pytest.fixture(params=["disk", "dict", "bytes"])
+@pytest.fixture(params=BACK_ENDS)
 def store(request, tmp_path):
-    if request.param == "disk":
-        return trialstore.Store(tmp_path / "root")
-    return trialstore.Store.in_memory(request.param)
+    return BACK_ENDS[request.param](tmp_path)

@@ -19,19 +19,22 @@ from trialstore._errors import (
     TrialStoreWarning,
     UnsupportedStateError,
 )
+from trialstore._gc.collect import CollectionEntry, CollectionReport
+from trialstore._gc.usage import Usage
 from trialstore._handles.store import Experiment, Store
-from trialstore._handles.trial import Checkpoint, Trial
+from trialstore._handles.trial import Checkpoint, Run, Trial
+from trialstore._run.verdict import Verdict
 from trialstore._signals import Protected
 from trialstore._storage.base import BaseStorage, NoStorage
-from trialstore._storage.meta import FileMetaStorage, InMemoryMetaStorage
+from trialstore._storage.meta import BaseMetaStorage, FileMetaStorage, InMemoryMetaStorage
 from trialstore._storage.storages import FileStateStorage, InMemoryStorage, load, save
 
 if TYPE_CHECKING:
-    from trialstore._run.run import Run
+    from trialstore._run.steps import Steps
     from trialstore._search.journal import open_study
     from trialstore._search.optimize import optimize
     from trialstore._search.resumable import resumable
-    from trialstore._torch.weights import load_weights
+    from trialstore._torch.weights import LoadReport, load_weights
     from trialstore.schedulers.asha import ASHA
     from trialstore.schedulers.pbt import PBT
 
@@ -43,7 +46,8 @@ StateStorage = FileStateStorage
 _LAZY = {
     "ASHA": "schedulers.asha",
     "PBT": "schedulers.pbt",
-    "Run": "_run.run",
+    "LoadReport": "_torch.weights",
+    "Steps": "_run.steps",
     "load_weights": "_torch.weights",
     "open_study": "_search.journal",
     "optimize": "_search.optimize",
@@ -53,8 +57,11 @@ _LAZY = {
 __all__ = [
     "ASHA",
     "PBT",
+    "BaseMetaStorage",
     "BaseStorage",
     "Checkpoint",
+    "CollectionEntry",
+    "CollectionReport",
     "CorruptStateError",
     "DeviceUnavailableError",
     "Experiment",
@@ -64,6 +71,7 @@ __all__ = [
     "InMemoryMetaStorage",
     "InMemoryStorage",
     "Interrupted",
+    "LoadReport",
     "LockTimeoutError",
     "MisuseError",
     "NoStorage",
@@ -73,12 +81,15 @@ __all__ = [
     "Run",
     "StateNotFoundError",
     "StateStorage",
+    "Steps",
     "Store",
     "Trial",
     "TrialBusyError",
     "TrialStoreError",
     "TrialStoreWarning",
     "UnsupportedStateError",
+    "Usage",
+    "Verdict",
     "load",
     "load_weights",
     "open_study",

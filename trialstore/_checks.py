@@ -1,10 +1,12 @@
-"""Check the names and numbers that callers pass."""
+"""Check the names, numbers and data that callers pass."""
 
 import operator
 import re
 from typing import Any
 
 from trialstore._errors import MisuseError
+
+Bytes = bytes | bytearray | memoryview
 
 OURS = ".trialstore"  # every bookkeeping file and folder starts with this
 _LONGEST = 255
@@ -47,3 +49,15 @@ def check_count(value: Any, what: str, least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise MisuseError(f"{what} must be a whole number, {least} or more, not {value!r}.")
     return operator.index(value)
+
+
+def as_bytes(data: str | Bytes) -> bytes:
+    if not isinstance(data, str | Bytes):
+        raise MisuseError(f"Expected text or bytes to write, not {type(data).__name__}.")
+    return data.encode() if isinstance(data, str) else bytes(data)
+
+
+def natural(name: str) -> tuple[list[Any], str]:
+    """A sort key that puts "9" before "10"."""
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], name

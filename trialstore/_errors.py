@@ -1,8 +1,11 @@
 """The errors and the warning. Each is built from its message alone, so all survive pickling."""
 
 import os
+import pickle
 import sys
+import traceback
 import warnings
+from typing import NoReturn
 
 
 class TrialStoreError(Exception):
@@ -55,6 +58,27 @@ class Interrupted(TrialStoreError):
 
 class TrialStoreWarning(UserWarning):
     """Damage that was worked around, or a set-up that may not resume exactly."""
+
+
+class _RemoteTraceback(Exception):
+    """The cause given to an error from another process, to show where it was raised."""
+
+
+class RemoteError:
+    """An error on its way to another process: from a worker, or between ranks."""
+
+    def __init__(self, error: BaseException) -> None:
+        import cloudpickle
+
+        self._traceback = "".join(traceback.format_exception(error))
+        try:
+            self._pickled = cloudpickle.dumps(error)
+            pickle.loads(self._pickled)
+        except Exception:
+            self._pickled = pickle.dumps(TrialStoreError(f"{type(error).__name__}: {error}"))
+
+    def reraise(self) -> NoReturn:
+        raise pickle.loads(self._pickled) from _RemoteTraceback(f"\n{self._traceback}")
 
 
 _PACKAGE = os.path.dirname(__file__) + os.sep

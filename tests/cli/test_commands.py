@@ -10,6 +10,7 @@ import pytest
 import trialstore
 from tests.helpers.stocked import (
     FROZEN_BYTES,
+    amend,
     cli,
     cli_json,
     contents,
@@ -32,8 +33,7 @@ def experiment(root):
     train(experiment.trial(9), [3, 1, 2], frozen=True)
     train(experiment.trial(10), [float("inf"), float("nan")], "paused", frozen=True)
     train(experiment.trial("bad"), [5], "failed")
-    with experiment.trial(9)._slot.changing() as record:
-        record.params = {"lr": 0.01}
+    amend(experiment.trial(9), params={"lr": 0.01})
     return experiment
 
 
@@ -190,8 +190,7 @@ def test_reading_changes_nothing_even_where_there_is_damage_to_repair(root, expe
 def test_names_print_as_text(root):
     name = "[bold red]x[red] :smile:"
     trial = train(trialstore.Store(root).experiment(name, name).trial(name), [1])
-    with trial._slot.changing() as record:
-        record.params, record.reason = {"[/]": "\x1b[2J"}, "\x1b[2J\ud800"
+    amend(trial, params={"[/]": "\x1b[2J"}, reason="\x1b[2J\ud800")
     for command, path in (("ls", root), ("du", root), ("ls", trial.path.parent), ("show", root)):
         out = cli(command, path).out
         assert name in out and "\x1b" not in out

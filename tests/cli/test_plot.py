@@ -3,9 +3,10 @@ import sys
 import pytest
 
 import trialstore
-from tests.helpers.stocked import cli, train
+from tests.helpers.stocked import amend, cli, train
 from trialstore._cli import plotting
-from trialstore._cli.places import locate
+from trialstore._cli.paths import locate
+from trialstore._store.record import SearchState
 
 
 @pytest.fixture
@@ -14,14 +15,13 @@ def experiment(tmp_path):
     trial = train(experiment.trial("resumed"), [9], "paused")
     train(trial, [9, 8, 7], "paused")
     train(trial, [9, 8, 7, 6])
-    with trial._slot.changing() as record:
-        record.search = {"rungs": [1, 3]}
+    amend(trial, search=SearchState(rungs=(1, 3)))
     train(experiment.trial("diverged"), [5, 1e30, float("nan")], "failed")
     return experiment
 
 
 def test_a_trial_is_one_curve_across_its_pauses_with_the_rungs_marked(experiment):
-    curves, disk = plotting.draw(locate(str(experiment.path)).stocks()).axes
+    curves, disk = plotting.draw(locate(str(experiment.path)).experiments()).axes
     lines = {line.get_label(): line.get_xydata().tolist() for line in curves.lines}
     assert lines["resumed"] == [[1, 9], [2, 8], [3, 7], [4, 6]]
     assert [line.get_xdata()[0] for line in curves.lines if line.is_dashed()] == [1, 3]

@@ -119,8 +119,8 @@ def test_a_file_that_another_tool_rewrote_is_not_taken_for_plain_safetensors(pat
 
 
 def test_a_newer_version_is_refused_by_name(path):
-    rewrite(path, version="2")
-    with pytest.raises(FormatVersionError, match=r"a\.state has format version 2.*Upgrade"):
+    rewrite(path, version="3")
+    with pytest.raises(FormatVersionError, match=r"a\.state has format version 3.*Upgrade"):
         trialstore.load(path)
 
 

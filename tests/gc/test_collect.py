@@ -8,10 +8,19 @@ import pytest
 
 import trialstore
 from tests.helpers import crowd
-from tests.helpers.stocked import FROZEN_BYTES, Model, contents, du, interrupt, kept, strand, train
-from trialstore._backends.posix import atomic as files
-from trialstore._gc import collect as collection
-from trialstore._gc import scan as inventory
+from tests.helpers.stocked import (
+    FROZEN_BYTES,
+    Model,
+    amend,
+    contents,
+    du,
+    interrupt,
+    kept,
+    strand,
+    train,
+)
+from trialstore._backends.posix import atomic
+from trialstore._gc import collect, scan
 from trialstore._gc.policy import Policy
 
 
@@ -121,8 +130,7 @@ def test_resume_points_are_spared_and_the_report_says_what_they_hold(experiment)
 def test_a_trial_that_loses_its_resume_point_is_pruned_and_keeps_its_history(experiment):
     train(experiment.trial("best"), [1])
     trial = train(experiment.trial("a"), [5, 4], "paused")
-    with trial._slot.changing() as record:
-        record.params = {"lr": 0.1}
+    amend(trial, params={"lr": 0.1})
     reasons = [entry.reason for entry in experiment.gc(ttl=0, include_paused=True).removed]
     assert reasons == ["older than the ttl", "older than the ttl, and a resume point"]
     assert (trial.status, trial.checkpoints()) == ("pruned", [])
@@ -180,7 +188,7 @@ def test_a_staging_file_goes_only_once_its_writer_is_dead(tmp_path, on_disk):
     trial = train(on_disk.trial("a"), [1])
     folders = [tmp_path, tmp_path / "task", on_disk.path, on_disk.path / ".trialstore", trial.path]
     folders += [on_disk.path / "never-saved", trial.path / "samples"]
-    with files.publishing(str(trial.path / "live.state")) as fd:
+    with atomic.publishing(str(trial.path / "live.state")) as fd:
         os.write(fd, b"alive")
         (live,) = trial.path.glob("*.tmp")
         os.utime(live, (0, 0))
@@ -231,12 +239,12 @@ def test_what_changed_since_the_choice_is_looked_at_again(experiment):
     train(experiment.trial("best"), [1])
     for name in ("pinned", "resumed", "running", "taken"):
         train(experiment.trial(name), [5], "paused")
-    stock = inventory.take_stock(experiment._home)
+    stock = scan.scan_experiment(experiment._dir)
     experiment.trial("pinned").checkpoints()[0].pin()
     train(experiment.trial("resumed"), [5, 0], "paused")
     experiment.trial("taken").storage.remove("step-000001")
     with experiment.trial("running").run():
-        report = collection.collect([stock], [], Policy(ttl=0, include_paused=True))
+        report = collect.collect([stock], [], Policy(ttl=0, include_paused=True))
     assert report.removed == []
     assert names(report.kept) == [f"{n}/1.state" for n in ("best", "pinned", "resumed", "running")]
     assert kept(experiment)["resumed"] == [1, 2]

@@ -10,7 +10,7 @@ import torch
 import trialstore
 from tests.helpers import processes
 from tests.helpers.stocked import FROZEN_BYTES, Model
-from trialstore._cli.places import locate
+from trialstore._cli.paths import locate
 from trialstore._cli.verification import verify
 
 WORKERS = 4

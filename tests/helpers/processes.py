@@ -15,7 +15,9 @@ context.set_forkserver_preload(["torch", "torch._dynamo", "optuna", "trialstore"
 
 def _lead_group(function, args, kwargs):
     os.setsid()
+    # The tests may have been started with these ignored: in the background, or under nohup.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     result = function(*args, **kwargs)
     sys.exit(result if isinstance(result, int | str) else 0)
 

@@ -13,7 +13,7 @@ import torch
 
 import trialstore
 from tests.helpers import processes
-from trialstore._backends.posix import atomic as files
+from trialstore._backends.posix import atomic
 from trialstore._cli import main
 
 FROZEN_BYTES = 256 * 1024
@@ -57,6 +57,11 @@ def train(trial, values, end="complete", frozen=False):
     return trial
 
 
+def amend(trial, **fields):
+    """Set fields of its record, as a search would."""
+    trial._dir.update(lambda record: vars(record).update(fields))
+
+
 def kept(experiment):
     return {t.id: [c.step for c in t.checkpoints()] for t in experiment.trials()}
 
@@ -82,7 +87,7 @@ def flip(path, offset=-1):
 def _die_writing(paths):
     if not paths:
         os.kill(os.getpid(), signal.SIGKILL)
-    with files.publishing(str(paths[0])) as fd:
+    with atomic.publishing(str(paths[0])) as fd:
         os.write(fd, bytes(50_000))
         _die_writing(paths[1:])
 

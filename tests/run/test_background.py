@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.helpers.training import Box, count, counted, experiment_at, kept
-from trialstore._store.claim import Owner
+from trialstore._store.claim import Claim
 
 
 @pytest.fixture
@@ -16,12 +16,12 @@ def before_write(monkeypatch):
     """Takes a function of the step, to call on the writer's thread before each checkpoint."""
 
     def install(action):
-        def commit(owner, snapshot, steady):
+        def commit(claim, snapshot, **rest):
             action(snapshot.info["step"])
-            real(owner, snapshot, steady)
+            real(claim, snapshot, **rest)
 
-        real = Owner.commit
-        monkeypatch.setattr(Owner, "commit", commit)
+        real = Claim.commit
+        monkeypatch.setattr(Claim, "commit", commit)
 
     return install
 
@@ -54,7 +54,7 @@ def test_training_goes_on_during_a_write_and_does_not_reach_it(tmp_path, before_
 @pytest.mark.parametrize("ending", ["complete", "paused", "break", "failed"])
 def test_every_ending_waits_for_the_write(tmp_path, before_write, ending):
     trial, seen = experiment_at(tmp_path, background=True).trial(0), []
-    before_write(lambda step: seen.append(trial._slot.stored().status))
+    before_write(lambda step: seen.append(trial._dir.stored().status))
     with pytest.raises(KeyError) if ending == "failed" else nullcontext(), trial.run() as run:
         for step in run.steps(2 if ending == "complete" else 3):
             if (step, ending) == (2, "paused"):
@@ -77,7 +77,7 @@ def test_a_failed_write_reaches_the_runs_next_call(tmp_path, before_write, bad, 
     before_write(fail)
     with pytest.raises(OSError, match="failing"), trial.run() as run:
         for _ in run.steps(3):
-            wait(run._keeper._saves)
+            wait(run._active._checkpointer._saves)
             raised_in.append("report")
             run.report(1)
             raised_in.pop()

@@ -12,8 +12,8 @@ import trialstore
 from tests.helpers.processes import call
 from tests.helpers.searching import Logged, assert_agree, bowl, experiment_at, search, statuses
 from trialstore import ASHA, PBT, MisuseError, TrialStoreWarning
-from trialstore._store.claim import Owner
-from trialstore._store.experiment_dir import Home
+from trialstore._store.claim import Claim
+from trialstore._store.experiment_dir import ExperimentDir
 from trialstore.schedulers.pbt import perturb
 
 
@@ -108,8 +108,10 @@ def test_a_rung_is_checkpointed_whatever_save_every_says(tmp_path):
 
 def _die_before_the_pause_is_recorded(folder):
 
-    releasing = Owner.releasing
-    Owner.releasing = lambda self: os._exit(9) if self.slot.id == "2" else releasing(self)
+    release = Claim.release
+    Claim.release = lambda self, *args: (
+        os._exit(9) if self.trial.id == "2" else release(self, *args)
+    )
     search(scripted([0, 1, 2]), experiment_at(folder), n_trials=3, scheduler=ASHA())
 
 
@@ -277,8 +279,10 @@ def test_pbt_selects_among_members_that_join_later_too(experiment):
 
 def _pbt_dying_at(folder, change):
 
-    announce, count = Home.announce, iter(range(10**6))
-    Home.announce = lambda *args: os._exit(9) if next(count) == change else announce(*args)
+    announce, count = ExperimentDir.announcement, iter(range(10**6))
+    ExperimentDir.announcement = lambda *args: (
+        os._exit(9) if next(count) == change else announce(*args)
+    )
     _pbt(folder)
 
 

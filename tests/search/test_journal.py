@@ -15,7 +15,7 @@ from optuna.storages.journal import JournalFileBackend
 import trialstore
 from tests.helpers.processes import call
 from tests.helpers.searching import assert_agree, bowl, experiment_at, search
-from trialstore._backends.posix.folder import DiskFolder
+from trialstore._backends.posix.folder import PosixFolder
 from trialstore._search.journal import Journal
 
 try:
@@ -26,7 +26,7 @@ except ImportError:  # older releases of Optuna don't ship their suite
 
 @pytest.fixture
 def storage(tmp_path):
-    return JournalStorage(Journal(DiskFolder(str(tmp_path))))
+    return JournalStorage(Journal(PosixFolder(str(tmp_path))))
 
 
 class TestOptunasContract(StorageTestCase):

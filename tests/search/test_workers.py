@@ -24,7 +24,7 @@ from tests.helpers.searching import (
     statuses,
 )
 from trialstore import ASHA
-from trialstore._search.coordinator import Desk
+from trialstore._search.coordinator import Coordinator
 
 
 def script(objective, options):
@@ -278,15 +278,15 @@ def _two_trials(folder):
 
 
 def test_a_worker_replaced_at_a_rung_forgets_what_it_could_not_write(tmp_path, monkeypatch):
-    judge = Desk.judge
+    judge = Coordinator.judge
 
-    def after_a_takeover(desk, owner, progress):
-        if (owner.slot.id, progress.step) == ("1", 1):
-            desk.home.leases.revoke(owner.lease.token)
+    def after_a_takeover(coordinator, owner, progress):
+        if (owner.trial.id, progress.step) == ("1", 1):
+            coordinator.experiment.leases.revoke(owner.lease.token)
             assert call(_two_trials, tmp_path) == 0
-        return judge(desk, owner, progress)
+        return judge(coordinator, owner, progress)
 
-    monkeypatch.setattr(Desk, "judge", after_a_takeover)
+    monkeypatch.setattr(Coordinator, "judge", after_a_takeover)
     _two_trials(tmp_path)
     assert [trial.status for trial in experiment_at(tmp_path).trials()] == ["paused", "complete"]
 
@@ -295,7 +295,7 @@ def test_a_worker_replaced_at_a_rung_forgets_what_it_could_not_write(tmp_path, m
 def test_a_handler_that_raises_during_a_claim_leaves_the_trial_free(
     tmp_path, monkeypatch, own_study
 ):
-    experiment, claim = experiment_at(tmp_path), Desk.claim
+    experiment, claim = experiment_at(tmp_path), Coordinator.claim
 
     def start():
         if not own_study:
@@ -307,7 +307,9 @@ def test_a_handler_that_raises_during_a_claim_leaves_the_trial_free(
     before = signal.signal(signal.SIGHUP, lambda *_: sys.exit("hung up"))
     try:
         with monkeypatch.context() as patch, pytest.raises(SystemExit):
-            patch.setattr(Desk, "claim", lambda *a: signal.raise_signal(signal.SIGHUP) or claim(*a))
+            patch.setattr(
+                Coordinator, "claim", lambda *a: signal.raise_signal(signal.SIGHUP) or claim(*a)
+            )
             start()
     finally:
         signal.signal(signal.SIGHUP, before)

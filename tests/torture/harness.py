@@ -17,7 +17,7 @@ import optuna
 import torch
 
 import trialstore
-from trialstore._backends.posix import liveness
+from trialstore._backends import tokens
 
 # Children are forked from the trial's own process, which has already done their imports.
 context = multiprocessing.get_context("fork")
@@ -101,7 +101,7 @@ def move_to_host(name):
     """From now on, only its leases tell other processes whether this one lives."""
     system, _, *rest = os.uname()
     os.uname = lambda: os.uname_result((system, name, *rest))
-    liveness._identity.cache_clear()
+    tokens._identity.cache_clear()
 
 
 ALLOCATING = {"create", "mkdir", "link", "write", "pwrite", "fsync"}

@@ -1,13 +1,19 @@
-"""The few things that every store needs of a folder, so that the rest is written once."""
+"""What a store needs of the place that keeps it: read, list, commit, lock and lease.
+
+Nothing here assumes renames, links or a path. tests/backends/test_contract.py holds every back end
+to these docstrings.
+"""
 
 from __future__ import annotations
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
-from trialstore._backends.posix import atomic as files
 from trialstore._checks import OURS
 from trialstore._errors import CorruptStateError
 from trialstore._format.container import Snapshot
@@ -15,127 +21,201 @@ from trialstore._format.header import Source, read_bytes
 
 T = TypeVar("T")
 
+MARKER = f"{OURS}.json"  # the file that makes a folder a root
+
 
 class Stat(NamedTuple):
     is_folder: bool
     size: int
     occupied: int  # as du counts it
-    identity: tuple[int, int]  # the same for hard links to one file
-    links: int
+    blob: Hashable  # the same for names that share their bytes
     modified: float
 
 
-class Lease(NamedTuple):
-    """Proof of life for as long as it is open. Its folder is the holder's `via`."""
+class Fence:
+    """The right to commit that a lock or a lease gives, until another takes it over."""
+
+    def check(self, what: str) -> None:
+        """Raise OwnershipLostError, naming `what`, if it has been taken over."""
+
+
+class Lease(Fence, ABC):
+    """Shows that its maker is alive. The folder named `token` holds its notes, and goes with it."""
 
     token: str
-    folder: Folder
-    close: Callable[[], None]
+
+    @abstractmethod
+    def close(self) -> None:
+        """It may be called twice, and from a signal handler."""
+
+
+@dataclass(frozen=True)
+class Put:
+    """Write a file, whole and durably.
+
+    `unchanging` names tensors that are likely to be saved again. A back end may keep each once for
+    the folder that commits, as a shared file.
+    """
+
+    name: str
+    content: bytes | Snapshot
+    unchanging: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class Append:
+    """Add to a log, in a folder that exists. `end` is where its last whole line ends, if known."""
+
+    name: str
+    data: bytes
+    end: int | None = None
+    durable: bool = False
+
+
+@dataclass(frozen=True)
+class Delete:
+    """Delete a file or litter. A state's shared files go too, even if the state is already gone."""
+
+    name: str
+    must_exist: bool = False
+    durable: bool = False
+
+
+@dataclass(frozen=True)
+class Move:
+    """Give a file another name in its folder, durably. It replaces a file of that name."""
+
+    name: str
+    new_name: str
+
+
+@dataclass(frozen=True)
+class NewFolder:
+    """Make a folder, whole or not at all, under a lease. Raises FileExistsError if it has files.
+
+    `copies` maps names within it to existing files, whose bytes it shares where it can.
+    """
+
+    name: str
+    files: Mapping[str, bytes]
+    copies: Mapping[str, str]
+
+
+Change = Put | Append | Delete | Move | NewFolder
 
 
 class Folder(ABC):
-    """A folder that need not exist yet: reading finds it empty, and writing creates it.
+    """A folder that need not exist yet: reading finds it empty, and a `Put` creates it."""
 
-    Changes are atomic. One made `via` a lease's or lock's folder fails once that was taken over.
-    """
-
-    path: str | None
     name: str
-    label: str  # for messages, and unique within a process
+    label: str  # its address: for messages, and unique within a process
+    in_memory = False  # then its bytes are not counted as disk, and no write is worth a thread
+
+    @property
+    def path(self) -> Path | None:
+        """Only to hand to users."""
+        return None
 
     @abstractmethod
     def child(self, name: str) -> Folder: ...
+
+    @abstractmethod
+    def parent(self) -> Folder:
+        """The topmost folder is its own parent."""
 
     @abstractmethod
     def names(self) -> list[str]: ...
 
     @abstractmethod
     def stat(self, name: str = "") -> Stat | None:
-        """Of an entry, or of the folder itself."""
+        """Of an entry, or of the folder itself. An alias is not followed."""
 
     @abstractmethod
     def open(self, name: str) -> AbstractContextManager[Source]:
         """Raises FileNotFoundError."""
-
-    def check_held(self, what: str) -> None:
-        """Of a lease's or lock's folder: refuse to change `what` if it was taken over."""
-        if self.path is not None:
-            files.check_fence(self.path, what)
-
-    def read(self, name: str) -> bytes:
-        with self.open(name) as source:
-            return bytes(read_bytes(source, 0, source.size))
-
-    def snapshot(self, name: str) -> Snapshot | None:
-        """The entry, if it is a state that was never turned into bytes."""
-        return None
-
-    def linger(self, name: str) -> AbstractContextManager[object]:
-        """If the entry is removed within the block, free its space only at the end."""
-        return nullcontext()
-
-    @abstractmethod
-    def write(
-        self,
-        name: str,
-        content: bytes | Snapshot,
-        via: Folder | None = None,
-        lock: AbstractContextManager[object] | None = None,
-    ) -> None:
-        """Durably. `lock` is held just while the name changes."""
-
-    @abstractmethod
-    def remove(self, name: str, via: Folder | None = None) -> bool: ...
-
-    @abstractmethod
-    def remove_if_empty(self) -> None: ...
-
-    @abstractmethod
-    def sync(self) -> None:
-        """Make removals and links durable."""
-
-    @abstractmethod
-    def move(self, name: str, target: Folder, new_name: str, via: Folder | None = None) -> None:
-        """Durably. A file replaces a file; a folder replaces only an empty one."""
-
-    @abstractmethod
-    def link(self, name: str, target: Folder) -> None:
-        """Give `target` the same file under the same name, without copying where that can be."""
-
-    @abstractmethod
-    def lock(self, name: str, *, keep: bool = False) -> AbstractContextManager[Folder | None]:
-        """Yields the `via` for changes under the lock. It nests within a thread."""
-
-    def read_steadily(self, lock: str, read: Callable[[], T]) -> T:
-        """Call `read`, and if it finds a file missing or damaged, again under its writers' lock.
-
-        On FUSE, a file that is replaced while it is open can seem either for an instant.
-        """
-        try:
-            return read()
-        except (FileNotFoundError, CorruptStateError):
-            if self.stat(lock) is None:
-                raise
-        with ExitStack() as stack:
-            with suppress(OSError):  # a reader may have no right to write
-                # As its writers do: a lock stays, unless it lies among the user's files.
-                stack.enter_context(self.lock(lock, keep=not lock.startswith(OURS)))
-            return read()
-
-    @abstractmethod
-    def lease(self) -> Lease:
-        """Make a subfolder that counts as held until it is closed or this process dies."""
-
-    @abstractmethod
-    def is_held(self, token: str) -> bool: ...
-
-    @abstractmethod
-    def revoke(self, token: str) -> None: ...
 
     @abstractmethod
     def read_log(self, name: str, offset: int) -> bytes | None:
         """What follows `offset`, or None if the log has become shorter than that."""
 
     @abstractmethod
-    def append_log(self, name: str, data: bytes, *, end: int | None, durable: bool) -> None:
-        """Add `data`, after dropping what follows `end`. The caller holds a lock."""
+    def commit(self, changes: Sequence[Change], *fences: Fence, lock: str | None = None) -> None:
+        """Make `changes`, whose names are paths below this folder.
+
+        A crash may leave any first few of them made, so callers put them in a safe order. None is
+        made once one of `fences` has been taken over; give first the one that a successor takes
+        first. None lands while another holds this folder's `lock`.
+        """
+
+    @abstractmethod
+    def lock(self, name: str) -> AbstractContextManager[Fence]:
+        """Keep out other holders and transactions of that name. It nests within a thread."""
+
+    @abstractmethod
+    def lease(self) -> Lease:
+        """Open a lease in this folder. It is held until closed or revoked, or this process dies."""
+
+    @abstractmethod
+    def is_held(self, token: str) -> bool: ...
+
+    @abstractmethod
+    def revoke(self, token: str) -> None:
+        """After this, nothing that the lease fences can land."""
+
+    # The rest has defaults.
+
+    def transact(self, name: str, body: Callable[[Fence], T]) -> T:
+        """Run `body` as if under ``lock(name)``.
+
+        A back end may instead gather its commits, drop them on a conflict, and run it again. So
+        `body` only reads and commits. One that is nested in another, or in a lock, is part of that.
+        """
+        with self.lock(name) as fence:
+            return body(fence)
+
+    def read_consistently(self, lock: str, read: Callable[[], T]) -> T:
+        """Call `read`, which reads files that holders of `lock` may be replacing."""
+        return read()
+
+    def snapshot(self, name: str) -> Snapshot | None:
+        """The entry, if it is a state that was never turned into bytes."""
+        return None
+
+    def is_litter(self, name: str) -> bool:
+        """Whether the entry is what a dead writer left of an unfinished commit."""
+        return False
+
+    def is_abandoned(self, token: str) -> bool:
+        """Whether a lease is known to be of no more use to its maker, so that it can be revoked."""
+        return not self.is_held(token)
+
+    def resolve(self) -> Folder:
+        """This folder by its real address, if it was reached through an alias."""
+        return self
+
+    def check_root(self) -> None:  # noqa: B027
+        """Of a root: raise MisuseError unless this process can safely work in it."""
+
+    # For callers.
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as source:
+            return bytes(read_bytes(source, 0, source.size))
+
+    def read_json(self, name: str, lock: str) -> dict[str, Any] | None:
+        """A JSON object that is written under `lock`, or None if the file is missing."""
+
+        def parse() -> dict[str, Any]:
+            raw = self.read(name)
+            try:
+                data = json.loads(raw)
+            except (ValueError, RecursionError) as error:
+                raise CorruptStateError(f"{self.label}/{name} is damaged: {error}.") from error
+            if not isinstance(data, dict):
+                raise CorruptStateError(f"{self.label}/{name} is damaged: it is not a JSON object.")
+            return data
+
+        try:
+            return self.read_consistently(lock, parse)
+        except FileNotFoundError:
+            return None

@@ -8,14 +8,25 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from trialstore._backends.base import Folder, Lease, Stat
-from trialstore._backends.posix import liveness
-from trialstore._errors import MisuseError
+from trialstore._backends import shared, tokens
+from trialstore._backends.base import (
+    Append,
+    Change,
+    Delete,
+    Fence,
+    Folder,
+    Lease,
+    Move,
+    NewFolder,
+    Put,
+    Stat,
+)
+from trialstore._errors import MisuseError, OwnershipLostError
 from trialstore._format import container, header
 
 _numbers = itertools.count(1)
@@ -46,8 +57,20 @@ class _Volume:
         )
 
 
+class _MemoryLease(Lease):
+    def __init__(self, folder: Folder, token: str) -> None:
+        self._folder, self.token = folder, token
+
+    def check(self, what: str) -> None:
+        if not self._folder.is_held(self.token):
+            raise OwnershipLostError(f"Cannot change {what}: this process lost its claim.")
+
+    def close(self) -> None:
+        self._folder.revoke(self.token)
+
+
 class MemoryFolder(Folder):
-    path = None
+    in_memory = True
 
     def __init__(self, volume: _Volume, parts: tuple[str, ...] = ()) -> None:
         self._volume, self._parts = volume, parts
@@ -58,24 +81,36 @@ class MemoryFolder(Folder):
     def new(cls, format: str = "bytes") -> MemoryFolder:
         return cls(_Volume(format))
 
-    def _entries(self, create: bool = False) -> dict[str, Any]:
+    def _entries(self, *below: str, create: bool = False) -> dict[str, Any]:
         entries = self._volume.root
-        for part in self._parts:
+        for part in (*self._parts, *below):
             entries = entries.setdefault(part, {}) if create else entries.get(part, {})
             if isinstance(entries, _File):
                 return {}
         return entries
 
-    def _entry(self, name: str) -> Any:
-        if (entry := self._entries().get(name)) is None:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), f"{self.label}/{name}")
+    def _place(self, path: str, create: bool = False) -> tuple[dict[str, Any], str]:
+        *below, name = path.split("/")
+        return self._entries(*below, create=create), name
+
+    def _missing(self, path: str) -> FileNotFoundError:
+        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), f"{self.label}/{path}")
+
+    def _entry(self, path: str) -> Any:
+        entries, name = self._place(path)
+        if (entry := entries.get(name)) is None:
+            raise self._missing(path)
         return entry
 
-    def _parent(self) -> MemoryFolder:
-        return MemoryFolder(self._volume, self._parts[:-1])
+    def _set(self, path: str, entry: Any) -> None:
+        entries, name = self._place(path, create=True)
+        entries[name] = entry
 
     def child(self, name: str) -> MemoryFolder:
-        return MemoryFolder(self._volume, (*self._parts, name))
+        return type(self)(self._volume, (*self._parts, name))
+
+    def parent(self) -> MemoryFolder:
+        return type(self)(self._volume, self._parts[:-1])
 
     def names(self) -> list[str]:
         with self._volume.mutex:
@@ -83,11 +118,11 @@ class MemoryFolder(Folder):
 
     def stat(self, name: str = "") -> Stat | None:
         if not name and self._parts:
-            return self._parent().stat(self.name)
+            return self.parent().stat(self.name)
         entry = self._entries().get(name) if name else self._volume.root
         if isinstance(entry, _File):
-            return Stat(False, entry.size, entry.size, (0, entry.number), 1, entry.modified)
-        return None if entry is None else Stat(True, 0, 0, (1, id(entry)), 1, 0)
+            return Stat(False, entry.size, entry.size, (0, entry.number), entry.modified)
+        return None if entry is None else Stat(True, 0, 0, (1, id(entry)), 0)
 
     def open(self, name: str) -> AbstractContextManager[header.Source]:
         content = self._entry(name).content
@@ -99,78 +134,72 @@ class MemoryFolder(Folder):
         content = self._entry(name).content
         return content if isinstance(content, container.Snapshot) else None
 
-    def write(
-        self,
-        name: str,
-        content: bytes | container.Snapshot,
-        via: Folder | None = None,
-        lock: AbstractContextManager[object] | None = None,
-    ) -> None:
+    def read_log(self, name: str, offset: int) -> bytes | None:
+        with self._volume.mutex:
+            content = file.content if (file := self._entries().get(name)) else b""
+            return bytes(content[offset:]) if offset <= len(content) else None
+
+    def commit(self, changes: Sequence[Change], *fences: Fence, lock: str | None = None) -> None:
+        for change in changes:
+            file = self._file_of(change.content) if isinstance(change, Put) else None
+            with self.lock(lock) if lock else nullcontext(), self._volume.mutex:
+                for fence in fences:
+                    fence.check(f"{self.label}/{change.name}")
+                self._make(change, file)
+
+    def _file_of(self, content: bytes | container.Snapshot) -> _File:
         if not isinstance(content, container.Snapshot):
-            file = _File(content, len(content))
-        elif self._volume.keeps_snapshots:
-            from trialstore._format import tensors
+            return _File(content, len(content))
+        if not self._volume.keeps_snapshots:
+            return _File(data := container.to_bytes(content), len(data))
+        from trialstore._format import tensors
 
-            size = tensors.room_for(content.pieces) + len(content.tree)
-            file = _File(tensors.freeze(content), size + len(header.dumps(content.info)))
-        else:
-            data = container.to_bytes(content)
-            file = _File(data, len(data))
-        with lock or nullcontext(), self._volume.mutex:
-            self._entries(create=True)[name] = file
+        size = tensors.room_for(content.pieces) + len(content.tree)
+        return _File(tensors.freeze(content), size + len(header.dumps(content.info)))
 
-    def remove(self, name: str, via: Folder | None = None) -> bool:
-        with self._volume.mutex:
-            return self._entries().pop(name, None) is not None
-
-    def remove_if_empty(self) -> None:
-        with self._volume.mutex:
-            if not self._entries():
-                self._parent().remove(self.name)
-
-    def sync(self) -> None:
-        pass
-
-    def move(self, name: str, target: Folder, new_name: str, via: Folder | None = None) -> None:
-        with self._volume.mutex:
-            entry = self._entry(name)
-            self.remove(name)
-            self._same_volume(target)._entries(create=True)[new_name] = entry
-
-    def link(self, name: str, target: Folder) -> None:
-        with self._volume.mutex:
-            self._same_volume(target)._entries(create=True)[name] = self._entry(name)
-
-    def _same_volume(self, other: Folder) -> MemoryFolder:
-        assert isinstance(other, MemoryFolder) and other._volume is self._volume
-        return other
+    def _make(self, change: Change, file: _File | None) -> None:
+        entries, name = self._place(change.name)
+        match change:
+            case Put():
+                self._set(change.name, file)
+            case Append():
+                if folder := change.name.rpartition("/")[0]:
+                    self._entry(folder)  # a note must not bring a revoked lease back
+                entries, _ = self._place(change.name, create=True)
+                log = entries.setdefault(name, _File(bytearray(), 0))
+                log.content[log.size if change.end is None else change.end :] = change.data
+                log.size = len(log.content)
+            case Delete():
+                if name.endswith(shared.STATE_SUFFIX):
+                    entries.pop(shared.folder_name(name), None)
+                if entries.pop(name, None) is None and change.must_exist:
+                    raise self._missing(change.name)
+            case Move():
+                self._set(change.new_name, self._entry(change.name))
+                del entries[name]
+            case NewFolder():
+                if entries.get(name):
+                    raise FileExistsError(f"{self.label}/{change.name}")
+                files = {path: self._entry(source) for path, source in change.copies.items()}
+                files |= {path: self._file_of(content) for path, content in change.files.items()}
+                for path, entry in files.items():
+                    self._set(f"{change.name}/{path}", entry)
 
     @contextmanager
-    def lock(self, name: str, *, keep: bool = False) -> Iterator[None]:
+    def lock(self, name: str) -> Iterator[Fence]:
         with self._volume.mutex:
             lock = self._volume.locks.setdefault(f"{self.label}/{name}", threading.RLock())
         with lock:
-            yield None
+            yield Fence()
 
     def lease(self) -> Lease:
-        token = liveness.new_token(0)
         with self._volume.mutex:
-            self._entries(create=True)[token] = {}
-        return Lease(token, self.child(token), lambda: self.revoke(token))
+            self._set(token := tokens.new_token(0), {})
+        return _MemoryLease(self, token)
 
     def is_held(self, token: str) -> bool:
         return token in self._entries()
 
     def revoke(self, token: str) -> None:
-        self.remove(token)
-
-    def read_log(self, name: str, offset: int) -> bytes | None:
         with self._volume.mutex:
-            file = self._entries().get(name)
-            return bytes(file.content[offset:]) if file else b""
-
-    def append_log(self, name: str, data: bytes, *, end: int | None, durable: bool) -> None:
-        with self._volume.mutex:
-            file = self._entries(create=True).setdefault(name, _File(bytearray(), 0))
-            file.content += data
-            file.size = len(file.content)
+            self._entries().pop(token, None)

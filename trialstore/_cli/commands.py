@@ -7,13 +7,13 @@ from typing import Annotated
 import typer
 
 import trialstore
-from trialstore._backends.posix.folder import absolute
+from trialstore._backends.addresses import absolute
 from trialstore._cli import details, listing, output, verification
-from trialstore._cli.places import locate
+from trialstore._cli.paths import locate
 from trialstore._errors import MisuseError
-from trialstore._gc import collect as collection
-from trialstore._gc import usage
-from trialstore._gc.scan import Stock
+from trialstore._gc import collect, usage
+from trialstore._gc.policy import Policy
+from trialstore._gc.scan import ExperimentScan
 from trialstore._handles.trial import Checkpoint, Trial
 from trialstore._storage import states
 
@@ -49,7 +49,7 @@ def _before(
     ] = False,
 ) -> None:
     """Look into, check and clean up a store of trials."""
-    # A large store's inventory is many objects and no cycles, so looking for them is time lost.
+    # A large store's scan is many objects and no cycles, so looking for them is time lost.
     gc.disable()
     context.call_on_close(gc.enable)
 
@@ -57,12 +57,12 @@ def _before(
 @app.command()
 def ls(path: Folder, json: Json = False) -> None:
     """List the experiments of a root or task, the trials of an experiment, or a trial's states."""
-    place = locate(path).whole_folder()
+    location = locate(path).whole_folder()
     with output.progress("Reading"):
-        found = place.look()
-    if not isinstance(found, Stock):
+        found = location.look()
+    if not isinstance(found, ExperimentScan):
         report, say = listing.experiments(found), listing.say_experiments
-    elif place.kind == "experiment":
+    elif location.level == "experiment":
         report, say = listing.trials(found), listing.say_trials
     else:
         report, say = listing.trial_states(found, found.trials[0]), listing.say_states
@@ -72,14 +72,14 @@ def ls(path: Folder, json: Json = False) -> None:
 @app.command()
 def du(path: Folder, json: Json = False) -> None:
     """Show what PATH occupies, by part and by status. A shared file counts once."""
-    place = locate(path).whole_folder()
+    location = locate(path).whole_folder()
     with output.progress("Measuring"):
-        used = usage.measure(place.look())
-    if place.kind in ("trial", "copy"):
+        used = usage.measure(location.look())
+    if location.level in ("trial", "copy"):
         (used,) = used.breakdown.values()
     if json:
         output.say_json(used)
-    elif place.kind == "experiment":
+    elif location.level == "experiment":
         output.say(usage.usage_table(used, used.breakdown.items()))
     else:
         output.say(str(used))
@@ -88,14 +88,14 @@ def du(path: Folder, json: Json = False) -> None:
 @app.command()
 def show(path: FolderOrFile, step: Step = None, json: Json = False) -> None:
     """Show a trial, or an experiment's best: params, curve, checkpoints, tensors and traceback."""
-    place = locate(path)
+    location = locate(path)
     with output.progress("Reading"):
-        report = details.describe(place, step)
+        report = details.describe(location, step)
     output.say_json(report) if json else details.say(report)
 
 
 @app.command("gc")
-def collect(
+def collect_garbage(
     path: Folder,
     ttl: Annotated[
         str | None, typer.Option(metavar="AGE", help="Delete checkpoints older than, say, 7d.")
@@ -112,11 +112,11 @@ def collect(
     json: Json = False,
 ) -> None:
     """Delete litter, and checkpoints by age or budget. Running, pinned and best ones stay."""
-    policy = collection.policy_of(ttl, max_bytes, include_paused)
-    place = locate(path).whole_folder().to_change()
+    policy = Policy.parse(ttl, max_bytes, include_paused)
+    location = locate(path).whole_folder().to_change()
     with output.progress("Collecting") as advance:
-        found = place.look()
-        report = collection.collect(found.stocks(), found.loose(), policy, dry_run, advance)
+        found = location.look()
+        report = collect.collect(found.experiments(), found.loose(), policy, dry_run, advance)
     if json:
         output.say_json({**vars(report), "budget_met": report.budget_met})
     else:
@@ -126,18 +126,18 @@ def collect(
 @app.command()
 def verify(path: FolderOrFile, json: Json = False) -> None:
     """Read every file against its checksums. Exit with 1, naming each damaged file."""
-    place = locate(path)
+    location = locate(path)
     with output.progress("Verifying") as advance:
-        report = verification.verify(place, advance)
+        report = verification.verify(location, advance)
     output.say_json(report) if json else verification.say(report)
     raise typer.Exit(1 if report.damaged else 0)
 
 
 def _checkpoint(path: str, step: int | None) -> Checkpoint:
     choice = locate(path).to_change().checkpoint(step)
-    if choice.slot is None or (step := states.step_of(choice.file)) is None:
+    if choice.trial is None or (step := states.step_of(choice.file)) is None:
         raise MisuseError(f"{choice.label} is not a checkpoint, so it has no pin.")
-    return Checkpoint(Trial(choice.slot), step, None)
+    return Checkpoint(Trial(choice.trial), step, None)
 
 
 @app.command()
@@ -182,12 +182,12 @@ def export(
     ] = False,
 ) -> None:
     """Write a checkpoint as one file that plain torch or safetensors loads."""
-    place, target = locate(path), _target(out, ".pt", ".pth", ".safetensors")
+    location, target = locate(path), _target(out, ".pt", ".pth", ".safetensors")
     with output.progress("Exporting"):
-        choice = place.checkpoint(step)
+        choice = location.checkpoint(step)
         from trialstore._cli import exporting
 
-        choice, state = exporting.load(place, choice, step, key, allow_pickle)
+        choice, state = exporting.load(location, choice, step, key, allow_pickle)
         changes = exporting.write(state, target)
     for change in changes:
         output.say(change)
@@ -202,11 +202,11 @@ def plot(
     ],
 ) -> None:
     """Draw each trial's learning curve, with the rungs, beside disk use by status."""
-    place, target = locate(path).whole_folder(), _target(out, ".png", ".svg", ".pdf")
+    location, target = locate(path).whole_folder(), _target(out, ".png", ".svg", ".pdf")
     with output.progress("Drawing"):
         try:
             from trialstore._cli import plotting
         except ImportError as error:
             raise MisuseError(f"{error}. Install it with: pip install matplotlib") from None
-        plotting.write(place, target)
+        plotting.write(location, target)
     output.say(f"Wrote {out}.")

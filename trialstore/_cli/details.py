@@ -3,32 +3,33 @@
 import math
 
 from trialstore._backends.base import Folder
+from trialstore._checks import natural
 from trialstore._cli import listing, output
 from trialstore._cli.listing import Report
-from trialstore._cli.places import Place, kept_step
+from trialstore._cli.paths import Location, kept_step
 from trialstore._errors import CorruptStateError, MisuseError, warn
-from trialstore._format.header import is_state, read_header
+from trialstore._format.header import KEY, is_state, read_header
 from trialstore._storage import states
-from trialstore._store.experiment_dir import natural
-from trialstore._store.record import KEY, Progress
+from trialstore._store import history
+from trialstore._store.history import Progress
 from trialstore._units import format_size
 
 _MOST_STEPS, _MOST_TENSORS = 30, 40
 _BARS, _WIDEST_CURVE = "▁▂▃▄▅▆▇█", 60
 
 
-def describe(place: Place, step: int | None) -> Report:
-    if place.file is not None:
-        choice = place.checkpoint(step)
+def describe(location: Location, step: int | None) -> Report:
+    if location.file is not None:
+        choice = location.checkpoint(step)
         return _describe_file(choice.folder, choice.file)
-    if place.kind in ("trial", "copy"):
-        (stock,) = place.stocks()
-        trial, best = stock.trials[0], None
+    if location.level in ("trial", "copy"):
+        (experiment,) = location.experiments()
+        trial, best = experiment.trials[0], None
     else:
-        stock, trial, best = place.best()
+        experiment, trial, best = location.best()
     record = trial.record
     report = {
-        **listing.trial_states(stock, trial),
+        **listing.trial_states(experiment, trial),
         "parent": record.parent and {"trial": record.parent[0], "step": record.parent[1]},
         "history": record.progress.history,
         "metrics": record.progress.metrics,
@@ -37,12 +38,12 @@ def describe(place: Place, step: int | None) -> Report:
         "tensors": [],
     }
     if trial.steps or step is not None:
-        file = states.step_file(kept_step(trial.slot, trial.steps, best if step is None else step))
+        file = states.step_file(kept_step(trial.dir, trial.steps, best if step is None else step))
         try:
-            report.update(file=file, tensors=_tensors(trial.slot.folder, file))
+            report.update(file=file, tensors=_tensors(trial.dir.folder, file))
         except FileNotFoundError:
-            if file not in trial.slot.folder.names():  # retention has moved on
-                return describe(place, step)
+            if file not in trial.dir.folder.names():  # retention has moved on
+                return describe(location, step)
             raise
         except CorruptStateError as error:
             warn(str(error))
@@ -57,7 +58,7 @@ def _describe_file(folder: Folder, file: str) -> Report:
         info = read_header(source).info
     report: Report = {"path": label, "file": file, "tensors": _tensors(folder, file)}
     if "step" in info:
-        progress = Progress.from_json(info)
+        progress, _ = history.read(folder, info, Progress())  # away from its folder, only the tail
         report.update(id=info["trial"], params=info["params"], value=progress.value)
         report.update(vars(progress))
     return report
@@ -68,15 +69,8 @@ def _tensors(folder: Folder, file: str) -> list[Report]:
         header = read_header(source)
     entries = {entry.name: entry for entry in header.entries}
     for name, checksum in header.shared.items():
-        try:
-            with states.open_shared(folder.child(header.shared_folder), checksum) as (_, shared):
-                entries[name] = shared.entries[0]
-        except FileNotFoundError as error:
-            if folder.stat(file) is None:
-                raise
-            raise CorruptStateError(
-                f"{folder.label}/{file} lacks its shared file {error.filename}."
-            ) from error
+        with states.open_shared(folder, file, header, checksum) as (_, shared):
+            entries[name] = shared.entries[0]
     return [
         {
             "name": name,
@@ -106,14 +100,14 @@ def _sparkline(values: list[float]) -> str:
     )
 
 
-def _say_curve(history: dict[int, float], metrics: dict[int, dict[str, float]]) -> None:
-    names = list(dict.fromkeys(name for values in metrics.values() for name in values))
-    steps = sorted({*history, *metrics})
+def _say_curve(values: dict[int, float], metrics: dict[int, dict[str, float]]) -> None:
+    names = list(dict.fromkeys(name for each in metrics.values() for name in each))
+    steps = sorted({*values, *metrics})
     shown = steps[:: -math.ceil(len(steps) / _MOST_STEPS)][::-1]
     cut = f" ({len(shown)} of {len(steps)} steps; --json has all)" if shown != steps else ""
-    output.say(f"\nCurve{cut} {_sparkline(list(history.values())) if history else ''}".rstrip())
+    output.say(f"\nCurve{cut} {_sparkline(list(values.values())) if values else ''}".rstrip())
     rows = [
-        [str(s), *map(output.number, [history.get(s), *map(metrics.get(s, {}).get, names)])]
+        [str(s), *map(output.number, [values.get(s), *map(metrics.get(s, {}).get, names)])]
         for s in shown
     ]
     output.table(["step", "value", *map(output.plain, names)], rows, left=())

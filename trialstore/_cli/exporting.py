@@ -16,14 +16,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from trialstore._backends.posix import atomic as files
+from trialstore._backends.posix import atomic
 from trialstore._cli import output
-from trialstore._cli.places import Choice, Place
+from trialstore._cli.paths import Choice, Location
 from trialstore._errors import MisuseError
-from trialstore._format import blocks, container, tensors
-from trialstore._format.header import is_state, read_header
+from trialstore._format import container, tensors
+from trialstore._format.header import KEY, is_state, read_header
 from trialstore._storage import states
-from trialstore._store.record import KEY
 
 RUN_STATE = "run_state"
 _LEFT_OUT = object()
@@ -31,14 +30,14 @@ _Path = tuple[Any, ...]
 
 
 def load(
-    place: Place, choice: Choice, step: int | None, key: str | None, allow_pickle: bool
+    location: Location, choice: Choice, step: int | None, key: str | None, allow_pickle: bool
 ) -> tuple[Choice, Any]:
     """The state, and the choice that it came from in the end: retention may move on meanwhile."""
     while True:
         try:
             return choice, _load(choice, key, allow_pickle)
         except FileNotFoundError:
-            tried, choice = choice, place.checkpoint(step)
+            tried, choice = choice, location.checkpoint(step)
             if choice.label == tried.label:
                 raise
 
@@ -46,7 +45,7 @@ def load(
 def _load(choice: Choice, key: str | None, allow_pickle: bool) -> Any:
     folder, file, only = choice.folder, choice.file, None
     with folder.open(file) as source:
-        header = read_header(source) if is_state(source) or choice.slot else None
+        header = read_header(source) if is_state(source) or choice.trial else None
     is_checkpoint = header is not None and "step" in header.info
     if header is not None and is_checkpoint and key in json.loads(header.tree)["dict"][::2]:
         only = None if key is None else [key]  # the rest may be large, or pickled
@@ -76,7 +75,7 @@ def write(state: Any, target: str) -> list[str]:
             raise MisuseError(
                 f"Cannot export a {type(state).__name__}: torch.load would refuse it."
             )
-        with files.replacing(target) as fd, open(fd, "wb", closefd=False) as file:
+        with atomic.replacing(target) as fd, open(fd, "wb", closefd=False) as file:
             try:
                 torch.save(plain, file)
             except RuntimeError as error:  # torch's writer fails again as it closes
@@ -221,20 +220,6 @@ def _write_safetensors(state: Any, target: str, changes: _Changes) -> None:
         pieces[name] = tensors.piece_of(name, tensor)
     if not pieces:
         raise MisuseError(f"There is no tensor to write to {target}. Export to a .pt file instead.")
-    # Widest first, so that every tensor is aligned for readers that map the file.
-    ordered = sorted(pieces.values(), key=lambda piece: -tensors.DTYPES[piece.dtype].itemsize)
-    fields: dict[str, Any] = {"__metadata__": {"format": "pt"}}  # transformers asks for this
-    end = 0
-    for piece in ordered:
-        start, end = end, end + piece.nbytes
-        place = {"shape": list(piece.shape), "data_offsets": [start, end]}
-        fields[piece.name] = {"dtype": piece.dtype, **place}
-    text = json.dumps(fields, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    with files.replacing(target) as fd:
-        files.write_all(fd, len(text).to_bytes(8, "little") + text, 0)
-        blocks.write_data(
-            container.spans_of(ordered),
-            lambda block, offset: files.write_all(fd, block, offset),
-            8 + len(text),
-        )
+    with atomic.replacing(target) as fd:
+        # transformers asks for this metadata.
+        container.write_plain(pieces.values(), {"format": "pt"}, atomic.sink(fd))

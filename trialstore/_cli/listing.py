@@ -4,27 +4,26 @@ from collections import Counter
 from typing import Any
 
 from trialstore._cli import output
-from trialstore._gc import scan as inventory
-from trialstore._gc.scan import Stock, Survey, TrialStock
+from trialstore._gc.scan import ExperimentScan, Kind, TreeScan, TrialScan
 from trialstore._gc.usage import unique_bytes
-from trialstore._store import trial_dir as slots
-from trialstore._store.record import STATUSES
+from trialstore._store import trial_dir
+from trialstore._store.record import Status
 from trialstore._units import format_size
 
 Report = dict[str, Any]
 
 
-def _about(stock: Stock) -> Report:
-    statuses, best = Counter(trial.record.status for trial in stock.trials), stock.best
-    path = stock.home.folder.label
+def _about(experiment: ExperimentScan) -> Report:
+    statuses, best = Counter(trial.record.status for trial in experiment.trials), experiment.best
+    path = experiment.dir.folder.label
     return {
         "path": path,
-        "task": path.split("/")[-2],
-        "name": stock.home.folder.name,
-        "direction": stock.direction,
-        "statuses": {status: statuses[status] for status in STATUSES if status in statuses},
+        "task": experiment.dir.folder.parent().name,
+        "name": experiment.dir.folder.name,
+        "direction": experiment.direction,
+        "statuses": {status.value: statuses[status] for status in Status if status in statuses},
         "best": best and {"trial": best[0].id, "step": best[1], "value": best[2]},
-        "disk_bytes": unique_bytes(stock.all_items()),
+        "disk_bytes": unique_bytes(experiment.all_items()),
     }
 
 
@@ -37,8 +36,8 @@ def _best(about: Report) -> str:
     return f"{best['value']:.6g} (trial {best['trial']}, step {best['step']})" if best else "-"
 
 
-def experiments(survey: Survey) -> Report:
-    return {"path": survey.folder.label, "experiments": list(map(_about, survey.stocks()))}
+def experiments(tree: TreeScan) -> Report:
+    return {"path": tree.folder.label, "experiments": list(map(_about, tree.experiments()))}
 
 
 def say_experiments(report: Report) -> None:
@@ -58,11 +57,11 @@ def say_experiments(report: Report) -> None:
     output.table(["experiment", "direction", "best", "disk", "trials"], rows, left=(0, 1, 2, 4))
 
 
-def summary(trial: TrialStock) -> Report:
+def summary(trial: TrialScan) -> Report:
     record = trial.record
     return {
-        "id": trial.slot.id,
-        "status": record.status,
+        "id": trial.dir.id,
+        "status": record.status.value,
         "reason": record.reason,
         "step": record.progress.step,
         "value": record.value,
@@ -71,9 +70,9 @@ def summary(trial: TrialStock) -> Report:
     }
 
 
-def trials(stock: Stock) -> Report:
-    found = [{**summary(trial), "kept_steps": trial.steps} for trial in stock.trials]
-    return {**_about(stock), "trials": found}
+def trials(experiment: ExperimentScan) -> Report:
+    found = [{**summary(trial), "kept_steps": trial.steps} for trial in experiment.trials]
+    return {**_about(experiment), "trials": found}
 
 
 def _kept(steps: list[int]) -> str:
@@ -102,19 +101,19 @@ def say_trials(report: Report) -> None:
     output.say(f"{report['task']}/{report['name']}: {_statuses(report)}; {size}.{best}")
 
 
-def trial_states(stock: Stock, trial: TrialStock) -> Report:
+def trial_states(experiment: ExperimentScan, trial: TrialScan) -> Report:
     checkpoints, others = [], []
     names = {item.name for item in trial.items}
-    best = stock.best[1] if stock.best and stock.best[0] is trial.slot else None
+    best = experiment.best[1] if experiment.best and experiment.best[0] is trial.dir else None
     for item in trial.items:
         entry = {"file": item.name, "disk_bytes": unique_bytes([item])}
-        if item.kind == inventory.CHECKPOINT:
-            marks = {"pinned": slots.pin_file(item.step) in names, "best": item.step == best}
+        if item.kind is Kind.CHECKPOINT:
+            marks = {"pinned": trial_dir.pin_file(item.step) in names, "best": item.step == best}
             value = trial.record.progress.history.get(item.step)
             checkpoints.append({**entry, "step": item.step, "value": value, **marks})
-        elif item.kind not in (inventory.OTHER, inventory.LITTER):
-            others.append({**entry, "kind": item.kind})
-    about = {"path": trial.slot.folder.label, **summary(trial)}
+        elif item.kind not in (Kind.OTHER, Kind.LITTER):
+            others.append({**entry, "kind": item.kind.value})
+    about = {"path": trial.dir.folder.label, **summary(trial)}
     return {**about, "checkpoints": checkpoints, "other_states": others}
 
 

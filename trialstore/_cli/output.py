@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from trialstore._gc import usage
+from trialstore import _tables
 
 
 def plain(text: str) -> str:
@@ -33,8 +33,7 @@ def in_flags(text: str) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Collection[int]) -> None:
-    # Rich's tables take seconds for thousands of rows, and cut cells to fit a pipe.
-    say(usage.table([header, *([plain(cell) for cell in row] for row in rows)], left))
+    say(_tables.table([header, *([plain(cell) for cell in row] for row in rows)], left))
 
 
 def number(value: Any) -> str:

@@ -10,46 +10,49 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from trialstore._backends.posix import atomic as files
+from trialstore._backends.posix import atomic
 from trialstore._cli import output
-from trialstore._cli.places import Place
+from trialstore._cli.paths import Location
 from trialstore._errors import MisuseError
 from trialstore._gc import usage
-from trialstore._gc.scan import Stock, TrialStock
+from trialstore._gc.scan import ExperimentScan, TrialScan
+from trialstore._store.record import Status
 from trialstore._units import format_size
 
 _MOST_ROWS = 12
 _GREY, _INK = "#6b7280", "#111827"
 # From Okabe and Ito's palette for colour-blind readers. Later ones are drawn on top.
 _COLORS = {
-    "new": "#cccccc",
-    "pruned": "#999999",
-    "paused": "#56b4e9",
-    "interrupted": "#e69f00",
-    "failed": "#d55e00",
-    "running": "#cc79a7",
-    "complete": "#009e73",
+    Status.NEW: "#cccccc",
+    Status.PRUNED: "#999999",
+    Status.PAUSED: "#56b4e9",
+    Status.INTERRUPTED: "#e69f00",
+    Status.FAILED: "#d55e00",
+    Status.RUNNING: "#cc79a7",
+    Status.COMPLETE: "#009e73",
 }
 
 
-def write(place: Place, target: str) -> None:
-    stocks = [stock for stock in place.stocks() if stock.trials]
-    if not stocks:
-        raise MisuseError(f"{place.path} holds no trials to plot.")
-    if len(stocks) > _MOST_ROWS:
-        raise MisuseError(f"{place.path} holds {len(stocks)} experiments. Name a task, or one.")
+def write(location: Location, target: str) -> None:
+    experiments = [experiment for experiment in location.experiments() if experiment.trials]
+    if not experiments:
+        raise MisuseError(f"{location.folder.label} holds no trials to plot.")
+    if len(experiments) > _MOST_ROWS:
+        raise MisuseError(
+            f"{location.folder.label} holds {len(experiments)} experiments. Name a task, or one."
+        )
     with rc_context({"font.size": 10, "axes.spines.top": False, "axes.spines.right": False}):
-        figure = draw(stocks)
-        with files.replacing(target) as fd, open(fd, "wb", closefd=False) as file:
+        figure = draw(experiments)
+        with atomic.replacing(target) as fd, open(fd, "wb", closefd=False) as file:
             figure.savefig(file, format=target.rpartition(".")[2].lower(), dpi=130)
 
 
-def draw(stocks: list[Stock]) -> Figure:
-    figure = Figure(figsize=(11.5, 4.8 * len(stocks)), layout="constrained")
-    rows = figure.subplots(len(stocks), 2, squeeze=False, width_ratios=[2.3, 1])
-    for stock, (curves, disk) in zip(stocks, rows, strict=True):
-        _draw_curves(curves, stock)
-        _draw_disk(disk, stock)
+def draw(experiments: list[ExperimentScan]) -> Figure:
+    figure = Figure(figsize=(11.5, 4.8 * len(experiments)), layout="constrained")
+    rows = figure.subplots(len(experiments), 2, squeeze=False, width_ratios=[2.3, 1])
+    for experiment, (curves, disk) in zip(experiments, rows, strict=True):
+        _draw_curves(curves, experiment)
+        _draw_disk(disk, experiment)
     return figure
 
 
@@ -57,19 +60,19 @@ def _literal(text: str) -> str:
     return output.plain(text).replace("$", r"\$")  # or it would be read as mathematics
 
 
-def _forked_at(trial: TrialStock) -> int:
+def _forked_at(trial: TrialScan) -> int:
     return trial.record.parent[1] if trial.record.parent else 0
 
 
-def _curve(trial: TrialStock) -> dict[int, float]:
+def _curve(trial: TrialScan) -> dict[int, float]:
     """A fork's starts where it left its parent's."""
     start = _forked_at(trial)
     history = sorted(trial.record.progress.history.items())
     return {step: value for step, value in history if step >= start and math.isfinite(value)}
 
 
-def _draw_curves(axes: Axes, stock: Stock) -> None:
-    curves = {trial: curve for trial in stock.trials if (curve := _curve(trial))}
+def _draw_curves(axes: Axes, experiment: ExperimentScan) -> None:
+    curves = {trial: curve for trial in experiment.trials if (curve := _curve(trial))}
     last = max((max(curve) for curve in curves.values()), default=1)
     crowd = Counter(max(curve) for curve in curves.values())
     for trial, curve in curves.items():
@@ -81,46 +84,46 @@ def _draw_curves(axes: Axes, stock: Stock) -> None:
             values,
             color=_COLORS[status],
             alpha=alpha,
-            linewidth=1.8 if status == "complete" else 1.1,
+            linewidth=1.8 if status is Status.COMPLETE else 1.1,
             marker="o",
             markersize=4.5,
             markeredgewidth=0,
             markevery=[-1],
             zorder=2 + list(_COLORS).index(status) / 10,
-            label=trial.slot.id,
+            label=trial.dir.id,
         )
-    statuses = Counter(trial.record.status for trial in stock.trials)
+    statuses = Counter(trial.record.status for trial in experiment.trials)
     legend = [
         Line2D([], [], color=color, marker="o", markersize=4, label=f"{statuses[status]} {status}")
         for status, color in reversed(_COLORS.items())
         if status in statuses
     ]
-    if stock.best and any(trial.slot is stock.best[0] for trial in stock.trials):
-        slot, step, value = stock.best
-        label = _literal(f"best: {value:.4g}, trial {slot.id} at step {step}")
+    if experiment.best and any(trial.dir is experiment.best[0] for trial in experiment.trials):
+        best, step, value = experiment.best
+        label = _literal(f"best: {value:.4g}, trial {best.id} at step {step}")
         legend += axes.plot(step, value, "*", color=_INK, markersize=12, zorder=4, label=label)
     axes.legend(
         handles=legend, loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=4, frameon=False
     )
-    _draw_steps(axes, stock, curves, last)
+    _draw_steps(axes, experiment, curves, last)
     _scale_values(axes, [value for curve in curves.values() for value in curve.values()])
     if not curves:
         axes.text(0.5, 0.5, "no values reported", ha="center", transform=axes.transAxes)
     better = {"maximize": " (higher is better)", "minimize": " (lower is better)"}
-    axes.set_ylabel("value" + better.get(stock.direction or "", ""))
+    axes.set_ylabel("value" + better.get(experiment.direction or "", ""))
     axes.grid(axis="y", color="#e5e7eb", linewidth=0.6)
-    name = "/".join(stock.home.folder.label.split("/")[-2:])
-    title = f"{name}: {output.count(len(stock.trials), 'trial')}"
+    name = "/".join(experiment.dir.folder.label.split("/")[-2:])
+    title = f"{name}: {output.count(len(experiment.trials), 'trial')}"
     axes.set_title(_literal(title), loc="left", fontweight="bold", pad=20)
 
 
 def _draw_steps(
-    axes: Axes, stock: Stock, curves: dict[TrialStock, dict[int, float]], last: int
+    axes: Axes, experiment: ExperimentScan, curves: dict[TrialScan, dict[int, float]], last: int
 ) -> None:
     judged = Counter(
         rung
-        for trial in stock.trials
-        for rung in (trial.record.search or {}).get("rungs") or ()
+        for trial in experiment.trials
+        for rung in trial.record.search_state.rungs
         if rung > _forked_at(trial)  # the earlier ones were its parent's
     )
     rungs = sorted(judged)
@@ -167,8 +170,8 @@ def _scale_values(axes: Axes, values: list[float]) -> None:
         axes.set_ylim(max(low, lower - reach) - reach / 30, min(high, upper + reach) + reach / 30)
 
 
-def _draw_disk(axes: Axes, stock: Stock) -> None:
-    used = usage.measure(stock)
+def _draw_disk(axes: Axes, experiment: ExperimentScan) -> None:
+    used = usage.measure(experiment)
     parts = {s: used.by_status[s] for s in reversed(_COLORS) if s in used.by_status}
     for row, (status, part) in enumerate(parts.items()):
         kept, color = part.disk_bytes - part.reclaimable_bytes, _COLORS[status]
@@ -177,7 +180,7 @@ def _draw_disk(axes: Axes, stock: Stock) -> None:
             row, part.reclaimable_bytes, height=0.6, left=kept, color=color, alpha=0.35
         )
         axes.bar_label(bars, [format_size(part.disk_bytes)], padding=4)
-    axes.set_yticks(range(len(parts)), list(parts))
+    axes.set_yticks(range(len(parts)), list(map(str, parts)))
     axes.set_ylim(max(len(parts), 4) - 0.5, -0.5)
     axes.set_xlim(0, 1.3 * max(1, *(part.disk_bytes for part in parts.values())))
     axes.set_xticks([])

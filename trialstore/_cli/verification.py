@@ -5,28 +5,25 @@ It goes by the folders and not by the records, so that one damaged file hides no
 
 from __future__ import annotations
 
-import json
-import os
-import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from trialstore._backends.posix import logs, root
-from trialstore._backends.posix.folder import DiskFolder
-from trialstore._checks import OURS, is_name
+from trialstore._backends import addresses, shared
+from trialstore._backends.base import MARKER, Folder
+from trialstore._checks import is_name, natural
 from trialstore._cli import output
-from trialstore._cli.places import Place
+from trialstore._cli.paths import Location, as_trial
 from trialstore._errors import CorruptStateError, FormatVersionError
-from trialstore._format import blocks
-from trialstore._format.header import MAX_HEADER, Source, damaged, is_state, read_bytes, read_header
-from trialstore._gc import scan as inventory
+from trialstore._format import blocks, documents, marks
+from trialstore._format.header import damaged, read_header
+from trialstore._format.marks import FileKind
+from trialstore._gc.scan import leads_to_trials
 from trialstore._storage import meta, states
-from trialstore._store import experiment_dir as home
-from trialstore._store import trial_dir as slots
-from trialstore._store.experiment_dir import Home
-from trialstore._store.trial_dir import Slot
+from trialstore._store import history
+from trialstore._store.experiment_dir import JOURNAL, SETTINGS, ExperimentDir, is_experiment
+from trialstore._store.trial_dir import DAMAGED, steps_in, trials_in
 
 
 @dataclass(frozen=True)
@@ -36,7 +33,7 @@ class Finding:
 
 
 @dataclass
-class Verdict:
+class Verification:
     ok: bool = True
     checked_files: int = 0
     damaged: list[Finding] = field(default_factory=list)
@@ -44,16 +41,15 @@ class Verdict:
 
 
 class _Job(NamedTuple):
-    folder: DiskFolder
+    folder: Folder
     name: str
     check: Callable[[], str | None]  # raises for damage, and returns why it couldn't tell
 
 
-def verify(place: Place, advance: Callable[[int, int], None]) -> Verdict:
-    finder, verdict = _Finder(), Verdict()
-    jobs = list(
-        finder.file(DiskFolder(place.path), place.file) if place.file else finder.folder(place.path)
-    )
+def verify(location: Location, advance: Callable[[int, int], None]) -> Verification:
+    finder, result = _Finder(), Verification()
+    folder, file = location.folder, location.file
+    jobs = list(finder.file(folder, file) if file else finder.folder(folder))
     sizes = [stat.size if (stat := job.folder.stat(job.name)) else 0 for job in jobs]
     done, total = 0, sum(sizes)
     for job, size in zip(jobs, sizes, strict=True):
@@ -65,177 +61,148 @@ def verify(place: Place, advance: Callable[[int, int], None]) -> Verdict:
                 doubt = job.check()  # damage lasts; a file caught in mid-replacement does not
         except (CorruptStateError, FormatVersionError, OSError) as error:
             if not isinstance(error, FileNotFoundError) or job.folder.stat(job.name) is not None:
-                verdict.damaged.append(Finding(label, str(error)))
-                verdict.checked_files += 1
+                result.damaged.append(Finding(label, str(error)))
+                result.checked_files += 1
         else:
             if doubt is not None:
-                verdict.unchecked.append(Finding(label, doubt))
+                result.unchecked.append(Finding(label, doubt))
             else:
-                verdict.checked_files += 1
+                result.checked_files += 1
         advance(done := done + size, total)
-    verdict.ok = not verdict.damaged
-    return verdict
+    result.ok = not result.damaged
+    return result
 
 
 class _Finder:
-    """Lists the checks. A file with many links is read once."""
+    """Lists the checks. A shared file is read once, however many names it has."""
 
     def __init__(self) -> None:
         self._visited: set[str] = set()
-        self._sound: set[tuple[str, inventory.Identity, float]] = set()
+        self._sound: set[tuple[str, Hashable, float]] = set()
 
-    def folder(self, path: str) -> Iterator[_Job]:
-        if (real := os.path.realpath(path)) in self._visited:
+    def folder(self, folder: Folder) -> Iterator[_Job]:
+        if (real := folder.resolve().label) in self._visited:
             return
         self._visited.add(real)
-        folder = DiskFolder(path)
         try:
-            names = sorted(folder.names(), key=home.natural)
+            names = sorted(folder.names(), key=natural)
         except PermissionError:
-            parent, name = os.path.split(path)
-            yield _Job(DiskFolder(parent), name, lambda: "it can't be read")
+            yield _Job(folder.parent(), folder.name, lambda: "it can't be read")
             return
-        if root.MARKER in names:
-            yield _Job(folder, root.MARKER, partial(_check_marker, folder))
-        if home.is_experiment(folder):
-            yield from self._bookkeeping(folder)
-        if meta.FILE in names or (slots.steps_in(names) and _in_experiment(folder)):
+        if MARKER in names:
+            yield _Job(folder, MARKER, partial(_check_marker, folder))
+        if is_experiment(folder):
+            yield from self._bookkeeping(ExperimentDir(folder))
+        if meta.FILE in names or (steps_in(names) and is_experiment(folder.parent())):
             yield _Job(folder, meta.FILE, partial(_check_meta, folder))
-        # Symlinks last, so that a file is named by its own place.
-        for name in sorted(filter(is_name, names), key=lambda n: os.path.islink(f"{path}/{n}")):
-            child = folder.child(name)
-            if not os.path.isdir(child.path):
+        for last in history.segments_of(folder) if history.FOLDER in names else ():
+            check = partial(_check_segment, folder, last)
+            yield _Job(folder.child(history.FOLDER), history.segment_file(last), check)
+        aliases = []
+        for name in filter(is_name, names):
+            if (found := folder.stat(name)) is not None and found.is_folder:
+                if not name.endswith(shared.FOLDER_SUFFIX):
+                    yield from self.folder(folder.child(name))
+            else:
                 yield from self.file(folder, name)
-            elif not os.path.islink(child.path) or any(
-                inventory.leads_to_trials(child, as_task) for as_task in (False, True)
-            ):
-                is_links = states.links_name(name.rpartition(".")[0]) == name
-                yield from () if is_links else self.folder(child.path)
+                aliases.append(folder.child(name))
+        # Last, so that a file is named by its own place.
+        for alias in aliases:
+            if any(leads_to_trials(alias, as_task) for as_task in (False, True)):
+                yield from self.folder(alias)
 
-    def file(self, folder: DiskFolder, name: str) -> Iterator[_Job]:
+    def file(self, folder: Folder, name: str) -> Iterator[_Job]:
         if name.endswith(states.SUFFIX):
             yield _Job(folder, name, partial(self._check_state, folder, name))
-            yield from self._shared_files(folder.child(states.links_name(name)))
-        elif name.endswith(states.SUFFIX + slots.DAMAGED):
+            yield from self._shared_files(folder.child(shared.folder_name(name)))
+        elif name.endswith(states.SUFFIX + DAMAGED):
             yield _Job(folder, name, lambda: "it was set aside as damaged")
 
-    def _bookkeeping(self, experiment: DiskFolder) -> Iterator[_Job]:
-        books = experiment.child(OURS)
-        yield _Job(books, home.SETTINGS, partial(_check_settings, Home(experiment)))
-        yield _Job(books, home.JOURNAL, partial(_check_journal, books))
-        yield from self._shared_files(books.child(Home(experiment).pool.name))
+    def _bookkeeping(self, experiment: ExperimentDir) -> Iterator[_Job]:
+        folder = experiment.bookkeeping
+        yield _Job(folder, SETTINGS, partial(_check_settings, experiment))
+        yield _Job(folder, JOURNAL, partial(_check_journal, folder))
+        yield from self._shared_files(experiment.pool)
 
-    def _shared_files(self, links: DiskFolder) -> Iterator[_Job]:
-        for name in sorted(states.shared_names(links)):
-            yield _Job(links, name, partial(self._check_shared, links, name.partition(".")[0]))
+    def _shared_files(self, folder: Folder) -> Iterator[_Job]:
+        for name in sorted(shared.names_in(folder)):
+            yield _Job(folder, name, partial(self._check_shared, folder, name.partition(".")[0]))
 
-    def _check_shared(self, links: DiskFolder, checksum: str) -> None:
-        stat = links.stat(states.shared_name(checksum))
-        key = stat and (checksum, stat.identity, stat.modified)
+    def _check_shared(self, folder: Folder, checksum: str) -> None:
+        stat = folder.stat(shared.file_name(checksum))
+        key = stat and (checksum, stat.blob, stat.modified)
         if key not in self._sound:
-            with states.open_shared(links, checksum) as opened:
+            with shared.open_file(folder, checksum) as opened:
                 blocks.read_data(*opened)
             self._sound.update([key] if key else [])
 
-    def _check_state(self, folder: DiskFolder, file: str) -> str | None:
+    def _check_state(self, folder: Folder, file: str) -> str | None:
         step = states.step_of(file)
-        is_checkpoint = step is not None and _in_experiment(folder)
+        is_checkpoint = step is not None and is_experiment(folder.parent())
         with folder.open(file) as source:
-            if not is_checkpoint and not is_state(source):
-                if (check := _foreign_check(source)) is not None:
-                    return check(source)
-                if step is None:
-                    return "it is a raw entry, which has no checksum"
+            kind = FileKind.STATE if is_checkpoint else marks.kind_of(source)
+            if kind is FileKind.SAFETENSORS:
+                marks.check_safetensors(source)
+                return "it is plain safetensors, which has no checksum"
+            if kind is FileKind.ZIP:
+                has_crcs = marks.check_crcs(source, marks.open_zip(source))
+                return None if has_crcs else "it is a zip that was written without checksums"
+            if kind is not FileKind.STATE and step is None:
+                return "it is a raw entry, which has no checksum"
             header = read_header(source)
             blocks.read_data(source, header)
             if is_checkpoint and header.info.get("step") != step:
                 raise damaged(source, f"it is not step {step}'s checkpoint")
-        for checksum in header.shared.values():
-            try:
+        for checksum in (*header.shared.values(), *header.parts):
+            with states.blaming_the_state(folder, file, header, checksum):
                 self._check_shared(folder.child(header.shared_folder), checksum)
-            except FileNotFoundError as error:
-                if folder.stat(file) is None:
-                    raise
-                raise damaged(source, f"its shared file {error.filename} is missing") from error
-            except CorruptStateError as error:
-                shared = f"{header.shared_folder}/{states.shared_name(checksum)}"
-                raise damaged(source, f"its shared file {shared} is damaged") from error
+        if is_checkpoint:
+            _check_segment_is_there(folder, history.folded(header.info))
         return None
 
 
-def _in_experiment(folder: DiskFolder) -> bool:
-    return home.is_experiment(DiskFolder(os.path.dirname(folder.path)))
+def _check_marker(root: Folder) -> None:
+    addresses.within(root, root)
 
 
-def _check_marker(folder: DiskFolder) -> None:
-    root.read_marker(folder)
-
-
-def _check_settings(experiment: Home) -> None:
+def _check_settings(experiment: ExperimentDir) -> None:
     # Without trials it may only be in the making.
-    if experiment.read_settings() is None and slots.slots_of(experiment):
+    if experiment.read_settings() is None and trials_in(experiment):
         experiment.settings()
 
 
-def _check_meta(folder: DiskFolder) -> None:
-    slot = Slot(Home(DiskFolder(os.path.dirname(folder.path))), folder.name)
-    has_checkpoints = bool(slot.steps())  # first, because a record is written before them
-    if slot.read()[1] is None and has_checkpoints and _in_experiment(folder):
+def _check_meta(folder: Folder) -> None:
+    trial = as_trial(folder)
+    has_checkpoints = bool(trial.steps())  # first, because a record is written before them
+    if trial.read()[1] is None and has_checkpoints and is_experiment(folder.parent()):
         raise CorruptStateError(f"{folder.label}/{meta.FILE} is missing, or has lost its record.")
 
 
-def _check_journal(books: DiskFolder) -> None:
-    with books.open(home.JOURNAL) as source:
-        for number, line in enumerate(logs.whole_lines(books.read_log(home.JOURNAL, 0) or b""), 1):
-            if logs.parse_record(line) is None:
+def _check_segment(trial: Folder, last: int) -> None:
+    _check_segment_is_there(trial, history.read_segment(trial, last)[0])
+
+
+def _check_segment_is_there(trial: Folder, last: int) -> None:
+    folder, name = trial.child(history.FOLDER), history.segment_file(last)
+    if last and folder.stat(name) is None:
+        raise CorruptStateError(f"{folder.label}/{name} is missing. A resume makes it anew.")
+
+
+def _check_journal(folder: Folder) -> None:
+    with folder.open(JOURNAL) as source:
+        for number, line in enumerate(documents.whole_lines(folder.read_log(JOURNAL, 0) or b""), 1):
+            if documents.parse_line(line) is None:
                 raise damaged(source, f"line {number} is not a record")
 
 
-def _foreign_check(source: Source) -> Callable[[Source], str | None] | None:
-    start = bytes(read_bytes(source, 0, 10))
-    if start[8:] == b'{"' and int.from_bytes(start[:8], "little") <= MAX_HEADER:
-        return _check_safetensors
-    return _check_zip if start.startswith(b"PK\x03\x04") else None
-
-
-def _check_safetensors(source: Source) -> str:
-    length = int.from_bytes(read_bytes(source, 0, 8), "little")
-    try:
-        fields = json.loads(read_bytes(source, 8, length))
-        metadata = fields.pop("__metadata__", None) or {}
-        end = 8 + length + max((each["data_offsets"][1] for each in fields.values()), default=0)
-    except (ValueError, TypeError, KeyError, IndexError, RecursionError) as error:
-        raise damaged(source, "its header is truncated or malformed") from error
-    if any(key.startswith("trialstore.") for key in metadata):
-        raise damaged(source, "another tool has rewritten it, so its checksums no longer hold")
-    if end != source.size:
-        raise damaged(source, f"it has {source.size} bytes, where it should have {end}")
-    return "it is plain safetensors, which has no checksum"
-
-
-def _check_zip(source: Source) -> str | None:
-    try:
-        with zipfile.ZipFile(source.label) as archive:
-            if not any(record.CRC for record in archive.infolist()):
-                return "it is a zip that was written without checksums"
-            bad = archive.testzip()
-    except (FileNotFoundError, PermissionError):
-        raise
-    except Exception as error:
-        raise damaged(source, f"it is a truncated or broken zip ({error})") from error
-    if bad is not None:
-        raise damaged(source, f"its record {bad} does not match its CRC")
-    return None
-
-
-def say(verdict: Verdict) -> None:
-    for finding in verdict.unchecked:
+def say(result: Verification) -> None:
+    for finding in result.unchecked:
         output.say(output.plain(f"Not checked: {finding.path}: {finding.reason}."))
-    for finding in verdict.damaged:
+    for finding in result.damaged:
         named = finding.path in finding.reason
         output.say(output.plain(finding.reason if named else f"{finding.path}: {finding.reason}"))
-    checked = output.count(verdict.checked_files, "file")
-    if verdict.damaged:
-        output.say(f"Damaged: {len(verdict.damaged)} of {checked}.")
+    checked = output.count(result.checked_files, "file")
+    if result.damaged:
+        output.say(f"Damaged: {len(result.damaged)} of {checked}.")
     else:
         output.say(f"No damage in {checked}.")

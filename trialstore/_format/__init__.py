@@ -1,4 +1,4 @@
-"""States to bytes and back. docs/format.md is the specification.
+"""States and records to bytes and back. docs/format.md is the specification.
 
-`header`, `blocks` and `container` move and check bytes, and import no torch.
+`header`, `blocks`, `container`, `marks` and `documents` move and check bytes, and import no torch.
 """

@@ -8,9 +8,9 @@ cache, which makes the extra copy cheap, and blocks can be checked on several co
 import ctypes
 import os
 import threading
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import TypeVar
 
 import xxhash
@@ -20,6 +20,7 @@ from trialstore._format.header import Header, Source, damaged, fill
 T = TypeVar("T")
 R = TypeVar("R")
 Span = tuple[int, int]  # an address in host memory, and a length
+Sink = Callable[[memoryview, int], None]  # takes bytes, and their offset in the file
 
 BLOCK = 1 << 20  # part of the format: the data's checksum is made of one digest per block
 SHORT = BLOCK // 4
@@ -64,7 +65,7 @@ def checksum_in_place(data: memoryview) -> str:
     return _combine(xxhash.xxh3_128_digest(data[i : i + BLOCK]) for i in range(0, len(data), BLOCK))
 
 
-def write_data(spans: Iterator[Span], put: Callable[[memoryview, int], None], offset: int) -> str:
+def write_data(spans: Iterator[Span], put: Sink, offset: int) -> str:
     """Call ``put(block, offset)`` with the bytes of `spans`, and return their checksum."""
     digests = []
     with _Buffer() as (buffer, base):
@@ -85,12 +86,21 @@ def write_data(spans: Iterator[Span], put: Callable[[memoryview, int], None], of
 
 
 def read_data(source: Source, header: Header, targets: Sequence[int] | None = None) -> None:
-    """Check all the data, and copy each entry to its address in `targets`, unless that is 0."""
-    size = source.size - header.data_start
-    ends = list(accumulate(entry.nbytes for entry in header.entries))
+    """Check all the data, or else copy each entry to its address in `targets`, unless that is 0.
 
-    def read_block(start: int) -> bytes:
-        stop, index = min(start + BLOCK, size), bisect_right(ends, start)
+    With `targets`, a section that holds none of them is not read.
+    """
+    ends, sections = list(accumulate(entry.nbytes for entry in header.entries)), header.sections
+    if targets is not None:
+        sections = [
+            section
+            for section in sections
+            if any(targets[bisect_right(ends, section.start) : bisect_left(ends, section.stop) + 1])
+        ]
+
+    def read_block(span: tuple[int, int]) -> bytes:
+        start, stop = span
+        index = bisect_right(ends, start)
         if targets is not None and targets[index] and stop <= ends[index]:  # all for one tensor
             block = view_of(
                 targets[index] + start - (ends[index - 1] if index else 0), stop - start
@@ -110,8 +120,12 @@ def read_data(source: Source, header: Header, targets: Sequence[int] | None = No
                 index, position = index + 1, end
         return digest
 
-    if _combine(in_parallel(read_block, range(0, size, BLOCK), size)) != header.data_checksum:
-        raise damaged(source, "its data does not match its checksum")
+    starts = [range(section.start, section.stop, BLOCK) for section in sections]
+    spans = [(start, min(start + BLOCK, each.stop)) for each in starts for start in each]
+    digests = iter(in_parallel(read_block, spans, sum(stop - start for start, stop in spans)))
+    for section, each in zip(sections, starts, strict=True):
+        if _combine(islice(digests, len(each))) != section.checksum:
+            raise damaged(source, "its data does not match its checksum")
 
 
 def _cores() -> int:

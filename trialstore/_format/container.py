@@ -1,17 +1,14 @@
 """A state taken apart into a tree and pieces of memory, and the file made of those."""
 
-import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
-from trialstore._backends.posix import atomic as files
 from trialstore._format import blocks, header
-from trialstore._format.blocks import Span
-
-_WRITE_BACK_EVERY = 8 * blocks.BLOCK
+from trialstore._format.blocks import Sink, Span
 
 
 @dataclass(slots=True)
@@ -37,13 +34,14 @@ class Snapshot:
     saved: float | None = field(default_factory=time.time)
     shared_folder: str = ""
     shared: dict[str, str] = field(default_factory=dict)
+    parts: list[str] = field(default_factory=list)
 
     @property
     def nbytes(self) -> int:
         return sum(piece.nbytes for piece in self.pieces)
 
 
-def spans_of(pieces: list[Piece]) -> Iterator[Span]:
+def _spans_of(pieces: list[Piece]) -> Iterator[Span]:
     for piece in pieces:
         if piece.stream is None:
             yield piece.address, piece.nbytes
@@ -51,45 +49,55 @@ def spans_of(pieces: list[Piece]) -> Iterator[Span]:
             yield from piece.stream()
 
 
-def _lay_out(snapshot: Snapshot) -> tuple[bytearray, list[Piece]]:
+def _in_file_order(pieces: Iterable[Piece]) -> list[Piece]:
     # Widest first, so that every tensor is aligned for readers that map the file.
-    pieces = sorted(snapshot.pieces, key=lambda piece: -header.ITEM_SIZES[piece.dtype])
-    fields = {}
+    return sorted(pieces, key=lambda piece: -header.ITEM_SIZES[piece.dtype])
+
+
+def _lay_out(snapshot: Snapshot) -> tuple[bytearray, list[list[Piece]]]:
+    """The unsealed header, and the pieces of each section."""
+    pieces = _in_file_order(snapshot.pieces)
+    version, sections, fields = header.PLAIN_VERSION, [pieces], {}
     if snapshot.saved is not None:
         fields["saved"] = repr(snapshot.saved)
     if snapshot.info:
-        fields["info"] = header.dumps(snapshot.info)
-    if snapshot.shared:
+        version, fields["info"] = header.CHECKPOINT_VERSION, header.dumps(snapshot.info)
+        by_object = groupby(pieces, lambda piece: piece.name.partition(".")[0])
+        sections = [list(section) for _, section in by_object]
+    if snapshot.shared or snapshot.parts:
         shared = {"folder": snapshot.shared_folder, "tensors": snapshot.shared}
-        fields["shared"] = header.dumps(shared)
-    return header.draft(pieces, {**fields, "tree": snapshot.tree}), pieces
+        fields["shared"] = header.dumps({**shared, "parts": snapshot.parts})
+    sizes = [sum(piece.nbytes for piece in section) for section in sections]
+    return header.draft(pieces, version, sizes, {**fields, "tree": snapshot.tree}), sections
 
 
-def write(snapshot: Snapshot, fd: int) -> str:
-    """Write the whole file, and return the checksum that covers it."""
-    head, pieces = _lay_out(snapshot)
-    flushed = len(head)
-
-    def put(block: memoryview, offset: int) -> None:
-        nonlocal flushed
-        files.write_all(fd, block, offset)
-        if offset - flushed >= _WRITE_BACK_EVERY and hasattr(os, "posix_fadvise"):
-            # Starts the disk on what is written so far, instead of leaving it all to the fsync.
-            # Pages still being written, which is all of these, stay cached.
-            os.posix_fadvise(fd, flushed, offset - flushed, os.POSIX_FADV_DONTNEED)
-            flushed = offset
-
-    checksum = header.seal(head, blocks.write_data(spans_of(pieces), put, len(head)))
-    files.write_all(fd, head, 0)
+def _write(head: bytearray, sections: list[list[Piece]], put: Sink) -> str:
+    checksums, offset = [], len(head)
+    for section in sections:
+        checksums.append(blocks.write_data(_spans_of(section), put, offset))
+        offset += sum(piece.nbytes for piece in section)
+    checksum = header.seal(head, checksums)
+    put(memoryview(head), 0)
     return checksum
 
 
+def write(snapshot: Snapshot, put: Sink) -> str:
+    """Write the whole file, its header last, and return the checksum that covers it."""
+    return _write(*_lay_out(snapshot), put)
+
+
+def write_plain(pieces: Iterable[Piece], metadata: dict[str, str], put: Sink) -> None:
+    """Write a safetensors file that has nothing of ours in it."""
+    pieces = _in_file_order(pieces)
+    head = header.safetensors_header(pieces, metadata)
+    put(memoryview(head), 0)
+    blocks.write_data(_spans_of(pieces), put, len(head))
+
+
 def to_bytes(snapshot: Snapshot) -> bytearray:
-    head, pieces = _lay_out(snapshot)
+    head, sections = _lay_out(snapshot)
     data = bytearray(len(head) + snapshot.nbytes)
-    put = partial(_put_into, memoryview(data))
-    header.seal(head, blocks.write_data(spans_of(pieces), put, len(head)))
-    data[: len(head)] = head
+    _write(head, sections, partial(_put_into, memoryview(data)))
     return data
 
 
@@ -108,4 +116,4 @@ def checksum_alone(piece: Piece) -> str:
         data = blocks.checksum_in_place(blocks.view_of(piece.address, piece.nbytes))
     else:
         data = blocks.write_data(piece.stream(), lambda block, offset: None, 0)
-    return header.seal(_lay_out(alone(piece))[0], data)
+    return header.seal(_lay_out(alone(piece))[0], [data])

@@ -3,13 +3,10 @@
 import argparse
 import collections
 import datetime
-import io
-import json
 import pathlib
 import pickle
 import re
 import threading
-import zipfile
 from functools import partial
 from typing import Any
 
@@ -17,30 +14,30 @@ import numpy as np
 import torch
 
 from trialstore._errors import CorruptStateError, UnsupportedStateError
-from trialstore._format import header
+from trialstore._format import marks
 from trialstore._format.header import Source, damaged, read_bytes
+from trialstore._format.marks import FileKind
 
-_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-_ZIP_MAGIC = b"PK\x03\x04"
 _LFS_POINTER = b"version https://git-lfs"
 _safe_globals_lock = threading.Lock()  # torch keeps its list of allowed types in a global
 
 
 def load(source: Source, allow_pickle: bool) -> Any:
-    start = bytes(read_bytes(source, 0, 64))
-    # Before zip and pickle: a safetensors file starts with a length, which can look like either.
-    if start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= header.MAX_HEADER:
+    kind = marks.kind_of(source)
+    if kind is FileKind.SAFETENSORS:
         return _load_safetensors(source)
-    if start and _ZIP_MAGIC.startswith(start[:4]):
+    if kind is FileKind.ZIP:
         _check_zip(source)
+    if kind in (FileKind.ZIP, FileKind.LEGACY_TORCH):
         return _load_torch(source, allow_pickle)
-    if start.startswith(b"\x80") and _LEGACY_MAGIC in start[:32]:
-        return _load_torch(source, allow_pickle)
+    start = bytes(read_bytes(source, 0, 64))
     if not start:
         what = "is empty"
     elif start.startswith(_LFS_POINTER):
         what = "is a Git LFS pointer, not the file itself. Run `git lfs pull`"
-    elif source.size < 16 and not start.decode(errors="replace").strip().isprintable():
+    elif marks.ZIP_MAGIC.startswith(start) or (
+        source.size < 16 and not start.decode(errors="replace").strip().isprintable()
+    ):
         what = f"is truncated: only {source.size} bytes are there"
     else:
         what = (
@@ -50,77 +47,30 @@ def load(source: Source, allow_pickle: bool) -> Any:
     raise CorruptStateError(f"{source.label} {what}.")
 
 
-class _Stream(io.RawIOBase):
-    def __init__(self, source: Source) -> None:
-        self._source, self._position = source, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        position = offset + (0, self._position, self._source.size)[whence]
-        if position < 0:
-            raise OSError("seek before the start of the file")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        count = self._source.read_into(memoryview(buffer).cast("B"), self._position)
-        self._position += count
-        return count
-
-
-def _open(source: Source) -> io.BufferedReader:
-    return io.BufferedReader(_Stream(source))
-
-
 def _load_safetensors(source: Source) -> dict[str, torch.Tensor]:
     import safetensors.torch
 
-    length = int.from_bytes(read_bytes(source, 0, 8), "little")
-    if 8 + length > source.size:
-        raise damaged(source, f"it is truncated: a header of {length} bytes in {source.size}")
+    names = marks.check_safetensors(source)
     try:
-        fields = json.loads(read_bytes(source, 8, length))
-        metadata = fields.pop("__metadata__", None) or {}
-        end = 8 + length + max((f["data_offsets"][1] for f in fields.values()), default=0)
-        if any(key.startswith("trialstore.") for key in metadata):
-            raise damaged(source, "another tool has rewritten it, so its checksums no longer hold")
-        if end > source.size:
-            raise damaged(source, f"it is truncated: {source.size} bytes, where it should be {end}")
         # From bytes, since a tensor mapped to a file dies with SIGBUS if the file is cut short.
-        tensors = safetensors.torch.load(_open(source).read(source.size))
-        return {name: tensors[name] for name in fields}
-    except (CorruptStateError, OSError, MemoryError):
+        tensors = safetensors.torch.load(marks.as_file(source).read(source.size))
+        return {name: tensors[name] for name in names}
+    except (OSError, MemoryError):
         raise
     except Exception as error:
         raise damaged(source, f"it is not valid safetensors ({error})") from error
 
 
 def _check_zip(source: Source) -> None:
-    """torch writes a CRC for each record, but never looks at it."""
-    try:
-        archive = zipfile.ZipFile(_open(source))
-    except Exception as error:
-        raise damaged(source, "it is truncated, or its zip directory is broken") from error
-    records = archive.infolist()
-    if not any(record.filename.endswith("/data.pkl") for record in records):
+    archive = marks.open_zip(source)
+    names = archive.namelist()
+    if not any(name.endswith("/data.pkl") for name in names):
         raise CorruptStateError(
             f"{source.label} is an unrelated file: a zip, but not torch.save's."
         )
-    if any(record.filename.endswith("/constants.pkl") for record in records):
+    if any(name.endswith("/constants.pkl") for name in names):
         raise UnsupportedStateError(f"{source.label} is a TorchScript program: use torch.jit.load.")
-    if not any(record.CRC for record in records):  # torch can be told to write none
-        return
-    try:
-        bad = archive.testzip()
-    except Exception as error:
-        raise damaged(source, f"its zip records are broken ({error})") from error
-    if bad is not None:
-        raise damaged(source, f"its record {bad} does not match its CRC")
+    marks.check_crcs(source, archive)
 
 
 def _plain_types() -> list[Any]:
@@ -140,7 +90,7 @@ def _plain_types() -> list[Any]:
 
 
 def _load_torch(source: Source, allow_pickle: bool) -> Any:
-    read = partial(torch.load, _open(source), map_location="cpu", mmap=False)
+    read = partial(torch.load, marks.as_file(source), map_location="cpu", mmap=False)
     try:
         if allow_pickle:
             return read(weights_only=False)
@@ -170,7 +120,7 @@ def _ends_early(source: Source) -> bool:
     """Whether a legacy file stops within its five pickles, where a cut name looks like a type."""
     import pickletools
 
-    stream = _open(source)
+    stream = marks.as_file(source)
     if stream.peek(2).startswith(b"PK"):
         return False
     try:

@@ -6,15 +6,15 @@ Nothing in a header is believed before its checksum has been checked.
 import json
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import xxhash
 
 from trialstore._errors import CorruptStateError, FormatVersionError, UnsupportedStateError
 
-VERSION = 1
+PLAIN_VERSION, CHECKPOINT_VERSION = 1, 2  # a plain state stays readable by older releases
 KEY = "trialstore"  # ours, in a checkpoint's state and in meta.json
 MAX_HEADER = 100_000_000  # the safetensors library's own limit
 MAX_DEPTH = 100
@@ -31,8 +31,7 @@ _SECOND_MARK = b'","trialstore.version":"'
 _DIGEST = 32
 _CHECKSUM = slice(8 + len(_FIRST_MARK), 8 + len(_FIRST_MARK) + _DIGEST)
 _PREAMBLE = _CHECKSUM.stop + len(_SECOND_MARK)
-_DATA_KEY = b'%d","trialstore.data":"' % VERSION
-_DATA_CHECKSUM = slice(_PREAMBLE + len(_DATA_KEY), _PREAMBLE + len(_DATA_KEY) + _DIGEST)
+_DATA_CHECKSUMS = _PREAMBLE + len(b'1","trialstore.data":"')
 
 
 class Source(Protocol):
@@ -66,6 +65,13 @@ def damaged(source: Source, why: str) -> CorruptStateError:
     return CorruptStateError(f"{source.label} is damaged: {why}.")
 
 
+def too_new(label: str, version: object, newest: int) -> FormatVersionError:
+    return FormatVersionError(
+        f"{label} has format version {version}, and this trialstore reads up to version "
+        f"{newest}. Upgrade trialstore."
+    )
+
+
 def fill(source: Source, target: memoryview, offset: int) -> None:
     while target:
         if not (count := source.read_into(target, offset)):
@@ -93,35 +99,42 @@ class Tensor(Protocol):
 
 
 @dataclass(slots=True)
-class Entry:
+class TensorEntry:
     name: str
     dtype: str
     shape: list[int]
     nbytes: int
 
 
+class Section(NamedTuple):
+    """A stretch of the data that has a checksum of its own."""
+
+    start: int
+    stop: int
+    checksum: str
+
+
 @dataclass(frozen=True)
 class Header:
     checksum: str
-    data_checksum: str
+    sections: list[Section]
     data_start: int
-    entries: list[Entry]  # in file order
+    entries: list[TensorEntry]  # in file order
     tree: str
     info: dict[str, Any]
     saved: float | None
     shared_folder: str
     shared: dict[str, str]  # tensor name to the checksum of the file that holds it
+    parts: list[str]  # the checksum of each further rank's file
 
 
 def dumps(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"), check_circular=False)
 
 
-def draft(tensors: Iterable[Tensor], fields: dict[str, str]) -> bytearray:
-    """A whole header but for its two checksums, which `seal` fills in."""
-    blank = "0" * _DIGEST
-    metadata = {"checksum": blank, "version": str(VERSION), "data": blank, **fields}
-    parts = [dumps({"__metadata__": {f"trialstore.{k}": v for k, v in metadata.items()}})[:-1]]
+def safetensors_header(tensors: Iterable[Tensor], metadata: dict[str, str]) -> bytearray:
+    """For `tensors` in the order of their data."""
+    parts = [dumps({"__metadata__": metadata})[:-1]]
     quote, end = json.encoder.encode_basestring_ascii, 0
     for tensor in tensors:
         start, end = end, end + tensor.nbytes
@@ -139,8 +152,25 @@ def draft(tensors: Iterable[Tensor], fields: dict[str, str]) -> bytearray:
     return bytearray(len(text).to_bytes(8, "little") + text)
 
 
-def seal(header: bytearray, data_checksum: str) -> str:
-    header[_DATA_CHECKSUM] = data_checksum.encode()
+def draft(
+    tensors: Iterable[Tensor], version: int, sections: Sequence[int], fields: dict[str, str]
+) -> bytearray:
+    """A whole header but for its checksums, which `seal` fills in. `sections` are sizes."""
+    blank = "0" * _DIGEST
+    ours = {"checksum": blank, "version": str(version), "data": blank * len(sections)}
+    if version != PLAIN_VERSION:
+        ours["sections"] = dumps(sections)
+    return safetensors_header(tensors, {f"{KEY}.{k}": v for k, v in (ours | fields).items()})
+
+
+def checksum_of(file: bytes) -> str:
+    """What a whole file says that its checksum is."""
+    return file[_CHECKSUM].decode()
+
+
+def seal(header: bytearray, data_checksums: Iterable[str]) -> str:
+    digits = "".join(data_checksums).encode()
+    header[_DATA_CHECKSUMS : _DATA_CHECKSUMS + len(digits)] = digits
     checksum = xxhash.xxh3_128_hexdigest(header)
     header[_CHECKSUM] = checksum.encode()
     return checksum
@@ -160,11 +190,8 @@ def read_header(source: Source) -> Header:
     if xxhash.xxh3_128_hexdigest(raw) != checksum:
         raise damaged(source, "its header does not match its checksum")
     version = raw[_PREAMBLE : _PREAMBLE + 16].partition(b'"')[0].decode(errors="replace")
-    if version != str(VERSION):
-        raise FormatVersionError(
-            f"{source.label} has format version {version}, and this trialstore reads up to "
-            f"version {VERSION}. Upgrade trialstore."
-        )
+    if version not in (str(PLAIN_VERSION), str(CHECKPOINT_VERSION)):
+        raise too_new(source.label, version, CHECKPOINT_VERSION)
     try:
         header = _parse(json.loads(raw[8:]), checksum, len(raw))
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
@@ -188,15 +215,17 @@ def _parse(fields: dict[str, Any], checksum: str, data_start: int) -> Header:
             or (shape and min(shape) < 0)
         ):
             raise ValueError(f"tensor {name} does not fit its place")
-        entries.append(Entry(name, dtype, shape, nbytes))
+        entries.append(TensorEntry(name, dtype, shape, nbytes))
         end += nbytes
     shared = json.loads(metadata.get("trialstore.shared", '{"folder":"","tensors":{}}'))
-    if any("/" in name or name == ".." for name in (shared["folder"], *shared["tensors"].values())):
+    parts = list(shared.get("parts", ()))
+    names = shared["folder"], *shared["tensors"].values(), *parts
+    if any("/" in name or name == ".." for name in names):
         raise ValueError("a shared file lies outside its folder")
     saved = metadata.get("trialstore.saved")
     return Header(
         checksum=checksum,
-        data_checksum=metadata["trialstore.data"],
+        sections=_sections(metadata, end),
         data_start=data_start,
         entries=entries,
         tree=metadata["trialstore.tree"],
@@ -204,4 +233,18 @@ def _parse(fields: dict[str, Any], checksum: str, data_start: int) -> Header:
         saved=None if saved is None else float(saved),
         shared_folder=shared["folder"],
         shared=shared["tensors"],
+        parts=parts,
     )
+
+
+def _sections(metadata: dict[str, str], size: int) -> list[Section]:
+    text, digits = metadata.get("trialstore.sections"), metadata["trialstore.data"]
+    sections, end = [], 0
+    for index, length in enumerate([size] if text is None else json.loads(text)):
+        if type(length) is not int or length < 0:
+            raise ValueError(f"a section of {length!r} bytes")
+        sections.append(Section(end, end + length, digits[index * _DIGEST : (index + 1) * _DIGEST]))
+        end += length
+    if end != size or len(digits) != len(sections) * _DIGEST:
+        raise ValueError("its sections don't cover its data")
+    return sections

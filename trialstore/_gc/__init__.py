@@ -1,0 +1,1 @@
+"""Usage and collection: `scan` looks, `policy` chooses, `collect` deletes and `usage` counts."""

@@ -10,30 +10,34 @@ import errno
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from trialstore._backends.base import Folder
-from trialstore._backends.posix import atomic as files
-from trialstore._backends.posix import leases
-from trialstore._gc import policy as eviction
-from trialstore._gc import scan as inventory
-from trialstore._gc.policy import Ledger, Policy
-from trialstore._gc.scan import Item, Stock, TrialStock
-from trialstore._gc.usage import table, unique_bytes
+from trialstore._backends.base import Delete, Fence
+from trialstore._gc import scan
+from trialstore._gc.policy import Ledger, Limit, Policy, choose
+from trialstore._gc.scan import ExperimentScan, Item, Kind, Protection, TrialScan
+from trialstore._gc.usage import unique_bytes
 from trialstore._storage import states
-from trialstore._store import trial_dir as slots
-from trialstore._store.experiment_dir import Home
-from trialstore._store.record import RESUMABLE
-from trialstore._units import Duration, Size, format_size, parse_duration, parse_size
-
-Progress = Callable[[int, int], None]  # done, of how many
-_SLOW_TO_FREE = 4 * 1024 * 1024
+from trialstore._store.experiment_dir import ExperimentDir
+from trialstore._store.record import RESUMABLE, Cause, Outcome, Status
+from trialstore._store.trial_dir import TrialDir, trial_of_lease
+from trialstore._tables import table
+from trialstore._units import format_size
 
 
 @dataclass(frozen=True)
-class Entry:
+class CollectionEntry:
+    """One file of a `CollectionReport`, with its shared files.
+
+    Attributes:
+        path: Where it is, or was.
+        bytes: What it occupies, or for one that went, the bytes that this freed.
+        reason: Why it went or stayed.
+    """
+
     path: str
     bytes: int
     reason: str
@@ -41,18 +45,29 @@ class Entry:
 
 @dataclass(frozen=True)
 class CollectionReport:
-    """What went, what stayed, and why. An entry that went counts only the bytes that it freed."""
+    """What a collection took, what it left, and why. It prints as a table.
+
+    Attributes:
+        freed_bytes: The bytes that were freed, or in a dry run would be.
+        remaining_bytes: What is left.
+        paused_bytes: What `include_paused` could free besides.
+        max_bytes: The budget, if there was one.
+        dry_run: Whether nothing was really deleted.
+        removed: What went.
+        kept: The states that stayed.
+    """
 
     freed_bytes: int
     remaining_bytes: int
-    paused_bytes: int  # what include_paused could free besides
+    paused_bytes: int
     max_bytes: int | None
     dry_run: bool
-    removed: list[Entry] = field(repr=False)
-    kept: list[Entry] = field(repr=False)
+    removed: list[CollectionEntry] = field(repr=False)
+    kept: list[CollectionEntry] = field(repr=False)
 
     @property
     def budget_met(self) -> bool:
+        """Whether what is left fits in `max_bytes`; True without a budget."""
         return self.max_bytes is None or self.remaining_bytes <= self.max_bytes
 
     def __str__(self) -> str:
@@ -81,56 +96,58 @@ class CollectionReport:
         printer.text(str(self))
 
 
-def policy_of(ttl: Duration | None, max_bytes: Size | None, include_paused: bool) -> Policy:
-    return Policy(
-        None if ttl is None else parse_duration(ttl),
-        None if max_bytes is None else parse_size(max_bytes),
-        include_paused,
-    )
-
-
 def collect(
-    stocks: Sequence[Stock],
+    experiments: Sequence[ExperimentScan],
     loose: Sequence[Item],
     policy: Policy,
     dry_run: bool = False,
-    progress: Progress | None = None,
+    advance: Callable[[int, int], None] | None = None,
 ) -> CollectionReport:
+    """`advance` is told how many deletions are done, of how many."""
     now = time.time()
 
-    def age(item: Item, trial: TrialStock) -> float:
+    def age(item: Item, trial: TrialScan) -> float:
         saved = trial.record.saved.get(item.step) or states.saved_at(item.folder, item.name)
         # A fork's first checkpoint is as young as the fork, and no clock makes an age negative.
         return max(0, now - max(saved or now, trial.record.created if trial.record.parent else 0))
 
-    items = [*loose, *(item for stock in stocks for item in stock.all_items())]
-    elsewhere = set().union(*(stock.elsewhere for stock in stocks))
+    items = [*loose, *(item for experiment in experiments for item in experiment.all_items())]
+    elsewhere = set().union(*(experiment.elsewhere for experiment in experiments))
     ledger, removed, gone = Ledger(items, elsewhere), [], set()
-    homes = {stock.home.leases.label: stock.home for stock in stocks}
-    chosen = eviction.choose(stocks, loose, policy, age)
-    for done, ((_, _, item, trial), reason) in enumerate(chosen, 1):
-        if trial is not None:
-            taken = dry_run or _take_from_trial(item, trial, reason)
+    by_leases = {experiment.dir.leases.label: experiment.dir for experiment in experiments}
+    chosen = choose(experiments, loose, policy, age)
+    for done, (candidate, limit) in enumerate(chosen, 1):
+        item, trial = candidate.item, candidate.trial
+        if dry_run:
+            taken = True
+        elif trial is None:
+            taken = _take_litter(item, by_leases.get(item.folder.label))
         else:
-            taken = dry_run or _take_litter(item, homes.get(item.folder.label))
+            taken = trial.dir.experiment.transact(partial(_take_from_trial, item, trial, limit))
         if taken or item.folder.stat(item.name) is None:  # another collector may have been first
             gone.add(item)
             freed = ledger.drop(item)
-            removed += [Entry(item.label, freed, reason)] if taken else []
-        if progress is not None:
-            progress(done, len(chosen))
+            removed += (
+                [CollectionEntry(item.label, freed, candidate.reason(limit))] if taken else []
+            )
+        if advance is not None:
+            advance(done, len(chosen))
 
-    for stock in stocks if gone and not dry_run else ():
-        # The pool is only a cache, so a link from outside the store must not keep an entry.
-        used = stock.elsewhere | inventory.identities(i for i in stock.all_items() if i not in gone)
-        for entry in stock.pool:
-            if entry.files[0].identity not in used:
-                entry.folder.remove(entry.name)
+    for experiment in experiments if gone and not dry_run else ():
+        # The pool is only a cache, so a name outside the store must not keep an entry.
+        used = experiment.elsewhere | scan.blobs(i for i in experiment.all_items() if i not in gone)
+        for entry in experiment.pool:
+            if entry.files[0].blob not in used:
+                entry.folder.commit([Delete(entry.name)])
     staying = [item for item in items if item not in gone]
-    unpaused = unique_bytes(i for i in staying if i.protection != inventory.RESUME_POINT)
+    unpaused = unique_bytes(i for i in staying if i.protection is not Protection.RESUME_POINT)
     changed = {candidate.item: "its trial changed meanwhile" for candidate, _ in chosen}
     is_over = policy.max_bytes is not None and ledger.total > policy.max_bytes
     default = "deleting it would free nothing" if is_over else "within the limits"
+
+    def why_kept(item: Item) -> str:
+        return changed.get(item, item.protection.value if item.protection else default)
+
     return CollectionReport(
         freed_bytes=sum(entry.bytes for entry in removed),
         remaining_bytes=ledger.total,
@@ -139,9 +156,9 @@ def collect(
         dry_run=dry_run,
         removed=removed,
         kept=[
-            Entry(item.label, unique_bytes([item]), changed.get(item, item.protection or default))
+            CollectionEntry(item.label, unique_bytes([item]), why_kept(item))
             for item in staying
-            if item.kind not in (inventory.OTHER, inventory.LITTER)
+            if item.kind not in (Kind.OTHER, Kind.LITTER)
         ],
     )
 
@@ -155,71 +172,62 @@ def _despite_a_full_disk() -> Iterator[None]:
             raise
 
 
-def _take_litter(item: Item, lease_home: Home | None) -> bool:
+def _take_litter(item: Item, lease_of: ExperimentDir | None) -> bool:
     if item.folder.stat(item.name) is None:
         return False
-    if lease_home is None:
-        files.discard(item.label)
+    if lease_of is None:
+        item.folder.commit([Delete(item.name)])
         return item.folder.stat(item.name) is None
-    with lease_home.guard():
-        if not leases.is_abandoned(item.label):
+
+    def revoke(guard: Fence) -> bool:
+        if not lease_of.leases.is_abandoned(item.name):
             return False
         # First let the trial count the death, for which this lease is the evidence.
         with _despite_a_full_disk():
-            slot = slots.Slot(lease_home, slots.trial_of_lease(lease_home, item.name) or item.name)
-            if slot.folder.stat() is not None:
-                slot.settle()
-        lease_home.leases.revoke(item.name)
-    return True
+            trial = TrialDir(lease_of, trial_of_lease(lease_of, item.name) or item.name)
+            if trial.folder.stat() is not None:
+                trial.settle()
+        lease_of.leases.revoke(item.name)
+        return True
+
+    return lease_of.transact(revoke)
 
 
-def _take_from_trial(item: Item, trial: TrialStock, reason: str) -> bool:
-    slot, folder = trial.slot, item.folder
-    with ExitStack() as stack:
-        if item.files and item.files[0].size > _SLOW_TO_FREE:
-            with suppress(FileNotFoundError):  # freed at its last close, so after the guard
-                stack.enter_context(folder.linger(item.name))
-        via = stack.enter_context(slot.home.guard())
-        record, found = slot.current(repair=False), trial.record
-        if (record.status, record.progress.step) != (found.status, found.progress.step):
+def _take_from_trial(item: Item, scanned: TrialScan, limit: Limit | None, guard: Fence) -> bool:
+    trial, found = scanned.dir, scanned.record
+    record = trial.current(repair=False)
+    if (record.status, record.progress.step) != (found.status, found.progress.step):
+        return False
+    if item.folder.stat(item.name) is None:
+        return False
+    if record.status is Status.INTERRUPTED:
+        with _despite_a_full_disk():
+            trial.settle()  # fences an owner that is only frozen
+    if item.kind is Kind.CHECKPOINT:
+        if trial.is_pinned(item.step):
             return False
-        if folder.stat(item.name) is None:
-            return False
-        if record.status == "interrupted":
-            with _despite_a_full_disk():
-                slot.settle()  # fences an owner that is only frozen
-        if item.kind == inventory.CHECKPOINT:
-            if folder.stat(slots.pin_file(item.step)) is not None:
-                return False
-            if record.status in RESUMABLE and [item.step] == slot.steps()[-1:]:
-                return item.protection == inventory.RESUME_POINT and _evict(
-                    item, trial, reason, via
-                )
-            slot.remove_checkpoint(item.step, via)
-        elif item.name.endswith(".shared"):
-            file = item.name.removesuffix(".shared") + states.SUFFIX
-            if folder.stat(file) is not None:
-                return False
-            slot.remove_links(file, via)
-        elif item.kind == inventory.LITTER:
-            files.discard(item.label)
+        if record.status not in RESUMABLE or [item.step] != trial.steps()[-1:]:
+            trial.delete_checkpoint(item.step, guard)
+        elif item.protection is Protection.RESUME_POINT and limit is not None:
+            _evict(trial, item.step, limit, guard)
         else:
-            folder.remove(item.name, via)
+            return False
+    elif item.orphans_of is not None:
+        if item.orphans_of in trial.steps():
+            return False
+        trial.delete_checkpoint(item.orphans_of, guard)
+    else:
+        item.folder.commit([Delete(item.name)], guard)
     return True
 
 
-def _evict(item: Item, trial: TrialStock, reason: str, via: Folder | None) -> bool:
+def _evict(trial: TrialDir, step: int, limit: Limit, guard: Fence) -> None:
     """Take a resume point. The status changes first, unless there is no room to write it."""
-
-    def prune() -> None:
-        with trial.slot.changing() as record:
-            record.status, record.owner = "pruned", None
-            record.reason = f"collection took its resume point: {reason.partition(',')[0]}"
-        trial.record.status = "pruned"
-
+    reason = f"collection took its resume point: {limit.value}"
+    pruned = Outcome(Status.PRUNED, Cause.COLLECTION, reason)
+    prune, record = partial(trial.update, lambda record: record.become(pruned)), None
     with _despite_a_full_disk():
+        record = prune()
+    trial.delete_checkpoint(step, guard)
+    if record is None and trial.stored().status is not Status.PRUNED:
         prune()
-    trial.slot.remove_checkpoint(item.step, via)
-    if trial.record.status != "pruned":
-        prune()
-    return True

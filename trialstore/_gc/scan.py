@@ -1,46 +1,54 @@
-"""Take stock of a store: what each file is, and what protects it. It changes nothing."""
+"""Scan a store: what each file is, and what protects it. It changes nothing."""
 
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from enum import Enum
 
+from trialstore._backends import shared
 from trialstore._backends.base import Folder, Stat
-from trialstore._backends.posix import atomic as files
-from trialstore._backends.posix import leases
-from trialstore._checks import OURS, is_name
+from trialstore._checks import OURS, is_name, natural
 from trialstore._errors import CorruptStateError, warn
 from trialstore._storage import states
-from trialstore._store import trial_dir as slots
-from trialstore._store.experiment_dir import Home, is_experiment, natural
-from trialstore._store.record import RESUMABLE, Record
-from trialstore._store.trial_dir import Slot
+from trialstore._store import trial_dir
+from trialstore._store.experiment_dir import ExperimentDir, is_experiment
+from trialstore._store.record import RESUMABLE, Record, Status
+from trialstore._store.trial_dir import TrialDir
 
-CHECKPOINT, POST_MORTEM, DAMAGED, LITTER = "checkpoint", "post-mortem", "damaged", "litter"
-NAMED, OTHER = "named state", "other"
+Blob = Hashable
 
-RUNNING = "its trial is running"
-PINNED = "pinned"
-BEST = "the experiment's best"
-RESUME_POINT = "a resume point"
-SAVED_BY_NAME = "saved by name"
-UNRANKED = "its experiment's direction is unknown"
 
-Identity = tuple[int, int]
+class Kind(Enum):
+    CHECKPOINT = "checkpoint"
+    POST_MORTEM = "post-mortem"
+    DAMAGED = "damaged"
+    LITTER = "litter"
+    NAMED = "named state"
+    OTHER = "other"
+
+
+class Protection(Enum):
+    RUNNING = "its trial is running"
+    PINNED = "pinned"
+    BEST = "the experiment's best"
+    RESUME_POINT = "a resume point"
+    SAVED_BY_NAME = "saved by name"
+    UNRANKED = "its experiment's direction is unknown"
 
 
 @dataclass(slots=True, eq=False)
 class Item:
     """Something that is kept or deleted as a whole."""
 
-    kind: str
+    kind: Kind
     folder: Folder
     name: str
     files: list[Stat]
     step: int = 0
-    protection: str | None = None
+    protection: Protection | None = None
+    orphans_of: int | None = None  # for shared files whose checkpoint is gone, its step
 
     @property
     def label(self) -> str:
@@ -48,24 +56,24 @@ class Item:
 
 
 @dataclass(slots=True, eq=False)
-class TrialStock:
-    slot: Slot
+class TrialScan:
+    dir: TrialDir
     record: Record
     steps: list[int]
     items: list[Item]
 
 
 @dataclass
-class Stock:
+class ExperimentScan:
     """An experiment, or the one trial of it that `narrow` chose."""
 
-    home: Home
+    dir: ExperimentDir
     direction: str | None  # None if the settings are lost
-    trials: list[TrialStock] = field(default_factory=list)
+    trials: list[TrialScan] = field(default_factory=list)
     items: list[Item] = field(default_factory=list)  # what belongs to no trial
     pool: list[Item] = field(default_factory=list)  # entries that a checkpoint uses
-    best: tuple[Slot, int, float] | None = None
-    elsewhere: set[Identity] = field(default_factory=set)  # the files that `narrow` left out
+    best: tuple[TrialDir, int, float] | None = None
+    elsewhere: set[Blob] = field(default_factory=set)  # the files that `narrow` left out
 
     @property
     def sign(self) -> int:
@@ -74,38 +82,38 @@ class Stock:
     def all_items(self) -> list[Item]:
         return [*self.items, *(item for trial in self.trials for item in trial.items)]
 
-    def stocks(self) -> list[Stock]:
+    def experiments(self) -> list[ExperimentScan]:
         return [self]
 
     def loose(self) -> list[Item]:
         return []
 
-    def narrow(self, trial_id: str) -> Stock:
+    def narrow(self, trial_id: str) -> ExperimentScan:
         """One trial, with the protections that it has within the whole."""
-        trials = [trial for trial in self.trials if trial.slot.id == trial_id]
+        trials = [trial for trial in self.trials if trial.dir.id == trial_id]
         own = {item for trial in trials for item in trial.items}
-        elsewhere = identities(item for item in self.all_items() if item not in own)
-        return Stock(self.home, self.direction, trials, [], self.pool, self.best, elsewhere)
+        elsewhere = blobs(item for item in self.all_items() if item not in own)
+        return ExperimentScan(self.dir, self.direction, trials, [], self.pool, self.best, elsewhere)
 
 
 @dataclass
-class Survey:
+class TreeScan:
     """A root, whose parts are its tasks, or a task, whose parts are its experiments."""
 
     folder: Folder
-    parts: list[Survey | Stock]
+    parts: list[TreeScan | ExperimentScan]
     items: list[Item]  # what belongs to no part
 
-    def stocks(self) -> list[Stock]:
-        return [stock for part in self.parts for stock in part.stocks()]
+    def experiments(self) -> list[ExperimentScan]:
+        return [experiment for part in self.parts for experiment in part.experiments()]
 
     def loose(self) -> list[Item]:
         """What belongs to no experiment."""
         return self.items + [item for part in self.parts for item in part.loose()]
 
 
-def identities(items: Iterable[Item]) -> set[Identity]:
-    return {stat.identity for item in items for stat in item.files}
+def blobs(items: Iterable[Item]) -> set[Blob]:
+    return {stat.blob for item in items for stat in item.files}
 
 
 def _entry(folder: Folder, name: str = "") -> list[Stat]:
@@ -126,17 +134,17 @@ def _walk(folder: Folder, name: str) -> list[Stat]:
 
 
 def _itself(folder: Folder) -> Item:
-    return Item(OTHER, folder, "", _entry(folder))
+    return Item(Kind.OTHER, folder, "", _entry(folder))
 
 
 def _strays(folder: Folder, name: str) -> Iterator[Item]:
-    """Anything unknown is never deleted, but for the staging files of dead writers."""
+    """Anything unknown is never deleted, but for what dead writers left."""
     try:
-        if files.stager_of(name) and folder.path and files.is_stranded(f"{folder.path}/{name}"):
-            yield Item(LITTER, folder, name, _walk(folder, name))
+        if folder.is_litter(name):
+            yield Item(Kind.LITTER, folder, name, _walk(folder, name))
             return
         found = _entry(folder, name)
-        yield Item(OTHER, folder, name, found)
+        yield Item(Kind.OTHER, folder, name, found)
         if _is_folder(found):
             inner = folder.child(name)
             for entry in inner.names():
@@ -146,36 +154,38 @@ def _strays(folder: Folder, name: str) -> Iterator[Item]:
 
 
 def best_of(
-    trials: Iterable[tuple[Slot, Record, list[int]]], sign: int
-) -> tuple[Slot, int, float] | None:
+    trials: Iterable[tuple[TrialDir, Record, list[int]]], sign: int
+) -> tuple[TrialDir, int, float] | None:
     """The best kept checkpoint. Of equals, the earliest step of the oldest trial."""
     best, best_key = None, (math.inf, math.inf, math.inf)
-    for slot, record, steps in trials:
+    for directory, record, steps in trials:
         for step in record.progress.ranked(steps, sign)[:1]:
             value = record.progress.history[step]
             if (key := (sign * value, record.created, step)) < best_key:
-                best, best_key = (slot, step, value), key
+                best, best_key = (directory, step, value), key
     return best
 
 
-def survey(folder: Folder, is_root: bool, seen: list[str] | None = None) -> Survey:
+def scan_tree(folder: Folder, is_root: bool, seen: list[str] | None = None) -> TreeScan:
     """Unlike du it follows a symlink to experiments, unless that is an alias such as "latest"."""
-    found, seen = Survey(folder, [], [_itself(folder)]), seen or [_real(folder)]
+    found, seen = TreeScan(folder, [], [_itself(folder)]), seen or [_real(folder)]
     for name in sorted(folder.names(), key=natural):
         child = folder.child(name)
-        is_link = child.path is not None and os.path.islink(child.path)
+        is_link = _real(child) != f"{_real(folder)}{name}/"
         is_alias = is_link and _real(child).startswith(tuple(seen))
         if not is_name(name) or is_alias or not leads_to_trials(child, is_root):
             found.items += _strays(folder, name)
             continue
         if is_link:
             seen.append(_real(child))
-        found.parts.append(survey(child, False, seen) if is_root else take_stock(Home(child)))
+        found.parts.append(
+            scan_tree(child, False, seen) if is_root else scan_experiment(ExperimentDir(child))
+        )
     return found
 
 
 def _real(folder: Folder) -> str:
-    return os.path.realpath(folder.label) + "/"
+    return folder.resolve().label.rstrip("/") + "/"
 
 
 def leads_to_trials(folder: Folder, as_task: bool) -> bool:
@@ -187,121 +197,137 @@ def leads_to_trials(folder: Folder, as_task: bool) -> bool:
         return False
 
 
-def take_stock(home: Home) -> Stock:
-    stock = Stock(home, None, items=[_itself(home.folder)])
-    for name in sorted(home.folder.names(), key=natural):
+def scan_experiment(directory: ExperimentDir) -> ExperimentScan:
+    experiment = ExperimentScan(directory, None, items=[_itself(directory.folder)])
+    for name in sorted(directory.folder.names(), key=natural):
         if name != OURS:
-            if is_name(name) and (trial := trial_stock(Slot(home, name))) is not None:
-                stock.trials.append(trial)
+            if is_name(name) and (trial := scan_trial(TrialDir(directory, name))) is not None:
+                experiment.trials.append(trial)
             else:
-                stock.items += _strays(home.folder, name)
+                experiment.items += _strays(directory.folder, name)
     # Read after the trials: a first run fixes the direction before it saves anything.
     try:
-        stock.direction = home.settings().direction or "minimize"
+        experiment.direction = directory.settings().direction or "minimize"
     except CorruptStateError as error:
-        if stock.trials:  # otherwise the experiment is only being made
+        if experiment.trials:  # otherwise the experiment is only being made
             warn(f"{error} Until then none of its checkpoints is collected.")
-    _protect_best(stock)
-    _add_bookkeeping(stock)
-    return stock
+    _protect_best(experiment)
+    _add_bookkeeping(experiment)
+    return experiment
 
 
-def _protect_best(stock: Stock) -> None:
-    if stock.direction is None:
-        for item in stock.all_items():
-            item.protection = UNRANKED if item.kind == CHECKPOINT else item.protection
+def _protect_best(experiment: ExperimentScan) -> None:
+    if experiment.direction is None:
+        for item in experiment.all_items():
+            item.protection = (
+                Protection.UNRANKED if item.kind is Kind.CHECKPOINT else item.protection
+            )
         return
-    stock.best = best_of(((t.slot, t.record, t.steps) for t in stock.trials), stock.sign)
-    for trial in stock.trials:
-        if stock.best and trial.slot is stock.best[0]:
+    experiment.best = best_of(
+        ((t.dir, t.record, t.steps) for t in experiment.trials), experiment.sign
+    )
+    for trial in experiment.trials:
+        if experiment.best and trial.dir is experiment.best[0]:
             for item in trial.items:
-                if item.step == stock.best[1] and item.protection in (None, RESUME_POINT):
-                    item.protection = BEST
+                if item.step == experiment.best[1] and item.protection in (
+                    None,
+                    Protection.RESUME_POINT,
+                ):
+                    item.protection = Protection.BEST
 
 
-def trial_stock(slot: Slot) -> TrialStock | None:
+def scan_trial(directory: TrialDir) -> TrialScan | None:
     """None if the folder is no trial's."""
-    folder, items = slot.folder, [_itself(slot.folder)]
+    folder, items = directory.folder, [_itself(directory.folder)]
     try:
         names = folder.names() if _is_folder(items[0].files) else []
     except PermissionError:
         return None
-    if not slots.is_trial(names):
+    if not trial_dir.is_trial(names):
         return None
-    record, steps, rest = slot.current(repair=False), [], set(names)
-    for step in slots.steps_in(names):
+    record, steps, rest = directory.current(repair=False), [], set(names)
+    for step in trial_dir.steps_in(names):
         file = states.step_file(step)
         if _is_folder(found := _entry(folder, file)):
             continue
         rest.remove(file)
-        if (links := states.links_name(file)) in rest:
-            rest.remove(links)
-            found += _links(folder, links, items)
-        is_pinned = slots.pin_file(step) in rest
-        items.append(Item(CHECKPOINT, folder, file, found, step, PINNED if is_pinned else None))
+        if (beside := shared.folder_name(file)) in rest:
+            rest.remove(beside)
+            found += _shared_files(folder, beside, items)
+        is_pinned = trial_dir.pin_file(step) in rest
+        items.append(
+            Item(
+                Kind.CHECKPOINT, folder, file, found, step, Protection.PINNED if is_pinned else None
+            )
+        )
         steps.append(step)
     if steps and record.status in RESUMABLE:
-        items[-1].protection = items[-1].protection or RESUME_POINT
+        items[-1].protection = items[-1].protection or Protection.RESUME_POINT
     for name in sorted(rest):
-        stem, _, ending = name.rpartition(".")
-        if ending == "shared" and states.step_of(stem + states.SUFFIX) is not None:
-            if found := _links(folder, name, items):  # its checkpoint is gone
-                items.append(Item(LITTER, folder, name, found))
+        file = name.removesuffix(shared.FOLDER_SUFFIX) + states.SUFFIX
+        if name.endswith(shared.FOLDER_SUFFIX) and (gone := states.step_of(file)) is not None:
+            if found := _shared_files(folder, name, items):
+                items.append(Item(Kind.LITTER, folder, name, found, orphans_of=gone))
             continue
         for item in _strays(folder, name):
-            if item.folder is folder and item.kind == OTHER and not _is_folder(item.files):
+            if item.folder is folder and item.kind is Kind.OTHER and not _is_folder(item.files):
                 _recognise(item)
             items.append(item)
-    if record.status == "running":
+    if record.status is Status.RUNNING:
         for item in items:
-            item.kind, item.protection = OTHER if item.kind == LITTER else item.kind, RUNNING
-    return TrialStock(slot, record, steps, items)
+            item.kind, item.protection = (
+                Kind.OTHER if item.kind is Kind.LITTER else item.kind,
+                Protection.RUNNING,
+            )
+    return TrialScan(directory, record, steps, items)
 
 
 def _recognise(item: Item) -> None:
     name = item.name
-    if name == slots.POST_MORTEM + states.SUFFIX:
-        item.kind = POST_MORTEM
+    if name == trial_dir.POST_MORTEM + states.SUFFIX:
+        item.kind = Kind.POST_MORTEM
     elif name.endswith(states.SUFFIX) and is_name(name.removesuffix(states.SUFFIX)):
-        item.kind, item.protection = NAMED, SAVED_BY_NAME
-    elif name.endswith(slots.DAMAGED) and states.step_of(name.removesuffix(slots.DAMAGED)):
-        item.kind = DAMAGED
+        item.kind, item.protection = Kind.NAMED, Protection.SAVED_BY_NAME
+    elif name.endswith(trial_dir.DAMAGED) and states.step_of(name.removesuffix(trial_dir.DAMAGED)):
+        item.kind = Kind.DAMAGED
 
 
-def _links(folder: Folder, name: str, others: list[Item]) -> list[Stat]:
-    """What would go with a folder of links. What would stay is added to `others`."""
-    links, own = folder.child(name), _entry(folder, name)
-    names = links.names() if _is_folder(own) else []
-    shared = [entry for entry in states.shared_names(links) if entry in names]
-    found = [stat for entry in shared for stat in _entry(links, entry)]
-    if _is_folder(own) and len(shared) == len(names):
+def _shared_files(folder: Folder, name: str, others: list[Item]) -> list[Stat]:
+    """What would go with a checkpoint's shared files. What would stay is added to `others`."""
+    inner, own = folder.child(name), _entry(folder, name)
+    names = inner.names() if _is_folder(own) else []
+    ours = [entry for entry in shared.names_in(inner) if entry in names]
+    found = [stat for entry in ours for stat in _entry(inner, entry)]
+    if _is_folder(own) and len(ours) == len(names):
         return found + own
-    others.append(Item(OTHER, folder, name, own))
-    others += [item for entry in names if entry not in shared for item in _strays(links, entry)]
+    others.append(Item(Kind.OTHER, folder, name, own))
+    others += [item for entry in names if entry not in ours for item in _strays(inner, entry)]
     return found
 
 
-def _add_bookkeeping(stock: Stock) -> None:
-    home = stock.home
-    stock.items += [_itself(home.books), _itself(home.leases), _itself(home.pool)]
-    for name in home.books.names():
-        if name not in (home.leases.name, home.pool.name):
-            stock.items += _strays(home.books, name)
-    for token in home.leases.names():
-        found = _walk(home.leases, token)
-        is_litter = (
-            home.leases.path is not None
-            and _is_folder(found)
-            and leases.is_abandoned(f"{home.leases.path}/{token}")
-        )
-        item = Item(LITTER if is_litter else OTHER, home.leases, token, found)
-        item.protection = None if is_litter else RUNNING
-        stock.items.append(item)
-    if entries := home.pool.names():
-        used, shared = identities(stock.all_items()), set(states.shared_names(home.pool))
+def _add_bookkeeping(experiment: ExperimentScan) -> None:
+    directory = experiment.dir
+    experiment.items += [
+        _itself(directory.bookkeeping),
+        _itself(directory.leases),
+        _itself(directory.pool),
+    ]
+    for name in directory.bookkeeping.names():
+        if name not in (directory.leases.name, directory.pool.name):
+            experiment.items += _strays(directory.bookkeeping, name)
+    for token in directory.leases.names():
+        found = _walk(directory.leases, token)
+        is_litter = _is_folder(found) and directory.leases.is_abandoned(token)
+        item = Item(Kind.LITTER if is_litter else Kind.OTHER, directory.leases, token, found)
+        item.protection = None if is_litter else Protection.RUNNING
+        experiment.items.append(item)
+    if entries := directory.pool.names():
+        used, ours = blobs(experiment.all_items()), set(shared.names_in(directory.pool))
         for name in entries:
-            if name not in shared:
-                stock.items += _strays(home.pool, name)
-            elif found := _entry(home.pool, name):
-                in_use = found[0].identity in used
-                (stock.pool if in_use else stock.items).append(Item(LITTER, home.pool, name, found))
+            if name not in ours:
+                experiment.items += _strays(directory.pool, name)
+            elif found := _entry(directory.pool, name):
+                in_use = found[0].blob in used
+                (experiment.pool if in_use else experiment.items).append(
+                    Item(Kind.LITTER, directory.pool, name, found)
+                )

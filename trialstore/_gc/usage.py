@@ -2,48 +2,64 @@
 
 from __future__ import annotations
 
-import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from trialstore._backends.base import Folder
-from trialstore._gc import scan as inventory
-from trialstore._gc.scan import Identity, Item, Stock, Survey, TrialStock
+from trialstore._gc import scan
+from trialstore._gc.scan import Blob, ExperimentScan, Item, Kind, TreeScan, TrialScan
 from trialstore._storage import background
-from trialstore._store.record import STATUSES
+from trialstore._store.record import Status
+from trialstore._tables import table
 from trialstore._units import format_size
 
 
 @dataclass(frozen=True)
 class Usage:
-    """One folder's bytes. Parts that share a file each count it, so they can sum to more."""
+    """What a folder of a store occupies. It prints as a table.
+
+    Parts that share a file each count it, so they can sum to more than the whole.
+
+    Attributes:
+        name: The folder's.
+        disk_bytes: As du counts them: each file once, however many names it has.
+        logical_bytes: As if nothing were shared.
+        memory_bytes: An in-memory store's contents, or this process's buffers for background saves.
+        litter_bytes: Left by writers that died.
+        reclaimable_bytes: What ``gc(ttl=0)`` would free.
+        trials: Their count.
+        checkpoints: The count of those that are kept.
+        breakdown: The same for each task, experiment or trial within, by name.
+        by_status: The same for the trials of each status.
+    """
 
     name: str
-    disk_bytes: int  # each file once, however many links it has
-    logical_bytes: int  # as if nothing were shared
-    memory_bytes: int  # an in-memory store's contents, and this process's background buffers
-    litter_bytes: int  # left by writers that died
-    reclaimable_bytes: int  # what gc(ttl=0) would free
+    disk_bytes: int
+    logical_bytes: int
+    memory_bytes: int
+    litter_bytes: int
+    reclaimable_bytes: int
     trials: int
     checkpoints: int
     breakdown: dict[str, Usage] = field(default_factory=dict, repr=False)
     by_status: dict[str, Usage] = field(default_factory=dict, repr=False)
 
-    def _parts(self, prefix: str = "") -> Iterator[tuple[str, Usage]]:
-        """The tasks and experiments within; trials would be too many."""
-        for name, part in self.breakdown.items():
-            if part.by_status or not part.trials:
-                yield prefix + name, part
-                yield from part._parts(f"{prefix}{name}/")
-
     def __str__(self) -> str:
-        return usage_table(self, self._parts())
+        return usage_table(self, _parts(self))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """What a notebook shows."""
         printer.text(str(self))
+
+
+def _parts(usage: Usage, prefix: str = "") -> Iterator[tuple[str, Usage]]:
+    """The tasks and experiments within; trials would be too many."""
+    for name, part in usage.breakdown.items():
+        if part.by_status or not part.trials:
+            yield prefix + name, part
+            yield from _parts(part, f"{prefix}{name}/")
 
 
 def usage_table(total: Usage, parts: Iterable[tuple[str, Usage]]) -> str:
@@ -59,34 +75,17 @@ def usage_table(total: Usage, parts: Iterable[tuple[str, Usage]]) -> str:
     return table(rows)
 
 
-def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    wide = sum(unicodedata.east_asian_width(char) in "WF" for char in text)
-    return len(text) + wide - sum(unicodedata.combining(char) > 0 for char in text)
-
-
-def table(rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> str:
-    """Columns are set to the right, but for those in `left`."""
-    columns = []
-    for index, cells in enumerate(zip(*rows, strict=True)):
-        widths = list(map(_width, cells))
-        widest, pad = max(widths), str.ljust if index in left else str.rjust
-        columns.append([pad(c, widest + len(c) - w) for c, w in zip(cells, widths, strict=True)])
-    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
-
-
 def unique_bytes(items: Iterable[Item]) -> int:
-    return sum({stat.identity: stat.occupied for item in items for stat in item.files}.values())
+    return sum({stat.blob: stat.occupied for item in items for stat in item.files}.values())
 
 
 @dataclass(slots=True)
 class _Tally:
     """Sizes by file, so that tallies add up without counting a shared file twice."""
 
-    held: dict[Identity, int] = field(default_factory=dict)
-    spare: dict[Identity, int] = field(default_factory=dict)
-    litter: dict[Identity, int] = field(default_factory=dict)
+    held: dict[Blob, int] = field(default_factory=dict)
+    spare: dict[Blob, int] = field(default_factory=dict)
+    litter: dict[Blob, int] = field(default_factory=dict)
     logical: int = 0
     trials: int = 0
     checkpoints: int = 0
@@ -100,30 +99,32 @@ class _Tally:
         self.checkpoints += other.checkpoints
 
 
-_Tallies = defaultdict[str | None, _Tally]  # by status, and None for what belongs to no trial
+_Tallies = defaultdict[Status | None, _Tally]  # by status, and None for what belongs to no trial
 
 
 class _Meter:
-    def __init__(self, stocks: Sequence[Stock], loose: Sequence[Item], on_disk: bool) -> None:
+    def __init__(
+        self, experiments: Sequence[ExperimentScan], loose: Sequence[Item], on_disk: bool
+    ) -> None:
         self._on_disk = on_disk
-        items = [*loose, *(item for stock in stocks for item in stock.all_items())]
-        elsewhere = set().union(*(stock.elsewhere for stock in stocks))
-        needed = (item for item in items if item.kind == inventory.OTHER or item.protection)
-        self._needed = elsewhere | inventory.identities(needed)
-        self._in_use = elsewhere | inventory.identities(
-            item for item in items if item.kind != inventory.LITTER
+        items = [*loose, *(item for experiment in experiments for item in experiment.all_items())]
+        elsewhere = set().union(*(experiment.elsewhere for experiment in experiments))
+        needed = (item for item in items if item.kind is Kind.OTHER or item.protection)
+        self._needed = elsewhere | scan.blobs(needed)
+        self._in_use = elsewhere | scan.blobs(
+            item for item in items if item.kind is not Kind.LITTER
         )
 
     def _tally(self, items: Iterable[Item]) -> _Tally:
         tally = _Tally()
         for item in items:
             for stat in item.files:
-                tally.held[stat.identity] = stat.occupied
+                tally.held[stat.blob] = stat.occupied
                 tally.logical += stat.occupied
-                if stat.identity not in self._needed:
-                    tally.spare[stat.identity] = stat.occupied
-                    if stat.identity not in self._in_use:
-                        tally.litter[stat.identity] = stat.occupied
+                if stat.blob not in self._needed:
+                    tally.spare[stat.blob] = stat.occupied
+                    if stat.blob not in self._in_use:
+                        tally.litter[stat.blob] = stat.occupied
         return tally
 
     def _usage(self, name: str, tally: _Tally, buffers: int = 0) -> Usage:
@@ -139,18 +140,18 @@ class _Meter:
             checkpoints=tally.checkpoints,
         )
 
-    def trial(self, trial: TrialStock) -> tuple[Usage, _Tally]:
+    def trial(self, trial: TrialScan) -> tuple[Usage, _Tally]:
         tally = self._tally(trial.items)
         tally.trials, tally.checkpoints = 1, len(trial.steps)
-        return self._usage(trial.slot.id, tally), tally
+        return self._usage(trial.dir.id, tally), tally
 
-    def measure(self, found: Survey | Stock) -> tuple[Usage, _Tallies]:
+    def measure(self, found: TreeScan | ExperimentScan) -> tuple[Usage, _Tallies]:
         tallies: _Tallies = defaultdict(_Tally, {None: self._tally(found.items)})
         parts: dict[str, Usage] = {}
-        if isinstance(found, Stock):
-            folder: Folder = found.home.folder
+        if isinstance(found, ExperimentScan):
+            folder: Folder = found.dir.folder
             for trial in found.trials:
-                parts[trial.slot.id], tally = self.trial(trial)
+                parts[trial.dir.id], tally = self.trial(trial)
                 tallies[trial.record.status].add(tally)
         else:
             folder = found.folder
@@ -163,13 +164,14 @@ class _Meter:
             total.add(tally)
         usage = self._usage(folder.name, total, background.buffered_bytes(folder))
         usage.breakdown.update(parts)
-        usage.by_status.update({s: self._usage(s, tallies[s]) for s in STATUSES if s in tallies})
+        for status in filter(tallies.__contains__, Status):
+            usage.by_status[status.value] = self._usage(status.value, tallies[status])
         return usage, tallies
 
 
-def measure(found: Survey | Stock) -> Usage:
-    if isinstance(found, Stock):
-        meter = _Meter([found], [], found.home.folder.path is not None)
+def measure(found: TreeScan | ExperimentScan) -> Usage:
+    if isinstance(found, ExperimentScan):
+        meter = _Meter([found], [], not found.dir.folder.in_memory)
     else:
-        meter = _Meter(found.stocks(), found.loose(), found.folder.path is not None)
+        meter = _Meter(found.experiments(), found.loose(), not found.folder.in_memory)
     return meter.measure(found)[0]

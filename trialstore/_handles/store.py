@@ -6,84 +6,108 @@ import os
 from pathlib import Path
 from typing import Any
 
-from trialstore._backends.base import Folder
+from trialstore._backends.addresses import open_root
 from trialstore._backends.memory import MemoryFolder
-from trialstore._backends.posix.folder import absolute
-from trialstore._backends.posix.root import open_root
 from trialstore._checks import check_name
 from trialstore._errors import MisuseError, StateNotFoundError
-from trialstore._gc import collect as collection
-from trialstore._gc import scan as inventory
-from trialstore._gc.collect import CollectionReport
+from trialstore._gc import scan
+from trialstore._gc.collect import CollectionReport, collect
+from trialstore._gc.policy import Policy
 from trialstore._gc.usage import Usage, measure
 from trialstore._handles.trial import Checkpoint, Trial
 from trialstore._storage import background
-from trialstore._store.experiment_dir import Home, experiment_folders
-from trialstore._store.trial_dir import Slot, slots_of
+from trialstore._store.experiment_dir import ExperimentDir, experiment_folders, workers_in
+from trialstore._store.trial_dir import TrialDir, trials_in
 from trialstore._units import Duration, Size, parse_duration
 
 # The user attributes that tie an Optuna trial to its folder.
 TRIAL_ATTR = "trialstore_trial"
-LINK_ATTR = "trialstore_link"
+ATTEMPT_ATTR = "trialstore_link"
 
 
 def trial_id_of(optuna_trial: Any, uid: str) -> str | None:
     """The id that the Optuna trial is marked with, if it is of the experiment with this `uid`."""
-    attrs = optuna_trial.user_attrs
-    link = attrs.get(LINK_ATTR)
-    return link["trial"] if isinstance(link, dict) and link.get("experiment") == uid else None
+    mark = optuna_trial.user_attrs.get(ATTEMPT_ATTR)
+    return mark["trial"] if isinstance(mark, dict) and mark.get("experiment") == uid else None
+
+
+def directory_of(experiment: Experiment) -> ExperimentDir:
+    if not isinstance(experiment, Experiment):
+        raise MisuseError(
+            f"Expected an experiment, from Store(root).experiment(task, name), not {experiment!r}."
+        )
+    return experiment._dir  # noqa: SLF001
 
 
 class Experiment:
-    """The trials of one search, or any that compare by value. Open one with `Store.experiment`."""
+    """The trials of one search, or any that compare by value. Open one with `Store.experiment`.
 
-    def __init__(self, task: str, home: Home) -> None:
-        self.task, self.name, self._home = task, home.folder.name, home
+    Attributes:
+        task: The name of the folder above its own.
+        name: Its folder's name.
+    """
+
+    def __init__(self, directory: ExperimentDir) -> None:
+        self._dir = directory
+        self.task, self.name = directory.folder.parent().name, directory.folder.name
 
     def __repr__(self) -> str:
-        return f"<Experiment {self._home.folder.label}>"
+        return f"<Experiment {self._dir.folder.label}>"
 
     @property
     def path(self) -> Path | None:
         """The experiment's folder; None in memory."""
-        return None if self._home.folder.path is None else Path(self._home.folder.path)
+        return self._dir.folder.path
 
     @property
     def direction(self) -> str:
-        return self._home.settings().direction or "minimize"
+        """Either "minimize" or "maximize"."""
+        return self._dir.settings().direction or "minimize"
 
     def trial(self, id: Any) -> Trial:
-        """By its folder's name, a string or an int, or by one of its Optuna trials."""
+        """A handle on one trial, which need not exist yet.
+
+        Args:
+            id: Its folder's name, as a string or an int, or one of its Optuna trials. An Optuna
+                trial's number is not an id.
+
+        Raises:
+            MisuseError: No folder can have that name, or the Optuna trial was not run here.
+        """
         if hasattr(id, "user_attrs"):
-            optuna_trial, id = id, trial_id_of(id, self._home.settings().uid)
+            optuna_trial, id = id, trial_id_of(id, self._dir.settings().uid)
             if id is None:
                 raise MisuseError(
-                    f"Optuna trial {optuna_trial.number} was not run in {self._home.folder.label} "
+                    f"Optuna trial {optuna_trial.number} was not run in {self._dir.folder.label} "
                     "by optimize or resumable, so it has no folder there."
                 )
-        return Trial(Slot(self._home, check_name(id, "trial's id")))
+        return Trial(TrialDir(self._dir, check_name(id, "trial's id")))
 
     def trials(self) -> list[Trial]:
-        """Ordered by id, with 9 before 10."""
-        return [Trial(slot) for slot in slots_of(self._home)]
+        """All of them, ordered by id, with 9 before 10."""
+        return [Trial(trial) for trial in trials_in(self._dir)]
 
     def best(self) -> Checkpoint:
-        """The kept checkpoint with the best reported value."""
-        background.wait_for(self._home.folder)
+        """The kept checkpoint with the best reported value.
+
+        Raises:
+            StateNotFoundError: No kept checkpoint has a value.
+        """
+        background.wait_for(self._dir.folder)
         # The steps are listed first, so that the record covers them all.
-        listed = ((slot, slot.steps()) for slot in slots_of(self._home))
-        trials = ((slot, slot.current(), steps) for slot, steps in listed)
-        if (best := inventory.best_of(trials, self._home.settings().sign)) is None:
+        listed = ((trial, trial.steps()) for trial in trials_in(self._dir))
+        trials = ((trial, trial.current(), steps) for trial, steps in listed)
+        if (best := scan.best_of(trials, self._dir.settings().sign)) is None:
             raise StateNotFoundError(
-                f"{self._home.folder.label} has no best yet: no kept checkpoint has a value from "
+                f"{self._dir.folder.label} has no best yet: no kept checkpoint has a value from "
                 "run.report."
             )
-        slot, step, value = best
-        return Checkpoint(Trial(slot), step, value)
+        trial, step, value = best
+        return Checkpoint(Trial(trial), step, value)
 
     def usage(self) -> Usage:
-        """Its `breakdown` is by trial."""
-        return measure(inventory.take_stock(self._home))
+        """What it occupies. The `breakdown` is by trial."""
+        return measure(scan.scan_experiment(self._dir))
 
     def gc(
         self,
@@ -94,15 +118,24 @@ class Experiment:
         dry_run: bool = False,
     ) -> CollectionReport:
         """As `Store.gc`, for this experiment alone."""
-        policy = collection.policy_of(ttl, max_bytes, include_paused)
-        return collection.collect([inventory.take_stock(self._home)], [], policy, dry_run)
+        policy = Policy.parse(ttl, max_bytes, include_paused)
+        return collect([scan.scan_experiment(self._dir)], [], policy, dry_run)
 
 
 class Store:
     """A root folder of experiments, which any number of processes and hosts may share.
 
-    `locks` is "native" or "soft"; None keeps the root's choice, and for a new root goes by the
-    mount. `lease` is how long a silent worker on another host keeps its trial under soft locks.
+    Args:
+        root: The folder. It is made if need be.
+        allow_pickle: Whether to save and load values that are not plain data. Loading one can run
+            any code.
+        locks: "native" or "soft". None keeps the root's choice, and for a new root goes by the
+            mount.
+        lease: Under soft locks, how long a silent worker on another host keeps its trial.
+
+    Raises:
+        MisuseError: This mount can't honour the root's locks, or they can't change while in use.
+        FormatVersionError: The root is from a newer trialstore.
     """
 
     def __init__(
@@ -113,14 +146,19 @@ class Store:
         locks: str | None = None,
         lease: Duration | None = None,
     ) -> None:
-        self._folder: Folder = open_root(absolute(root), locks, lease)
+        self._folder = open_root(root, locks, lease, workers_in)
         self._allow_pickle = allow_pickle
 
     @classmethod
     def in_memory(cls, format: str = "dict", *, allow_pickle: bool = False) -> Store:
-        """A store in this process's memory, in the format "dict" or "bytes"."""
+        """A store in this process's memory.
+
+        Args:
+            format: "dict" to hold copies of the tensors, or "bytes" to hold files.
+            allow_pickle: As for `Store`.
+        """
         store = cls.__new__(cls)
-        store._folder, store._allow_pickle = MemoryFolder.new(format), allow_pickle
+        vars(store).update(_folder=MemoryFolder.new(format), _allow_pickle=allow_pickle)
         return store
 
     def __repr__(self) -> str:
@@ -128,8 +166,8 @@ class Store:
 
     @property
     def root(self) -> Path | None:
-        """None in memory."""
-        return None if self._folder.path is None else Path(self._folder.path)
+        """Its folder; None in memory."""
+        return self._folder.path
 
     def experiment(
         self,
@@ -142,24 +180,41 @@ class Store:
         background: bool = False,
         save_every: Duration = 0,
     ) -> Experiment:
-        """Open or create. None keeps what is recorded; the last two settings are this handle's."""
+        """Open or create the experiment in the folder ``task/name``.
+
+        Args:
+            task: A folder's name, for experiments that belong together.
+            name: The experiment's own folder's name.
+            direction: "minimize" or "maximize". None is the recorded one, or else the study's, or
+                else "minimize".
+            keep_last: How many of each trial's newest checkpoints to keep. None is as recorded,
+                or else 2.
+            keep_best: How many of its best to keep besides. None is as recorded, or else 1.
+            background: Whether a step waits only for a copy in memory. This is not recorded.
+            save_every: The least time between checkpoints; a pause, a signal and the last step
+                always save. This is not recorded.
+
+        Raises:
+            MisuseError: A name or setting is bad, or another direction is recorded.
+        """
         task, name = check_name(task, "task's name"), check_name(name, "experiment's name")
         folder = self._folder.child(task).child(name)
-        home = Home(folder, self._allow_pickle, background, parse_duration(save_every))
+        directory = ExperimentDir(
+            folder, self._allow_pickle, background, parse_duration(save_every)
+        )
         # Optuna's StudyDirection has the same names, in capitals.
         direction = getattr(direction, "name", "").lower() or direction
-        home.configure(direction=direction, keep_last=keep_last, keep_best=keep_best)
-        return Experiment(task, home)
+        directory.configure(direction=direction, keep_last=keep_last, keep_best=keep_best)
+        return Experiment(directory)
 
     def experiments(self) -> list[Experiment]:
-        return [
-            Experiment(folder.label.split("/")[-2], Home(folder, self._allow_pickle))
-            for folder in experiment_folders(self._folder)
-        ]
+        """All of them, with the default `background` and `save_every`."""
+        folders = experiment_folders(self._folder)
+        return [Experiment(ExperimentDir(folder, self._allow_pickle)) for folder in folders]
 
     def usage(self) -> Usage:
-        """Its `breakdown` is by task, then by experiment, then by trial."""
-        return measure(inventory.survey(self._folder, is_root=True))
+        """What it occupies. The `breakdown` is by task, then by experiment, then by trial."""
+        return measure(scan.scan_tree(self._folder, is_root=True))
 
     def gc(
         self,
@@ -169,11 +224,17 @@ class Store:
         include_paused: bool = False,
         dry_run: bool = False,
     ) -> CollectionReport:
-        """Delete litter, checkpoints older than `ttl`, and the least valuable over `max_bytes`.
+        """Delete litter, and checkpoints by age or by budget. It is safe beside running workers.
 
-        Never a running trial's files, a pinned checkpoint or an experiment's best, and only with
-        `include_paused` the checkpoint that a paused or interrupted trial would resume from.
+        A running trial's files, a pinned checkpoint and an experiment's best always stay.
+
+        Args:
+            ttl: Checkpoints older than this go.
+            max_bytes: The least valuable go until the store fits in this.
+            include_paused: Whether the checkpoint that a paused or interrupted trial would resume
+                from may go too. That trial is then pruned.
+            dry_run: Only report what would go.
         """
-        policy = collection.policy_of(ttl, max_bytes, include_paused)
-        found = inventory.survey(self._folder, is_root=True)
-        return collection.collect(found.stocks(), found.loose(), policy, dry_run)
+        policy = Policy.parse(ttl, max_bytes, include_paused)
+        found = scan.scan_tree(self._folder, is_root=True)
+        return collect(found.experiments(), found.loose(), policy, dry_run)

@@ -1,113 +1,91 @@
-"""The handles that users hold: a trial, its checkpoints and its storage."""
+"""A trial, its checkpoints and its runs. Each leads to the others, so they share this file."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from trialstore._backends.base import Folder
 from trialstore._checks import check_count, check_name
 from trialstore._errors import MisuseError, RestoreError
-from trialstore._run.hooks import Referee
+from trialstore._format.header import KEY
+from trialstore._handles.trial_storage import TrialStorage
+from trialstore._run.hooks import Hooks
+from trialstore._run.verdict import Verdict
 from trialstore._storage import background, states
-from trialstore._storage.base import Name, file_name
-from trialstore._storage.meta import BaseMetaStorage, plain_json
-from trialstore._storage.storages import FolderStorage, load_onto
-from trialstore._store.record import KEY, Record
-from trialstore._store.trial_dir import Slot, pin_file
+from trialstore._storage.base import BaseStorage
+from trialstore._storage.storages import load_onto
+from trialstore._store.record import Record
+from trialstore._store.trial_dir import POST_MORTEM, TrialDir
 
 if TYPE_CHECKING:
+    import torch
+
     from trialstore._format.devices import Device
-    from trialstore._run.run import Run
-    from trialstore._store.claim import Owner
+    from trialstore._run.steps import Steps
 
 T = TypeVar("T")
 
 
-class TrialStorage(FolderStorage):
-    """A trial's folder as a storage. Its checkpoints can be read, but only a run writes them."""
-
-    def __init__(self, slot: Slot) -> None:
-        super().__init__(slot.folder, slot.home.allow_pickle)
-        self._slot = slot
-        self._fence: Owner | None = None  # set while a run owns the trial through this handle
-
-    @property
-    def meta(self) -> BaseMetaStorage:  # type: ignore[override]
-        return _TrialMeta(self)
-
-    @property
-    def _via(self) -> Folder | None:
-        return None if self._fence is None else self._fence.lease.folder
-
-    def _is_checkpoint(self, file: str) -> bool:
-        return states.step_of(file) is not None
-
-    def _may_be_foreign(self, file: str) -> bool:
-        return not self._is_checkpoint(file)
-
-    def _target(self, name: Name) -> str:
-        if self._is_checkpoint(file := file_name(name)):
-            raise MisuseError(f"{name!r} is a checkpoint's name, which only a run may write.")
-        return file
-
-    def set_base(self, folder: Any) -> None:
-        raise MisuseError("A trial's storage stays in its folder. Open a FileStateStorage instead.")
+def directory_of(trial: Trial) -> TrialDir:
+    return trial._dir  # noqa: SLF001
 
 
-class _TrialMeta(BaseMetaStorage):
-    """The user's part of a trial's meta.json."""
-
-    def __init__(self, storage: TrialStorage) -> None:
-        self._storage, self._slot = storage, storage._slot
-
-    def load(self) -> dict[str, Any]:
-        return self._slot.user_data()
-
-    @contextmanager
-    def edit(self) -> Iterator[dict[str, Any]]:
-        with self._slot.editing(self._storage._via) as (data, _):
-            yield data
-            if KEY in data:
-                raise MisuseError(f"The key {KEY!r} is reserved in a trial's metadata.")
-            data.update(plain_json(data))
-            if self._storage._fence is not None:
-                self._storage._fence.check()
+def _with_step(trial: TrialDir, step: int | None, use: Callable[[int], T]) -> T:
+    """Call `use` with `step`, or with the newest step even while retention moves on."""
+    step = None if step is None else check_count(step, "A step", 0)
+    background.wait_for(trial.folder)
+    tried = None
+    while True:
+        chosen = step if step is not None else max(trial.steps(), default=None)
+        if chosen is None or chosen == tried:
+            raise trial.missing(step)
+        try:
+            return use(chosen)
+        except FileNotFoundError:
+            tried = chosen
 
 
 class Trial:
-    """A live view of a trial's folder. It creates nothing until it is written to."""
+    """A live view of a trial, from `Experiment.trial`. Each attribute is read when you ask.
 
-    def __init__(self, slot: Slot) -> None:
-        self._slot = slot
-        self.id = slot.id
-        self.storage = TrialStorage(slot)
+    It creates nothing until it is written to.
+
+    Attributes:
+        id: Its folder's name.
+        storage: Its folder as a storage, for your own states and metadata.
+    """
+
+    def __init__(self, directory: TrialDir) -> None:
+        self._dir = directory
+        self.id = directory.id
+        self.storage: BaseStorage = TrialStorage(directory)
 
     def __repr__(self) -> str:
-        return f"<Trial {self._slot.folder.label}>"
+        return f"<Trial {self._dir.folder.label}>"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Trial) and other._slot.folder.label == self._slot.folder.label
+        return isinstance(other, Trial) and repr(other) == repr(self)
 
     def __hash__(self) -> int:
-        return hash(self._slot.folder.label)
+        return hash(self._dir.folder.label)
 
     def _record(self) -> Record:
-        background.wait_for(self._slot.folder)
-        return self._slot.current()
+        background.wait_for(self._dir.folder)
+        return self._dir.current()
 
     @property
     def path(self) -> Path | None:
         """The trial's folder; None in memory."""
-        return None if self._slot.folder.path is None else Path(self._slot.folder.path)
+        return self._dir.folder.path
 
     @property
     def status(self) -> str:
         """new, running, paused, interrupted, complete, pruned or failed."""
-        return self._record().status
+        return self._record().status.value
 
     @property
     def reason(self) -> str | None:
@@ -131,6 +109,7 @@ class Trial:
 
     @property
     def params(self) -> dict[str, Any]:
+        """What its search suggested, by name."""
         return self._record().params
 
     @property
@@ -150,45 +129,53 @@ class Trial:
         parent = self._record().parent
         while parent is not None and parent not in found:
             found.append(parent)
-            parent = Slot(self._slot.home, parent[0]).stored().parent
+            parent = TrialDir(self._dir.experiment, parent[0]).stored().parent
         return found
 
     def checkpoints(self) -> list[Checkpoint]:
         """Those that are kept, oldest first."""
-        background.wait_for(self._slot.folder)
-        steps = self._slot.steps()
+        background.wait_for(self._dir.folder)
+        steps = self._dir.steps()
         history = self.history  # read second, so that it covers them all
         return [Checkpoint(self, step, history.get(step)) for step in steps]
 
-    def _with_step(self, step: int | None, use: Callable[[int], T]) -> T:
-        """Call `use` with `step`, or with the newest step even while retention moves on."""
-        step = None if step is None else check_count(step, "A step", 0)
-        background.wait_for(self._slot.folder)
-        tried = None
-        while True:
-            chosen = step if step is not None else max(self._slot.steps(), default=None)
-            if chosen is None or chosen == tried:
-                raise self._slot.missing(step)
-            try:
-                return use(chosen)
-            except FileNotFoundError:
-                tried = chosen
-
     def load(self, step: int | None = None, device: Device | None = None) -> Any:
-        """A checkpoint's state, by default the newest: each tracked object's under its name."""
-        folder, allow_pickle = self._slot.folder, self._slot.home.allow_pickle
+        """Read a checkpoint.
+
+        Args:
+            step: By default, the newest.
+            device: Where to put the tensors. By default, on the CPU.
+
+        Returns:
+            Each tracked object's state under its name, and `Run.state` under
+            ``["trialstore"]["state"]``.
+
+        Raises:
+            StateNotFoundError: No checkpoint of that step is kept.
+            CorruptStateError: It is damaged.
+        """
+        folder, allow_pickle = self._dir.folder, self._dir.experiment.allow_pickle
 
         def load(step: int) -> Any:
             file = states.step_file(step)
             return load_onto(device, folder, file, allow_pickle=allow_pickle, foreign=False)
 
-        return self._with_step(step, load)
+        return _with_step(self._dir, step, load)
 
     def fork(self, new_id: str | int, step: int | None = None) -> Trial:
-        """A new, paused trial that continues from a checkpoint. No tensor data is copied."""
-        child = Slot(self._slot.home, check_name(new_id, "trial's id"))
+        """Make a paused trial that continues from a checkpoint. No tensor data is copied.
+
+        Args:
+            new_id: The new trial's folder name.
+            step: The checkpoint to continue from. By default, the newest.
+
+        Raises:
+            StateNotFoundError: No checkpoint of that step is kept.
+            MisuseError: There is already a trial of that name.
+        """
+        child = TrialDir(self._dir.experiment, check_name(new_id, "trial's id"))
         try:
-            self._with_step(step, lambda s: self._slot.fork(s, child, Record(params=self.params)))
+            _with_step(self._dir, step, lambda step: self._dir.fork(step, child.id, self.params))
         except FileExistsError:
             raise MisuseError(f"Cannot fork to {child.folder.label}: it exists.") from None
         return Trial(child)
@@ -196,15 +183,25 @@ class Trial:
     def run(self, *, distributed: bool = True) -> Run:
         """Own the trial in a ``with`` block, and continue it whatever its status.
 
-        Under torch.distributed every rank must enter, unless `distributed` is False.
-        """
-        from trialstore._run.run import Run
+        Args:
+            distributed: Under torch.distributed, whether every rank enters this run together.
 
-        return Run(self, Referee(), distributed)
+        Raises:
+            TrialBusyError: On entering, if the trial has a live owner.
+        """
+        return Run(self, Hooks(), distributed)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A trial's state after one step, from `Trial.checkpoints` or `Experiment.best`.
+
+    Attributes:
+        trial: The trial that keeps it.
+        step: The steps that had been trained.
+        value: What was reported in that step, if anything.
+    """
+
     trial: Trial
     step: int
     value: float | None
@@ -212,44 +209,195 @@ class Checkpoint:
     @property
     def path(self) -> Path | None:
         """The ``.state`` file; None in memory."""
-        return self.trial.path and self.trial.path / states.step_file(self.step)
+        return directory_of(self.trial).folder.child(states.step_file(self.step)).path
 
     @property
     def pinned(self) -> bool:
-        return self.trial._slot.folder.stat(pin_file(self.step)) is not None
+        """Whether `pin` keeps it."""
+        return directory_of(self.trial).is_pinned(self.step)
 
     def load(self, device: Device | None = None) -> Any:
+        """As `Trial.load`, for this step."""
         return self.trial.load(self.step, device)
 
-    def restore(self, /, **objects_: Any) -> None:
-        """Load the named objects, and nothing else, onto the devices that they are on."""
+    def restore(self, /, **objects: Any) -> None:
+        """Load the named objects, and read nothing else. They stay on the devices they are on.
+
+        Args:
+            **objects: Each under the name by which it was tracked.
+
+        Raises:
+            RestoreError: The checkpoint has no such name, or its state does not fit the object.
+        """
         from trialstore._torch import stateful
 
-        for name, obj in objects_.items():
+        for name, obj in objects.items():
             stateful.check_trackable(name, obj)
-        slot, file = self.trial._slot, states.step_file(self.step)
-        allow_pickle, only = slot.home.allow_pickle, {*objects_, KEY}
-        state = self.trial._with_step(
-            self.step,
-            lambda _: states.load(slot.folder, file, allow_pickle=allow_pickle, only=only),
-        ).state
-        origin = f"step {self.step} of trial {slot.folder.label}"
-        if missing := [name for name in objects_ if name not in state]:
+        trial = directory_of(self.trial)
+        state = _with_step(trial, self.step, partial(trial.load, only={*objects, KEY})).state
+        origin = f"step {self.step} of trial {trial.folder.label}"
+        if missing := [name for name in objects if name not in state]:
             held = [name for name in self.load() if not name.startswith(KEY)]
             raise RestoreError(f"There is no {missing[0]} in {origin}, which holds {held}.")
-        stateful.restore(objects_, state, state[KEY]["extras"], origin)
+        stateful.restore(objects, state, state[KEY]["extras"], origin)
 
     def pin(self) -> None:
-        """Keep this checkpoint from retention and collection."""
-        slot = self.trial._slot
-        background.wait_for(slot.folder)
-        with slot.home.guard() as via:
-            if slot.folder.stat(states.step_file(self.step)) is None:
-                raise slot.missing(self.step)
-            slot.folder.write(pin_file(self.step), b"", via)
+        """Keep this checkpoint from retention and collection.
+
+        Raises:
+            StateNotFoundError: It is already gone.
+        """
+        trial = directory_of(self.trial)
+        background.wait_for(trial.folder)
+        trial.pin(self.step)
 
     def unpin(self) -> None:
-        slot = self.trial._slot
-        with slot.home.guard() as via:
-            if slot.folder.remove(pin_file(self.step), via):
-                slot.folder.sync()
+        """Let retention and collection take it again."""
+        directory_of(self.trial).unpin(self.step)
+
+
+class Run:
+    """Sole ownership of a trial, for the length of a ``with`` block or a call of the objective.
+
+    Loop over `steps`, or if a trainer owns the loop, call `start`, `begin_step`, `end_step` and
+    `unwind` from its hooks.
+
+    Attributes:
+        trial: The trial that it runs.
+        device: This worker's: the CPU, unless `optimize` was given devices.
+    """
+
+    def __init__(self, trial: Trial, hooks: Hooks, distributed: bool = False) -> None:
+        from trialstore._run.run import ActiveRun
+
+        post_mortem = partial(trial.storage.save, POST_MORTEM)
+        self._active = ActiveRun(directory_of(trial), hooks, distributed, post_mortem)
+        self.trial = trial
+        self.device: torch.device = self._active.device
+
+    def __enter__(self) -> Run:
+        self._active.enter()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> bool:
+        return self._active.exit(error)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """Plain data such as counters, saved and restored with the tracked objects."""
+        return self._active.tracker.run_state
+
+    @state.setter
+    def state(self, state: dict[str, Any]) -> None:
+        self._active.tracker.run_state = state
+
+    @property
+    def step(self) -> int:
+        """The step under way; outside the loop, the last one begun."""
+        return self._active.progress.step
+
+    @property
+    def value(self) -> float | None:
+        """The last value reported, in this run or before it."""
+        return self._active.progress.value
+
+    @property
+    def resumed(self) -> bool:
+        """Whether the trial had a checkpoint when this run began."""
+        return self._active.resumed
+
+    def track(self, /, **objects: Any) -> None:
+        """Name what to save. It is restored as the loop starts; inside the loop, this replaces.
+
+        Args:
+            **objects: Modules, optimizers, schedulers, generators, loaders, and anything else with
+                ``state_dict`` and ``load_state_dict``.
+
+        Raises:
+            UnsupportedStateError: An object is none of those.
+        """
+        self._active.track(objects)
+
+    def steps(self, n: int) -> Steps:
+        """Iterate over steps 1 to `n`, from where the trial left off. A run has one loop.
+
+        A step ends, and is saved, when the loop asks for the next. At a pause, a prune or a stop
+        the loop leaves the ``with`` block, so the code after it runs only for a finished trial.
+
+        Args:
+            n: The last step.
+        """
+        from trialstore._run.steps import Steps
+
+        return Steps(self._active, check_count(n, "The number of steps", 0))
+
+    def report(self, /, value: Any = None, **metrics: Any) -> None:
+        """Record numbers for this step. A later call in the step overrides.
+
+        Args:
+            value: What schedulers, pruners and `Experiment.best` go by.
+            **metrics: Any other single numbers, by name.
+
+        Raises:
+            MisuseError: No step is under way, or one of them is not a number.
+        """
+        self._active.report(value, metrics)
+
+    def pause(self) -> None:
+        """Pause the trial at the end of this step, unless it is the last."""
+        self._active.pause()
+
+    def saved_state(self) -> dict[str, Any]:
+        """A copy of what `state` will be restored to; empty if the run does not resume.
+
+        Raises:
+            MisuseError: The restore has already happened.
+        """
+        return self._active.saved_state()
+
+    def start(self, n: int | None = None) -> Verdict:
+        """Restore the tracked objects, then `state`, then the RNGs. It stands in for `steps`.
+
+        Args:
+            n: The last step, if that is known. Otherwise tell `end_step` which is.
+
+        Returns:
+            Whether a step follows. None does if, say, the trial has already reached `n`.
+        """
+        n = None if n is None else check_count(n, "The number of steps", 0)
+        self._active.open_loop("start", n)
+        return self._active.start()
+
+    def begin_step(self) -> int:
+        """Begin the next step, and return its number.
+
+        Raises:
+            MisuseError: The last verdict was not `Verdict.CONTINUE`, or a step is under way.
+        """
+        return self._active.begin_step(needs_end=True)
+
+    def end_step(self, *, last: bool = False) -> Verdict:
+        """End the step: save the tracked objects and the RNGs as they are now, and judge the trial.
+
+        Args:
+            last: Whether no step follows, as after early stopping. All ranks must agree on it.
+
+        Returns:
+            Whether a step follows. A pause, prune or stop stands, whatever the caller does next.
+
+        Raises:
+            MisuseError: No step is under way.
+        """
+        return self._active.end_step(last)
+
+    def unwind(self) -> None:
+        """After a pause, a prune or a stop, leave the ``with`` block as `steps` does. Else return.
+
+        Call it once the trainer has ended. It unwinds as a BaseException, which the run catches.
+        """
+        self._active.unwind()

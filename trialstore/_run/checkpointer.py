@@ -5,17 +5,21 @@ from __future__ import annotations
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
+from trialstore._backends import shared
+from trialstore._backends.base import Put
 from trialstore._backends.memory import MemoryFolder
-from trialstore._backends.posix import dedup as sharing
 from trialstore._errors import UnsupportedStateError, warn
 from trialstore._format import container, encode, tensors
 from trialstore._format.container import Snapshot
+from trialstore._format.header import KEY
+from trialstore._run import change_watcher
 from trialstore._storage import background, states
-from trialstore._store.claim import Owner
-from trialstore._store.record import KEY
-from trialstore._store.trial_dir import Slot
+from trialstore._store.claim import Claim
+from trialstore._store.history import Progress
+from trialstore._store.trial_dir import TrialDir
 from trialstore._torch import rng
 from trialstore._torch.distributed import Ranks
 from trialstore._torch.tracker import RANKS_KEY, Tracker
@@ -23,106 +27,108 @@ from trialstore._torch.tracker import RANKS_KEY, Tracker
 
 class Capture(NamedTuple):
     snapshot: Snapshot
-    steady: set[str]
+    unchanging: set[str]
 
     def frozen(self) -> Capture:
-        return Capture(tensors.freeze(self.snapshot), self.steady)
+        return Capture(tensors.freeze(self.snapshot), self.unchanging)
 
 
-class Keeper:
-    """`owner` is None on every rank but the first."""
+class Checkpointer:
+    """`claim` is None on every rank but the first."""
 
-    def __init__(self, slot: Slot, owner: Owner | None, ranks: Ranks) -> None:
-        self.tracker = Tracker()
-        self._slot, self._owner, self._ranks = slot, owner, ranks
-        self._loaded: states.Loaded | None = None
-        self._shares = owner is not None and slot.folder.path is not None
-        self._watcher = sharing.ChangeWatcher()
+    def __init__(
+        self, tracker: Tracker, trial: TrialDir, claim: Claim | None, ranks: Ranks
+    ) -> None:
+        self.loaded: states.Loaded | None = None  # from the run's entry until the restore
+        self._tracker, self._trial, self._claim, self._ranks = tracker, trial, claim, ranks
+        self._allow_pickle, self._writer = trial.experiment.allow_pickle, trial.experiment.writer
+        self._watcher = change_watcher.ChangeWatcher()
         self._saves: deque[background.Save] = deque()
 
-    def enter(self, seed: int | None) -> dict[str, Any] | None:
-        """Load the checkpoint to resume from, replay its entry's RNGs, and return its info."""
+    def enter(self, seed: int | None) -> Progress:
+        """Load the checkpoint to resume from, replay its entry's RNGs, and return its history."""
 
-        def load() -> int | None:
-            assert self._owner is not None
-            self._loaded = self._owner.load_newest()
-            return self._loaded.info["step"] if self._loaded else None
+        def resume() -> Progress:
+            assert self._claim is not None
+            self.loaded, progress = self._claim.resume()
+            return progress
 
-        step = self._ranks.lead(load)
-        if step is not None and self._ranks.rank:
-            self._loaded = self._load_for_this_rank(step)
-        if self._loaded is not None:
-            if (then := len(self._loaded.state.pop(RANKS_KEY, ())) + 1) != self._ranks.size:
-                warn(
-                    f"Step {step} was saved by {then} ranks and is resumed by {self._ranks.size}, "
-                    "so this resume is not exact."
-                )
-        self.tracker.enter(self._loaded and self._loaded.state, seed)
-        return self._loaded and self._loaded.info
+        progress = self._ranks.lead(resume)
+        if progress.step and self._ranks.rank:
+            self.loaded = self._trial.load(progress.step)
+        if self.loaded is not None:
+            self._take_own_part(self.loaded)
+        self._tracker.enter(self.loaded.state if self.loaded else None, seed)
+        return progress
 
-    def _load_for_this_rank(self, step: int) -> states.Loaded:
-        allow_pickle = self._slot.home.allow_pickle
-        loaded = states.load(self._slot.folder, states.step_file(step), allow_pickle=allow_pickle)
-        ours, others = loaded.state[KEY], loaded.state.get(RANKS_KEY, ())
-        if self._ranks.rank > len(others):  # a new rank must not repeat rank 0's random stream
-            ours.update(entry_rng=rng.capture(), rng=None)
-            return loaded
-        scratch = MemoryFolder.new()
-        scratch.write("rank", others[self._ranks.rank - 1])
-        own = states.load(scratch, "rank", allow_pickle=allow_pickle).state
-        own[KEY]["extras"] = {**ours["extras"], **own[KEY]["extras"]}
-        loaded.state.update(own)
-        return loaded
+    def _take_own_part(self, loaded: states.Loaded) -> None:
+        state, step, rank = loaded.state, loaded.info["step"], self._ranks.rank
+        embedded = state.pop(RANKS_KEY, ())  # where format 1 kept the parts
+        if (then := len(embedded or loaded.parts) + 1) != self._ranks.size:
+            warn(
+                f"Step {step} was saved by {then} ranks and is resumed by {self._ranks.size}, "
+                "so this resume is not exact."
+            )
+        if rank >= then:  # a new rank must not repeat rank 0's random stream
+            state[KEY].update(entry_rng=rng.capture(), rng=None)
+        elif rank:
+            folder = self._trial.folder.child(shared.folder_name(states.step_file(step)))
+            file = "part" if embedded else shared.file_name(loaded.parts[rank - 1])
+            if embedded:
+                folder = MemoryFolder.new()
+                folder.commit([Put(file, embedded[rank - 1])])
+            own = states.load(folder, file, allow_pickle=self._allow_pickle).state
+            own[KEY]["extras"] = {**state[KEY]["extras"], **own[KEY]["extras"]}
+            state.update(own)
 
-    def begin(self) -> None:
-        self.tracker.start()
-        if self._loaded is None:
+    def restore(self) -> None:
+        """As the loop starts. It also shows the watcher the tensors, so it sees which change."""
+        self._tracker.start()
+        if self.loaded is None:
             with suppress(UnsupportedStateError):  # a lazy layer has no values yet
-                self._watch(self.tracker.large_modules(sharing.SMALLEST))
+                self._watch(self._tracker.large_modules(change_watcher.SMALLEST))
             return
-        (saved, info), self._loaded = self._loaded, None
-        origin = f"step {info['step']} of trial {self._slot.folder.label}"
-        is_fork = info["trial"] != self._slot.id and self._slot.stored().parent is not None
+        (saved, info, _), self.loaded = self.loaded, None
+        origin = f"step {info['step']} of trial {self._trial.folder.label}"
+        is_fork = info["trial"] != self._trial.id and self._trial.stored().parent is not None
         self._watch({name: state for name, state in saved.items() if name != KEY})
-        self.tracker.restore(saved, info, origin, is_fork)
+        self._tracker.restore(saved, info, origin, is_fork)
 
     def _watch(self, state: dict[str, Any]) -> None:
-        """Show the watcher the tensors before the first step, so that it sees which change."""
-        if self._shares:
-            self._watcher.steady(encode.encode(state, allow_pickle=self._slot.home.allow_pickle))
+        if self._claim is not None:
+            self._watcher.unchanging(encode.encode(state, allow_pickle=self._allow_pickle))
 
     def capture(self) -> Capture:
-        state = self.tracker.capture(with_replicas=not self._ranks.rank)
-        snapshot = encode.encode(state, allow_pickle=self._slot.home.allow_pickle)
-        if not self._shares:
+        state = self._tracker.capture(with_replicas=self._claim is not None)
+        snapshot = encode.encode(state, allow_pickle=self._allow_pickle)
+        if self._claim is None:
             return Capture(snapshot, set())
-        steady = self._watcher.steady(snapshot, self.tracker.trained_addresses)
-        return Capture(snapshot, steady)
+        return Capture(
+            snapshot, self._watcher.unchanging(snapshot, self._tracker.trained_addresses)
+        )
 
-    def commit(self, capture: Capture, info: dict[str, Any]) -> None:
-        snapshot, owner, writer = capture.snapshot, self._owner, self._slot.home.writer
-        if self._ranks.size > 1:
-            own = b"" if owner else container.to_bytes(replace(snapshot, saved=None))
-            parts = self._ranks.gather(bytes(own))
-            snapshot = encode.merge(
-                snapshot, encode.encode({RANKS_KEY: parts[1:]}, allow_pickle=False)
-            )
-        info = {**info, **self.tracker.info()}
-        snapshot, steady = replace(snapshot, info=info), capture.steady
+    def commit(self, capture: Capture, progress: Progress, info: dict[str, Any]) -> None:
+        snapshot, claim = capture.snapshot, self._claim
+        own = b"" if claim else bytes(container.to_bytes(replace(snapshot, saved=None)))
+        parts = self._ranks.gather(own)[1:]
+        snapshot = replace(snapshot, info={"step": progress.step, **info, **self._tracker.info()})
 
         def write() -> None:
-            assert owner is not None
-            if writer is None:
-                owner.commit(snapshot, steady)
+            assert claim is not None
+            commit = partial(
+                claim.commit, progress=progress, unchanging=capture.unchanging, parts=parts
+            )
+            if self._writer is None:
+                commit(snapshot)
             else:
-                self._saves.append(_submit(writer, owner, snapshot, steady))
+                self._saves.append(self._writer.submit(self._trial.folder, snapshot, commit))
 
         self._ranks.lead(write)
 
     def check_saves(self, wait: bool = False) -> None:
         """Raise the failure of a background save. With `wait`, none is under way afterwards."""
         if wait:
-            background.wait_for(self._slot.folder)
+            background.wait_for(self._trial.folder)
         while self._saves and (wait or self._saves[0].done()):
             self._saves.popleft().result()
 
@@ -134,11 +140,5 @@ class Keeper:
     def close(self) -> None:
         """Let go of everything that is the user's."""
         self.drain()
-        self.tracker.objects.clear()
-        self._loaded = None
-
-
-def _submit(
-    writer: background.Writer, owner: Owner, snapshot: Snapshot, steady: set[str]
-) -> background.Save:
-    return writer.submit(owner.slot.folder, snapshot, lambda frozen: owner.commit(frozen, steady))
+        self._tracker.objects.clear()
+        self.loaded = None

@@ -1,35 +1,33 @@
-"""How a search steers a run. A run on its own has this referee, which decides nothing."""
+"""How a search steers a run. A run on its own has these hooks, which decide nothing."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from trialstore._store.claim import Owner
-from trialstore._store.record import Progress, Record
-from trialstore._store.trial_dir import Slot
+from trialstore._store.claim import Claim
+from trialstore._store.history import Progress
+from trialstore._store.record import Outcome, Record
+from trialstore._store.trial_dir import TrialDir
 
 
-class Referee:
+class Hooks:
     device: Any = "cpu"
     seed: int | None = None
     gives_notice = True  # of a stop signal
 
-    def claim(self, slot: Slot) -> Owner:
-        return Owner(slot)
+    def claim(self, trial: TrialDir) -> Claim:
+        return Claim(trial)
 
-    def update(self, record: Record) -> bool:
+    def add_params(self, record: Record) -> bool:
         """Put the trial's parameters in `record`, and say whether that changed it."""
         return False
 
     def wants_stop(self) -> bool:
         return False
 
-    def judge(self, progress: Progress, is_last: bool) -> tuple[str, str] | None:
-        """At the end of a step and on resuming: the status and reason to stop with, if any."""
+    def judge(self, progress: Progress, is_last: bool) -> Outcome | None:
+        """At the end of a step and on resuming: the outcome to stop with, if any."""
         return None
 
-    def finish(self, record: Record) -> None:
-        """The last word on the record, before it is written."""
-
-    def released(self, record: Record) -> None:
-        """Called under the guard, once the record is written."""
+    def release(self, claim: Claim, outcome: Outcome) -> None:
+        claim.release(outcome)

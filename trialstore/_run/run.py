@@ -1,44 +1,51 @@
-"""One stay of one owner in a trial: the loop, and every way out of it.
+"""The way through a run: enter, start, step after step, and exit. `trialstore.Run` is its handle.
 
-A step ends when the loop asks for the next, or is left by choice. Checkpoints, pauses, pruning and
-signals happen there and nowhere else, so a checkpoint is always the state after a whole step.
+Checkpoints, pauses, pruning and signals happen at the end of a step and nowhere else, so a
+checkpoint is always the state after a whole step.
 """
 
 from __future__ import annotations
 
+import copy
 import sys
 import time
+from collections.abc import Callable
 from enum import Enum, auto
 from functools import partial
-from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from trialstore._checks import check_count
 from trialstore._errors import Interrupted, MisuseError, warn
-from trialstore._run.checkpointer import Capture, Keeper
-from trialstore._run.ending import Tenure, Verdict
-from trialstore._run.hooks import Referee
-from trialstore._run.steps import Left, Steps
+from trialstore._format.header import KEY
+from trialstore._run.checkpointer import Capture, Checkpointer
+from trialstore._run.hooks import Hooks
+from trialstore._run.owner import Owner
+from trialstore._run.verdict import Verdict
 from trialstore._signals import Protected
-from trialstore._store.record import Progress
+from trialstore._store.history import Progress
+from trialstore._store.record import PAUSED_ITSELF, Cause, Outcome, Status
+from trialstore._store.trial_dir import TrialDir
 from trialstore._torch.distributed import Ranks
+from trialstore._torch.tracker import Tracker
 
-if TYPE_CHECKING:
-    from trialstore._handles.trial import Trial
-
-PAUSED_ITSELF = "it paused itself"
-_PRUNED_ITSELF = "it raised TrialPruned"
+_COMPLETE = Outcome(Status.COMPLETE)
+_PRUNED_ITSELF = Outcome(Status.PRUNED, Cause.OBJECTIVE, "it raised TrialPruned")
+_STOPPED = Outcome(Status.INTERRUPTED, Cause.STOP, "it was asked to stop")
+_VERDICTS = {
+    Status.PAUSED: Verdict.PAUSE,
+    Status.PRUNED: Verdict.PRUNE,
+    Status.INTERRUPTED: Verdict.STOP,
+}
 _ONE_LOOP = (
     "A run has one steps() loop. For folds or phases, loop over the total and branch on the step."
 )
 
 
-class _Leave(BaseException):
-    """Unwinds the loop at a pause, prune or stop, past any ``except Exception``."""
+class _Unwind(BaseException):
+    """Leaves the ``with`` block at a pause, prune or stop, past any ``except Exception``."""
 
-    def __init__(self, message: str, run: Run | None = None) -> None:
+    def __init__(self, message: str, run: ActiveRun | None = None) -> None:
         super().__init__(message)
         self.run = run
 
@@ -46,10 +53,19 @@ class _Leave(BaseException):
 class _Phase(Enum):
     UNOPENED = auto()
     BEFORE = auto()
+    BETWEEN = auto()
     IN_STEP = auto()
     LEFT = auto()  # the loop was left within a step
     AFTER = auto()
     CLOSED = auto()
+
+
+class Left(Enum):
+    """How a loop was left within a step."""
+
+    BY_CHOICE = auto()  # `break` or `return`
+    BY_ERROR = auto()
+    UNSURE = auto()
 
 
 def _is_prune(error: BaseException | None) -> bool:
@@ -65,164 +81,189 @@ def _number(value: Any, what: str) -> float:
     raise MisuseError(f"run.report takes single numbers, but {what} is {value!r}.")
 
 
-class Run:
-    """Sole ownership of a trial, for the length of a ``with`` block. See `Trial.run`."""
-
-    def __init__(self, trial: Trial, referee: Referee, distributed: bool = False) -> None:
-        self.trial = trial
-        self.state: dict[str, Any] = {}
-        self.device = torch.device(referee.device)
-        self._referee, self._distributed = referee, distributed
+class ActiveRun:
+    def __init__(
+        self,
+        trial: TrialDir,
+        hooks: Hooks,
+        distributed: bool,
+        save_post_mortem: Callable[[Any], Any],
+    ) -> None:
+        self.tracker, self.progress, self.resumed = Tracker(), Progress(), False
+        self.device = torch.device(hooks.device)
+        self._trial, self._hooks, self._distributed = trial, hooks, distributed
+        self._save_post_mortem, self._save_every = save_post_mortem, trial.experiment.save_every
         self._phase = _Phase.UNOPENED
-        self._progress = Progress()
+        self._has_loop = self._pause_asked = self._needs_end = False
         self._last_step: int | None = None
-        self._resumed = self._pause_asked = False
-        self._verdict: Verdict | None = None
-        self._ended_early: str | None = None  # how an earlier run that never finished left the loop
+        self._outcome: Outcome | None = None  # a pause, prune or stop that has been decided
+        self._ended_early: Status | None = None  # how the loop ended before its last step
         self._left: Left | None = None
         self._as_left: Capture | BaseException | None = None
 
-    @property
-    def step(self) -> int:
-        """The step under way; outside the loop, the last one begun."""
-        return self._progress.step
-
-    @property
-    def value(self) -> float | None:
-        """The last value reported, in this run or before it."""
-        return self._progress.value
-
-    @property
-    def resumed(self) -> bool:
-        """Whether the trial had a checkpoint when this run began."""
-        return self._resumed
-
-    def track(self, /, **objects_: Any) -> None:
-        """Name what to save. Restoring happens as the loop starts; inside it, this replaces."""
-        self._check_open("track")
-        self._keeper.tracker.track(objects_, in_loop=self._phase is not _Phase.BEFORE)
-
-    def steps(self, n: int) -> Steps:
-        """Iterate over steps 1 to `n`, from where the trial left off."""
-        self._check_open("steps")
-        n = check_count(n, "The number of steps", 0)
-        if self._last_step is not None:
-            raise MisuseError(_ONE_LOOP)
-        self._last_step = n
-        count = 0 if self._is_last() else n - self.step
-        return Steps(self._advance, self._leave_early, count)
-
-    def report(self, /, value: Any = None, **metrics: Any) -> None:
-        """Record this step's value and any other numbers. A later call in the step overrides."""
-        self._check_in_step("report")
-        numbers = {name: _number(number, name) for name, number in metrics.items()}
-        if value is not None:
-            self._progress.history[self.step] = _number(value, "the value")
-        if numbers:
-            self._progress.metrics.setdefault(self.step, {}).update(numbers)
-
-    def pause(self) -> None:
-        """Pause the trial at the end of this step, unless it is the last."""
-        self._check_in_step("pause")
-        self._pause_asked = not self._is_last()
-
-    def _check_open(self, call: str) -> None:
-        if self._phase in (_Phase.UNOPENED, _Phase.CLOSED):
-            raise MisuseError(f"run.{call}() works only inside `with trial.run() as run`.")
-        with self._tenure.writing():
-            self._keeper.check_saves()
-
-    def _check_in_step(self, call: str) -> None:
-        self._check_open(call)
-        if self._phase is not _Phase.IN_STEP:
-            raise MisuseError(f"run.{call}() works only inside `for step in run.steps(n)`.")
-
-    def __enter__(self) -> Run:
+    def enter(self) -> None:
         if self._phase is not _Phase.UNOPENED:
             raise MisuseError("A run is entered once. Call trial.run() again for another.")
         self._phase = _Phase.CLOSED
         self._ranks = Ranks(self._distributed)
-        self._tenure = tenure = Tenure(self.trial, self._referee, self._ranks)
+        self._owner = owner = Owner(self._trial, self._hooks, self._ranks)
         try:
-            tenure.claim()
-            self._keeper = Keeper(self.trial._slot, tenure.owner, self._ranks)
-            self._keeper.tracker.run_state = self.state
-            if (info := self._keeper.enter(self._referee.seed)) is not None:
-                self._progress, self._resumed = Progress.from_json(info), True
+            owner.acquire()
+            self._checkpointer = Checkpointer(self.tracker, self._trial, owner.claim, self._ranks)
+            self.progress = self._checkpointer.enter(self._hooks.seed)
+            if (loaded := self._checkpointer.loaded) is not None:
+                self.resumed, info = True, loaded.info
                 # The code after a `break` was cut short: it runs again, without training on.
-                if not tenure.has_concluded(self.step) and info["trial"] == self.trial.id:
-                    self._ended_early = info["ended"]
+                if not owner.has_concluded(self.progress.step) and info["trial"] == self._trial.id:
+                    self._ended_early = info["ended"] and Status(info["ended"])
         except BaseException:
             try:
-                if tenure.owner is not None:
-                    tenure.owner.withdraw()
+                if owner.claim is not None:
+                    owner.claim.withdraw()
             finally:
-                tenure.close(f"trial {self.trial.id}")
+                owner.close(f"trial {self._trial.id}")
             raise
-        self._committed, self._committed_at = self.step, time.monotonic()
+        self._committed, self._committed_at = self.progress.step, time.monotonic()
         self._phase = _Phase.BEFORE
-        return self
+
+    def _check_entered(self, call: str) -> None:
+        if self._phase in (_Phase.UNOPENED, _Phase.CLOSED):
+            raise MisuseError(f"run.{call}() works only inside `with trial.run() as run`.")
+
+    def _check_open(self, call: str) -> None:
+        self._check_entered(call)
+        with self._owner.writing():
+            self._checkpointer.check_saves()
+
+    def _check_in_step(self, call: str) -> None:
+        self._check_open(call)
+        if self._phase is not _Phase.IN_STEP:
+            raise MisuseError(
+                f"run.{call}() works only inside `for step in run.steps(n)`, or between "
+                "run.begin_step() and run.end_step()."
+            )
+
+    def track(self, objects: dict[str, Any]) -> None:
+        self._check_open("track")
+        self.tracker.track(objects, in_loop=self._phase is not _Phase.BEFORE)
+
+    def saved_state(self) -> dict[str, Any]:
+        self._check_open("saved_state")
+        if self._phase is not _Phase.BEFORE:
+            raise MisuseError("run.saved_state() is for before the restore. Read run.state now.")
+        loaded = self._checkpointer.loaded
+        return {} if loaded is None else copy.deepcopy(loaded.state[KEY]["state"])
+
+    def report(self, value: Any, metrics: dict[str, Any]) -> None:
+        self._check_in_step("report")
+        numbers = {name: _number(number, name) for name, number in metrics.items()}
+        if value is not None:
+            self.progress.history[self.progress.step] = _number(value, "the value")
+        if numbers:
+            self.progress.metrics.setdefault(self.progress.step, {}).update(numbers)
+
+    def pause(self) -> None:
+        self._check_in_step("pause")
+        self._pause_asked = not self._is_last()
+
+    # The steps
+
+    def open_loop(self, call: str, n: int | None) -> int:
+        """Say how long the run's one loop is, if that is known. Returns the steps that are left."""
+        self._check_open(call)
+        if self._has_loop:
+            raise MisuseError(_ONE_LOOP)
+        self._has_loop, self._last_step = True, n
+        return 0 if n is None or self._is_last() else n - self.progress.step
 
     def _is_last(self) -> bool:
-        return self.step >= (self._last_step or 0) or self._ended_early is not None
+        if self._ended_early is not None:
+            return True
+        return self._last_step is not None and self.progress.step >= self._last_step
 
-    def _advance(self) -> int | None:
-        if self._phase is _Phase.CLOSED:
-            self._check_open("steps")
+    @property
+    def is_over(self) -> bool:
+        return self._phase is _Phase.AFTER
+
+    def start(self) -> Verdict:
+        self._check_open("steps")
+        self._phase = _Phase.AFTER  # and so it stays, if anything goes wrong
+        self._checkpointer.restore()
+        with self._owner.writing():
+            self._owner.record_params()
+            return self._judge()
+
+    def begin_step(self, needs_end: bool) -> int:
+        """With `needs_end`, only `end_step` or a prune shows that the step was trained whole."""
+        self._check_entered("begin_step")
+        if self._phase is not _Phase.BETWEEN:
+            raise MisuseError(
+                "run.begin_step() works only after run.start() or run.end_step() has returned "
+                "Verdict.CONTINUE, and once each time."
+            )
+        self.progress.step += 1
+        self._phase, self._needs_end = _Phase.IN_STEP, needs_end
+        return self.progress.step
+
+    def end_step(self, last: bool = False) -> Verdict:
         if self._left in (Left.BY_CHOICE, Left.BY_ERROR):
-            raise MisuseError(f"The loop was left at step {self.step} and can't go on. {_ONE_LOOP}")
-        if self._phase is not _Phase.AFTER:
-            starting, self._phase = self._phase is _Phase.BEFORE, _Phase.AFTER
-            self._left = self._as_left = None
-            if starting:
-                self._keeper.begin()
-            with self._tenure.writing():
-                self._keeper.check_saves()
-                if starting:
-                    self._tenure.record_params()
-                self._verdict = self._end_step()
-            if self._verdict is None and not self._is_last():
-                self._progress.step += 1
-                self._phase = _Phase.IN_STEP
-                return self.step
-        if self._verdict is not None:
-            raise _Leave(f"trial {self.trial.id} is {self._verdict[0]} at step {self.step}", self)
-        return None
+            step = self.progress.step
+            raise MisuseError(f"The loop was left at step {step} and can't go on. {_ONE_LOOP}")
+        if self._phase not in (_Phase.IN_STEP, _Phase.LEFT):
+            self._check_entered("end_step")
+            raise MisuseError(
+                "run.end_step() works only after run.begin_step(), and once each time."
+            )
+        self._phase, self._left, self._as_left = _Phase.AFTER, None, None
+        if last and not self._is_last():
+            self._ended_early, self._pause_asked = Status.COMPLETE, False
+        with self._owner.writing():
+            self._checkpointer.check_saves()
+            return self._judge()
 
-    def _end_step(self) -> Verdict | None:
+    def _judge(self) -> Verdict:
         is_last = self._is_last()
-        is_due = time.monotonic() - self._committed_at >= self.trial._slot.home.save_every
+        is_due = time.monotonic() - self._committed_at >= self._save_every
         if is_last or self._ranks.gather(is_due)[0]:
-            self._commit()
-        verdict: Verdict | None = self._referee.judge(self._progress, is_last)
+            self._commit(ended=self._ended_early)
+        outcome = self._hooks.judge(self.progress, is_last)
         # Asked after the save, so that a signal which arrived during it costs no further step.
-        wishes = self._ranks.gather((self._tenure.wants_stop(), self._pause_asked))
+        wishes = self._ranks.gather((self._owner.wants_stop(), self._pause_asked))
         stops, pauses = zip(*wishes, strict=True)
-        if self._ended_early == "pruned":
-            verdict = "pruned", _PRUNED_ITSELF
-        elif any(pauses) and (verdict is None or verdict[0] == "paused"):
-            verdict = "paused", PAUSED_ITSELF
-        elif any(stops) and verdict is None:
-            verdict = "interrupted", "it was asked to stop"
-        if verdict is not None or is_last:
-            self._commit()
-            self._wait_for_saves()
-        return verdict
+        if self._ended_early is Status.PRUNED:
+            outcome = _PRUNED_ITSELF
+        elif any(pauses) and (outcome is None or outcome.status is Status.PAUSED):
+            outcome = PAUSED_ITSELF
+        elif any(stops) and outcome is None:
+            outcome = _STOPPED
+        if outcome is None and not is_last:
+            self._phase = _Phase.BETWEEN
+            return Verdict.CONTINUE
+        self._commit()
+        self._wait_for_saves()
+        self._outcome = outcome
+        return Verdict.DONE if outcome is None else _VERDICTS[outcome.status]
+
+    def unwind(self) -> None:
+        self._check_entered("unwind")
+        if self._outcome is not None:
+            status, step = self._outcome.status, self.progress.step
+            raise _Unwind(f"trial {self._trial.id} is {status} at step {step}", self)
 
     def _wait_for_saves(self) -> None:
-        self._ranks.lead(partial(self._keeper.check_saves, wait=True))
+        self._ranks.lead(partial(self._checkpointer.check_saves, wait=True))
 
-    def _commit(self, capture: Capture | None = None, ended: str | None = None) -> None:
-        if self._committed == self.step:
+    def _commit(self, capture: Capture | None = None, ended: Status | None = None) -> None:
+        if self._committed == self.progress.step:
             return
         # The capture too: the step is done, and a handler that raised would throw it away.
         with Protected():
-            info = {**self._progress.to_json(), "trial": self.trial.id, "ended": ended}
-            info.update(self._tenure.notes())
-            self._keeper.commit(capture or self._keeper.capture(), info)
-            self._committed, self._committed_at = self.step, time.monotonic()
+            info = {"trial": self._trial.id, "ended": ended, "last_step": self._last_step}
+            info.update(self._owner.record_info())
+            self._checkpointer.commit(capture or self._checkpointer.capture(), self.progress, info)
+            self._committed, self._committed_at = self.progress.step, time.monotonic()
 
-    def _leave_early(self, how: Left) -> None:
+    def leave_step(self, how: Left) -> None:
         """Commit the step, or else keep it as it is now for the run's end to decide on."""
         if self._phase is not _Phase.IN_STEP:
             return
@@ -230,31 +271,30 @@ class Run:
         try:
             # Ranks must commit together, and another may be unsure how its loop was left.
             if how is Left.BY_CHOICE and self._ranks.size == 1:
-                with self._tenure.writing():
-                    self._commit(ended=None if self._pause_asked else "complete")
+                with self._owner.writing():
+                    self._commit(ended=None if self._pause_asked else Status.COMPLETE)
             else:
-                self._as_left = self._keeper.capture().frozen()
+                self._as_left = self._checkpointer.capture().frozen()
         except BaseException as error:  # raised here, in a finalizer, it would only be printed
             self._as_left = error
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> bool:
+    # The end
+
+    def exit(self, error: BaseException | None) -> bool:
+        """True if `error` is this run's own unwinding, which ends here."""
         # One from an enclosing run interrupts this one, like any other BaseException.
-        is_ours = isinstance(error, _Leave) and error.run is self
+        is_ours = isinstance(error, _Unwind) and error.run is self
+        trial = f"trial {self._trial.id}"
         try:
             try:
                 with Protected():
                     self._close(None if is_ours else error)
             finally:
                 self._phase, self._as_left = _Phase.CLOSED, None
-                self._keeper.close()
-                self._tenure.close(f"trial {self.trial.id} at step {self._committed}")
-            if self._ranks.size > 1 and self._verdict and self._verdict[0] == "interrupted":
-                raise Interrupted(f"Another rank stopped trial {self.trial.id} at step {self.step}")
+                self._checkpointer.close()
+                self._owner.close(f"{trial} at step {self._committed}")
+            if self._ranks.size > 1 and self._outcome is _STOPPED:
+                raise Interrupted(f"Another rank stopped {trial} at step {self.progress.step}")
         except BaseException as raised:
             raised.__suppress_context__ |= is_ours and raised.__context__ is error
             raise
@@ -265,34 +305,40 @@ class Run:
             self._close_on_error(error)
             return
         try:
-            verdict = self._verdict or self._commit_ending(error)
+            outcome = self._outcome or self._commit_ending(error)
         except BaseException as failure:
             self._close_on_error(failure)
             raise
-        self._tenure.release(verdict)
-        if self._phase is _Phase.BEFORE and self._keeper.tracker.objects and error is None:
+        self._owner.release(outcome)
+        if self._phase is _Phase.BEFORE and self.tracker.objects and error is None:
             warn(
-                f"Trial {self.trial.id} tracked objects but never looped over run.steps(n), so "
+                f"Trial {self._trial.id} tracked objects but never looped over run.steps(n), so "
                 "nothing was restored or saved."
             )
 
-    def _commit_ending(self, prune: BaseException | None) -> Verdict:
-        ending: Verdict = "complete", None
-        is_whole = prune is not None or self._left is not Left.BY_ERROR
+    def _commit_ending(self, prune: BaseException | None) -> Outcome:
+        if prune is None and self._phase is _Phase.IN_STEP and self._needs_end:
+            raise MisuseError(
+                f"Step {self.progress.step} of trial {self._trial.id} was begun but never ended, "
+                "so it is not saved. Call run.end_step(), with last=True if no other follows."
+            )
+        outcome, is_whole = _COMPLETE, prune is not None or self._left is not Left.BY_ERROR
         if prune is not None:
-            ending = "pruned", str(prune) or _PRUNED_ITSELF
+            outcome = Outcome(Status.PRUNED, Cause.OBJECTIVE, str(prune) or _PRUNED_ITSELF.reason)
         elif any(self._ranks.gather(self._pause_asked and is_whole)):
-            ending = "paused", PAUSED_ITSELF
-        with self._tenure.writing():
-            if self._phase in (_Phase.IN_STEP, _Phase.LEFT) and is_whole:
+            outcome = PAUSED_ITSELF
+        with self._owner.writing():
+            if self._phase in (_Phase.BETWEEN, _Phase.IN_STEP, _Phase.LEFT) and is_whole:
                 if isinstance(self._as_left, BaseException):
                     raise self._as_left
-                self._commit(self._as_left, None if ending[0] == "paused" else ending[0])
-                self._referee.judge(self._progress, is_last=True)
+                self._commit(self._as_left, None if outcome is PAUSED_ITSELF else outcome.status)
+                self._hooks.judge(self.progress, is_last=True)
             self._wait_for_saves()
-        return ending
+        return outcome
 
     def _close_on_error(self, error: BaseException) -> None:
         self._as_left = None  # the error may be that memory ran out
-        self._keeper.drain()
-        self._tenure.release_after(error, self._verdict, self._keeper.tracker.capture)
+        self._checkpointer.drain()
+        self._owner.release_after(
+            error, self._outcome, lambda: self._save_post_mortem(self.tracker.capture())
+        )

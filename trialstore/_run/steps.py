@@ -1,4 +1,4 @@
-"""The iterator of ``run.steps``, which notices the moment that its loop is left early, and how.
+"""``run.steps``: a loop over the explicit step calls, which notices when it is left early, and how.
 
 Python drops a loop's iterator in the same way for ``break`` and for an exception. Only the
 instruction that the looping frame is at tells them apart, and what it can't tell is `UNSURE`.
@@ -9,16 +9,11 @@ from __future__ import annotations
 import dis
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from enum import Enum, auto
+from collections.abc import Iterator
 from types import FrameType
 
-
-class Left(Enum):
-    BY_CHOICE = auto()  # `break` or `return`
-    BY_ERROR = auto()
-    UNSURE = auto()
-
+from trialstore._run.run import ActiveRun, Left
+from trialstore._run.verdict import Verdict
 
 _BREAKING = ("POP_TOP", "POP_ITER")  # neither can raise
 _LETTING_GO = ("RETURN_", "END_FOR", "STORE_FAST", "DELETE_FAST")
@@ -67,12 +62,19 @@ def _how_left(frame: FrameType | None, loops: dict[int, int]) -> Left:
 
 
 class Steps:
-    """`advance` gives the next step or None. `leave` is told when the loop ends within a step."""
+    """What `Run.steps` returns: the numbers of the steps that are left. It has a length."""
 
-    def __init__(
-        self, advance: Callable[[], int | None], leave: Callable[[Left], None], count: int
-    ) -> None:
-        self._advance, self._leave, self._count = advance, leave, count
+    def __init__(self, run: ActiveRun, n: int) -> None:
+        self._run, self._count, self._started = run, run.open_loop("steps", n), False
+
+    def _advance(self) -> int | None:
+        run = self._run
+        if not run.is_over:
+            step_call, self._started = run.end_step if self._started else run.start, True
+            if step_call() is Verdict.CONTINUE:
+                return run.begin_step(needs_end=False)
+        run.unwind()
+        return None
 
     def __len__(self) -> int:
         return self._count
@@ -90,5 +92,5 @@ class Steps:
             try:
                 yield step
             except GeneratorExit:
-                self._leave(_how_left(sys._getframe().f_back, loops))
+                self._run.leave_step(_how_left(sys._getframe().f_back, loops))
                 raise

@@ -1,1 +1,1 @@
-"""Searches: schedulers, workers, and the chain of Optuna trials behind each stored trial."""
+"""Searches: the workers, who runs what, and the Optuna trials behind each stored trial."""

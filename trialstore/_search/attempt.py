@@ -1,4 +1,4 @@
-"""One call of the objective: a claimed trial, its Optuna link, and the referee between them."""
+"""One call of the objective: a claimed trial, its Optuna trial, and the hooks between them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import optuna
@@ -13,14 +14,14 @@ import torch
 from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
 
 from trialstore._errors import MisuseError
-from trialstore._handles.trial import Trial
-from trialstore._run.hooks import Referee
-from trialstore._run.run import Run
-from trialstore._search import notes, studies
-from trialstore._search.coordinator import Desk
-from trialstore._store.claim import Owner
-from trialstore._store.record import Progress, Record
-from trialstore._store.trial_dir import Slot
+from trialstore._handles.trial import Run, Trial
+from trialstore._run.hooks import Hooks
+from trialstore._search import params, studies
+from trialstore._search.coordinator import Coordinator
+from trialstore._store.claim import Claim
+from trialstore._store.history import Progress
+from trialstore._store.record import Cause, Outcome, Record, Status
+from trialstore._store.trial_dir import TrialDir
 
 Objective = Callable[[optuna.Trial, Run], Any]
 
@@ -36,26 +37,27 @@ def check_objective(objective: Any) -> None:
         pass  # it has no signature to check
 
 
-class Attempt(Referee):
-    def __init__(self, desk: Desk, link: optuna.Trial, owner: Owner) -> None:
-        self.desk, self.link, self.owner = desk, link, owner
+class Attempt(Hooks):
+    def __init__(self, coordinator: Coordinator, asked: optuna.Trial, claim: Claim) -> None:
+        self.coordinator, self.asked, self.claimed = coordinator, asked, claim
         self.record: Record | None = None  # as it was released
         self.returned: Any = None
-        self._objectives = len(link.study.directions)
-        self._reported: set[int] = set()
+        self._objectives = len(asked.study.directions)
+        self._told: set[int] = set()  # the steps whose values Optuna had from earlier attempts
+        self._judged = 0
         self._params: tuple[dict[str, Any], dict[str, Any]] = {}, {}
         self._study_failed = False
-        self._lost = {name for name in notes.unstored(owner.record) if name not in link.params}
+        self._lost = {name for name in params.unstored(claim.record) if name not in asked.params}
 
     def run(self, objective: Objective) -> None:
         try:
-            self._reported.update(self.desk.links.all()[self.link.number].intermediate_values)
-            with Run(Trial(self.owner.slot), self) as run, self._using_study():
-                self.returned = objective(self.link, run)
+            self._told.update(self.coordinator.sync.all()[self.asked.number].intermediate_values)
+            with Run(Trial(self.claimed.trial), self) as run, self._using_study():
+                self.returned = objective(self.asked, run)
         except optuna.TrialPruned:
             pass
         finally:
-            self.owner.lease.close()
+            self.claimed.close()
 
     @contextmanager
     def _using_study(self) -> Iterator[None]:
@@ -65,56 +67,66 @@ class Attempt(Referee):
             self._study_failed = True
             raise
 
-    def claim(self, slot: Slot) -> Owner:
-        return self.owner
+    def claim(self, trial: TrialDir) -> Claim:
+        return self.claimed
 
-    def update(self, record: Record) -> bool:
-        params = self.link.params
-        if len(params) != len(self._params[0]):
-            self._params = params, self.link.distributions
-        return notes.add_params(record, *self._params)
+    def add_params(self, record: Record) -> bool:
+        suggested = self.asked.params
+        if len(suggested) != len(self._params[0]):
+            self._params = suggested, self.asked.distributions
+        return params.add_params(record, *self._params)
 
     def _check_params(self) -> None:
         """What the store can't hold, only an in-memory study can, and only while it lasts."""
-        names = self._lost or notes.unstored(self.owner.record)
-        if names and (self._lost or not studies.holds_objects(self.link.study)):
+        names = self._lost or params.unstored(self.claimed.record)
+        if names and (self._lost or not studies.holds_objects(self.asked.study)):
             raise MisuseError(
-                f"Trial {self.owner.slot.id} can't be resumed with its {min(names)!r}, whose "
+                f"Trial {self.claimed.trial.id} can't be resumed with its {min(names)!r}, whose "
                 "choices don't survive JSON. Use lists for tuples, and names for objects."
             )
 
-    def judge(self, progress: Progress, is_last: bool) -> tuple[str, str] | None:
+    def _report(self, progress: Progress) -> None:
+        values = progress.between(self._judged, progress.step).history
+        if new := [step for step in values if step not in self._told]:
+            self.claimed.check()  # an owner that was replaced tells Optuna nothing
+            with self._using_study():
+                for step in new:
+                    self.asked.report(values[step], step)
+        self._judged = progress.step
+
+    def judge(self, progress: Progress, is_last: bool) -> Outcome | None:
         self._check_params()
         if self._objectives > 1:
             return None
-        if new := sorted(progress.history.keys() - self._reported):
-            self.owner.check()  # an owner that was replaced tells Optuna nothing
-            with self._using_study():
-                for step in new:
-                    self.link.report(progress.history[step], step)
-            self._reported.update(new)
+        self._report(progress)
         if is_last:
             return None
-        if self.desk.plan is not None:
-            rung = self.desk.judge(self.owner, progress)
-            return None if rung is None else ("paused", f"it waits at the rung of step {rung}")
-        if progress.step in progress.history and self.link.should_prune():
-            return "pruned", f"{type(self.link.study.pruner).__name__} pruned it"
+        if self.coordinator.plan is not None:
+            if (rung := self.coordinator.judge(self.claimed, progress)) is None:
+                return None
+            return Outcome(Status.PAUSED, Cause.SCHEDULER, f"it waits at the rung of step {rung}")
+        if progress.step in progress.history and self.asked.should_prune():
+            pruner = type(self.asked.study.pruner).__name__
+            return Outcome(Status.PRUNED, Cause.SCHEDULER, f"{pruner} pruned it")
         return None
 
-    def finish(self, record: Record) -> None:
-        if record.status == "failed" and self._study_failed:  # the database's fault, not its own
-            record.status, record.traceback = "interrupted", None
-        elif record.status == "complete":
-            record.result = _values(self.returned, self._objectives)
-            if record.result is None:
-                wanted = "a number" if self._objectives == 1 else f"{self._objectives} numbers"
-                record.status = "failed"
-                record.reason = f"the objective returned {self.returned!r:.80}, not {wanted}"
-        self.desk.note_rungs(record)
+    def release(self, claim: Claim, outcome: Outcome) -> None:
+        def amend(record: Record) -> None:
+            self.add_params(record)
+            self.coordinator.note_rungs(claim.trial.id, record)
 
-    def released(self, record: Record) -> None:
-        self.record = record
+        self.record = claim.release(self._final(outcome), amend)
+
+    def _final(self, outcome: Outcome) -> Outcome:
+        if outcome.status is Status.FAILED and self._study_failed:  # the database's fault
+            return replace(outcome, status=Status.INTERRUPTED, traceback=None)
+        if outcome.status is not Status.COMPLETE:
+            return outcome
+        if (result := _values(self.returned, self._objectives)) is not None:
+            return replace(outcome, result=result)
+        wanted = "a number" if self._objectives == 1 else f"{self._objectives} numbers"
+        reason = f"the objective returned {self.returned!r:.80}, not {wanted}"
+        return Outcome(Status.FAILED, Cause.ERROR, reason)
 
 
 def _values(returned: Any, count: int) -> list[float] | None:

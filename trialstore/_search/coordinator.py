@@ -1,4 +1,4 @@
-"""Decide who runs what. Each worker has a desk, and uses it only under the experiment's guard.
+"""Decide who runs what. Each worker has a coordinator, and uses it only under the guard.
 
 A scheduler's actions make trials ready; a worker takes up only what is ready. Each action is one
 durable change to one record.
@@ -7,278 +7,322 @@ durable change to one record.
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
+from trialstore._checks import natural
 from trialstore._errors import CorruptStateError, warn
-from trialstore._handles.store import LINK_ATTR
-from trialstore._run.run import PAUSED_ITSELF
-from trialstore._search import notes
-from trialstore._search.index import Roster
-from trialstore._search.study_sync import Links, unguarded_askers
-from trialstore._store.claim import Owner
-from trialstore._store.experiment_dir import Home, natural
-from trialstore._store.record import Progress, Record
-from trialstore._store.trial_dir import REBUILT, Slot, is_trial
-from trialstore.schedulers.base import Action, Fork, Plan, Promote
+from trialstore._handles.store import ATTEMPT_ATTR
+from trialstore._search.index import Index
+from trialstore._search.params import add_params
+from trialstore._search.study_sync import StudySync, unguarded_askers
+from trialstore._store.claim import Claim
+from trialstore._store.experiment_dir import ExperimentDir
+from trialstore._store.history import Progress
+from trialstore._store.record import TRANSITIONS, Cause, Outcome, Record, SearchState, Status
+from trialstore._store.trial_dir import TrialDir, is_trial
+from trialstore.schedulers.base import Action, Fork, Plan, Promote, TrialView
 
 
 def warn_failed(trial: str, record: Record) -> None:
     logging.getLogger("trialstore").warning("Trial %s failed: %s", trial, record.reason)
 
 
-class Desk:
+def _note(record: Record, **fields: Any) -> None:
+    record.search = replace(record.search_state, **fields)
+
+
+class Coordinator:
     def __init__(
-        self, home: Home, study: optuna.Study, max_retries: int, plan: Plan | None = None
+        self,
+        experiment: ExperimentDir,
+        study: optuna.Study,
+        max_retries: int,
+        plan: Plan | None = None,
     ) -> None:
-        self.home, self.plan, self.links = home, plan, Links(study, home)
-        self.roster = Roster(home, Slot.settle, plan.observe if plan else lambda *_: None)
+        self.experiment, self.plan, self.sync = experiment, plan, StudySync(study, experiment)
+        self.index = Index(experiment, TrialDir.settle, self._observe)
         self._study, self._max_retries = study, max_retries
         self._created: int | None = 0  # None once the sampler is reseeded
-        for link in self.links.all():
+        for attempt in self.sync.all():
             # An id is never used twice, even if its folder was deleted.
-            self.roster.saw_id(self.links.trial_of(link) or "")
+            self.index.saw_id(self.sync.trial_of(attempt) or "")
 
-    def _slot(self, trial: str) -> Slot:
-        return Slot(self.home, trial)
+    def _observe(self, trial: str, record: Record | None) -> None:
+        if self.plan is not None:
+            self.plan.observe(trial, None if record is None else TrialView.of(trial, record))
 
-    @contextmanager
-    def _changing(self, trial: str) -> Iterator[Record]:
-        with self._slot(trial).changing() as record:
-            yield record
-        self.roster.note(trial, record)
+    def _pending_rung(self, trial: str, record: Record) -> int | None:
+        return None if self.plan is None else self.plan.pending(TrialView.of(trial, record))
+
+    def _dir(self, trial: str) -> TrialDir:
+        return TrialDir(self.experiment, trial)
+
+    def _update(self, trial: str, change: Callable[[Record], object]) -> Record:
+        self.index.note(trial, record := self._dir(trial).update(change))
+        return record
+
+    def _become(self, trial: str, outcome: Outcome) -> Record:
+        return self._update(trial, lambda record: record.become(outcome))
+
+    # Bringing the store and the study level
 
     def open(self, retry_failed: bool = False) -> None:
         """At the start of a call: bring store and study level, and wake what waits for a call."""
         self.sweep()
-        chains: dict[str | None, list[FrozenTrial]] = {}
-        for link in self.links.all():
-            chains.setdefault(self.links.trial_of(link), []).append(link)
-        for trial, chain in chains.items():
-            record = self.roster.records.get(trial or "")
-            if trial is not None and (record is None or record.reason == REBUILT):
-                self._recover(trial, chain[-1])
-        self.roster.refresh()
-        for trial in sorted(self.roster.records, key=natural):
-            record, states = self.roster.records[trial], {k.state for k in chains.get(trial, ())}
-            state = self.links.state_for(record)
+        attempts: dict[str | None, list[FrozenTrial]] = {}
+        for attempt in self.sync.all():
+            attempts.setdefault(self.sync.trial_of(attempt), []).append(attempt)
+        for trial, its in attempts.items():
+            record = self.index.records.get(trial or "")
+            if trial is not None and (record is None or record.cause is Cause.REBUILT):
+                self._recover(trial, its[-1])
+        self.index.refresh()
+        for trial in sorted(self.index.records, key=natural):
+            record, states = self.index.records[trial], {a.state for a in attempts.get(trial, ())}
+            state = self.sync.state_for(record)
             untold = state == TrialState.COMPLETE and not states & {state, TrialState.RUNNING}
-            if untold or (not states and record.status not in ("new", "running", "interrupted")):
-                self._add_link(trial, state)
-            if record.status == "failed" and retry_failed:
-                with self._changing(trial) as record:
-                    record.status, record.deaths = "interrupted", 0
-            elif self._waits_for_a_call(record):
-                with self._changing(trial) as record:
-                    notes.put(record, ready=True)
-        self.roster.refresh()
+            is_settled = record.status not in (Status.NEW, Status.RUNNING, Status.INTERRUPTED)
+            if untold or (not states and is_settled):
+                self._add_attempt(trial, state)
+            if record.status is Status.FAILED and retry_failed:
+                self._update(trial, _retry)
+            elif self._waits_for_a_call(trial, record):
+                self._update(trial, lambda record: _note(record, ready=True))
+        self.index.refresh()
 
-    def _waits_for_a_call(self, record: Record) -> bool:
+    def _waits_for_a_call(self, trial: str, record: Record) -> bool:
         """It paused itself, or another scheduler left it where this one has no rung."""
-        if record.status != "paused" or notes.is_ready(record):
+        if record.status is not Status.PAUSED or record.is_ready:
             return False
-        is_stranded = self.plan is not None and self.plan.pending(record) is None
-        return record.reason == PAUSED_ITSELF or is_stranded
+        is_stranded = self.plan is not None and self._pending_rung(trial, record) is None
+        return record.paused_itself or is_stranded
 
     def _recover(self, trial: str, last: FrozenTrial) -> None:
-        """Give a trial whose record was damaged what its last link knows."""
-        if is_trial(self._slot(trial).folder.names()):
-            with self._changing(trial) as record:
-                notes.add_params(record, last.params, last.distributions)
-                notes.put(record, link=last.number)
-                if last.state == TrialState.COMPLETE and record.owner is None:
-                    record.status, record.result, record.reason = "complete", last.values, None
+        """Give a trial whose record was damaged what its last attempt knows."""
+
+        def recover(record: Record) -> None:
+            add_params(record, last.params, last.distributions)
+            _note(record, attempt=last.number)
+            can_end = record.owner is None and Status.COMPLETE in TRANSITIONS[record.status]
+            if last.state == TrialState.COMPLETE and can_end:
+                record.become(Outcome(Status.COMPLETE, result=last.values))
+
+        if is_trial(self._dir(trial).folder.names()):
+            self._update(trial, recover)
 
     def sweep(self) -> None:
-        """Settle the trials and close the links that dead workers left."""
-        self.roster.refresh()
-        for trial in sorted(self.roster.ready):
-            if self.roster.records[trial].reason == REBUILT:  # it may have been complete
-                for link in self.links.all(TrialState.COMPLETE):
-                    if self.links.trial_of(link) == trial:
-                        self._recover(trial, link)
+        """Settle the trials and close the attempts that dead workers left."""
+        self.index.refresh()
+        for trial in sorted(self.index.ready):
+            if self.index.records[trial].cause is Cause.REBUILT:  # it may have been complete
+                for attempt in self.sync.all(TrialState.COMPLETE):
+                    if self.sync.trial_of(attempt) == trial:
+                        self._recover(trial, attempt)
             self._fail_if_deadly(trial)
-        for link in self.links.dead():
-            self._close_dead(link)
+        for attempt in self.sync.dead():
+            self._close_dead(attempt)
 
     def _fail_if_deadly(self, trial: str) -> None:
-        if trial in self.roster.ready and self.roster.records[trial].deaths > self._max_retries:
-            with self._changing(trial) as record:
-                record.status = "failed"
-                record.reason = f"its worker died {record.deaths} times after step {record.died_at}"
-            warn_failed(trial, record)
+        record = self.index.records.get(trial)
+        if record and record.status is Status.INTERRUPTED and record.deaths > self._max_retries:
+            reason = f"its worker died {record.deaths} times after step {record.died_at}"
+            warn_failed(trial, self._become(trial, Outcome(Status.FAILED, Cause.DEATH, reason)))
 
-    def _close_dead(self, link: FrozenTrial) -> None:
-        trial = self.links.trial_of(link)
+    def _close_dead(self, attempt: FrozenTrial) -> None:
+        trial = self.sync.trial_of(attempt)
         if trial is None:
-            self.links.put_back(link.number)
+            self.sync.put_back(attempt.number)
             return
-        record = self._slot(trial).stored()
-        if record.owner is not None and notes.get(record, "link") == link.number:
+        record = self._dir(trial).stored()
+        if record.owner is not None and record.search_state.attempt == attempt.number:
             return
-        # A link that died before its first claim still holds a queued trial or a grid's cell.
-        is_first = notes.get(record, "link") is None and record.owner is None
-        if is_first or link.params.keys() - record.params.keys():
-            with self._changing(trial) as record:
-                notes.add_params(record, link.params, link.distributions)
-                notes.put(record, link=notes.get(record, "link", link.number))
-        self.links.close(link.number, record)
+
+        def adopt(record: Record) -> None:
+            add_params(record, attempt.params, attempt.distributions)
+            if record.search_state.attempt is None:
+                _note(record, attempt=attempt.number)
+
+        # One that died before its first claim still holds a queued trial or a grid's cell.
+        is_first = record.search_state.attempt is None and record.owner is None
+        if is_first or attempt.params.keys() - record.params.keys():
+            record = self._update(trial, adopt)
+        self.sync.close(attempt.number, record)
 
     def forget_dead_askers(self) -> None:
-        for token in unguarded_askers(self.home):
-            if not self.home.leases.is_held(token):
-                self.home.leases.revoke(token)
+        for token in unguarded_askers(self.experiment):
+            if not self.experiment.leases.is_held(token):
+                self.experiment.leases.revoke(token)
 
-    def _add_link(self, trial: str, state: TrialState = TrialState.WAITING) -> None:
-        record = self.roster.records[trial]
-        parent = self.roster.records.get(record.parent[0]) if record.parent else None
-        self.links.add(trial, record, state, parent)
+    # Choosing the next trial
+
+    def _add_attempt(self, trial: str, state: TrialState = TrialState.WAITING) -> None:
+        record = self.index.records[trial]
+        parent = self.index.records.get(record.parent[0]) if record.parent else None
+        self.sync.add(trial, record, state, parent)
 
     def _ready(self) -> list[str]:
         def order(trial: str) -> tuple[bool, int, str]:
-            return self.roster.records[trial].reason != PAUSED_ITSELF, len(trial), trial
+            return not self.index.records[trial].paused_itself, len(trial), trial
 
-        return sorted(self.roster.ready, key=order)
+        return sorted(self.index.ready, key=order)
 
     def enqueue_ready(self) -> None:
-        """For a caller that can't choose what is asked: queue a link for every ready trial."""
-        if self.roster.ready:
-            unfinished = self.links.all(TrialState.WAITING, TrialState.RUNNING)
-            queued = {self.links.trial_of(link) for link in unfinished}
+        """For a caller that can't choose what is asked: queue an attempt for every ready trial."""
+        if self.index.ready:
+            unfinished = self.sync.all(TrialState.WAITING, TrialState.RUNNING)
+            queued = {self.sync.trial_of(attempt) for attempt in unfinished}
             for trial in self._ready():
                 if trial not in queued:
-                    self._add_link(trial)
+                    self._add_attempt(trial)
 
     def ask(self, n_trials: int) -> optuna.Trial | None:
-        """The next link to run, if there is anything to run."""
+        """The next Optuna trial to run, if there is anything to run."""
         self.sweep()
-        all_started = len(self.roster.configurations) >= n_trials
+        all_started = len(self.index.configurations) >= n_trials
         while self._enqueue_next(all_started):
-            link = self._study.ask()
-            if not all_started or LINK_ATTR in link.user_attrs:
-                return link
+            asked = self._study.ask()
+            if not all_started or ATTEMPT_ATTR in asked.user_attrs:
+                return asked
             # Optuna hands out the oldest, so the user's surplus has to go behind a resume.
-            self.links.put_back(link.number)
+            self.sync.put_back(asked.number)
         return None
 
     def _enqueue_next(self, all_started: bool) -> bool:
-        waiting = self.links.all(TrialState.WAITING)
-        if any(not all_started or self.links.trial_of(link) for link in waiting):
+        waiting = self.sync.all(TrialState.WAITING)
+        if any(not all_started or self.sync.trial_of(attempt) for attempt in waiting):
             return True
-        all_started = all_started or self.links.is_exhausted()
-        while not self.roster.ready:
-            action = self.plan.next(all_started, not self.roster.running) if self.plan else None
+        all_started = all_started or self.sync.is_exhausted()
+        while not self.index.ready:
+            action = self.plan.next(all_started, not self.index.running) if self.plan else None
             if action is not None:
                 self._carry_out(action)
             elif all_started:
                 return False
             else:
                 self._create(self._new_id())
-        self._add_link(self._ready()[0])
+        self._add_attempt(self._ready()[0])
         return True
 
     def _new_id(self) -> str:
         while True:
-            self.roster.highest_id += 1
-            if self._slot(trial := str(self.roster.highest_id)).folder.stat() is None:
+            self.index.highest_id += 1
+            if self._dir(trial := str(self.index.highest_id)).folder.stat() is None:
                 return trial
 
     def _count_as_ours(self) -> None:
         self._created = None if self._created is None else self._created + 1
 
     def _create(self, trial: str) -> None:
-        with self._changing(trial) as record:
-            notes.put(record, distributions={})
+        self._update(trial, _note)
         self._count_as_ours()
 
     def _carry_out(self, action: Action) -> None:
         if isinstance(action, Fork):
             self._fork(action)
-            return
-        with self._changing(action.trial) as record:
-            if isinstance(action, Promote):
-                notes.put(record, cleared=action.past)
-                # If its value passed several rungs, it now waits at the next.
-                notes.put(record, ready=self.plan is None or self.plan.pending(record) is None)
-                self.note_rungs(record)
-            else:
-                record.status, record.reason = "pruned", action.reason
+        elif isinstance(action, Promote):
+            self._promote(action.trial, action.past)
+        else:
+            self._become(action.trial, Outcome(Status.PRUNED, Cause.SCHEDULER, action.reason))
+
+    def _promote(self, trial: str, past: int) -> None:
+        def promote(record: Record) -> None:
+            _note(record, cleared=past)
+            # If its value passed several rungs, it now waits at the next.
+            _note(record, ready=self._pending_rung(trial, record) is None)
+            self.note_rungs(trial, record)
+
+        self._update(trial, promote)
 
     def _fork(self, fork: Fork) -> None:
-        parent, child = self.roster.records[fork.parent], self._slot(self._new_id())
-        record = Record(params=fork.params, search={"replaces": fork.replaces, "ready": True})
-        notes.put(record, distributions=notes.get(parent, "distributions", {}))
-        notes.put(record, cleared=fork.rung, since=fork.rung)
+        parent, child = self.index.records[fork.parent], self._new_id()
+        search = SearchState(
+            parent.search_state.distributions,
+            ready=True,
+            cleared=fork.rung,
+            replaces=fork.replaces,
+            since=fork.rung,
+        )
         try:
-            self._slot(fork.parent).fork(parent.progress.step, child, record)
+            record = self._dir(fork.parent).fork(parent.progress.step, child, fork.params, search)
         except (CorruptStateError, FileNotFoundError) as error:
             warn(f"Trial {fork.replaces} goes on, as trial {fork.parent} can't be forked: {error}")
-            self._carry_out(Promote(fork.replaces, fork.rung))
+            self._promote(fork.replaces, fork.rung)
             return
         self._count_as_ours()
-        self.roster.note(child.id, record)
+        self.index.note(child, record)
 
-    def claim(self, link: optuna.Trial, supervisor: str | None, token: str | None) -> Owner | None:
-        """Claim the trial of a link just asked for, unless it is not ready to run.
+    def claim(self, asked: optuna.Trial, supervisor: str | None, token: str | None) -> Claim | None:
+        """Claim the trial behind an Optuna trial just asked for, unless it is not ready to run.
 
-        `token` is the lease that keeps the link alive, by default the claim's own.
+        `token` is the lease that keeps the attempt alive, by default the claim's own.
         """
-        trial = self.links.trial_of(link)
-        if trial is None and LINK_ATTR not in link.user_attrs:
-            self.links.mark(link, trial := self._new_id())
+        trial = self.sync.trial_of(asked)
+        if trial is None and ATTEMPT_ATTR not in asked.user_attrs:
+            self.sync.mark(asked, trial := self._new_id())
             self._create(trial)
         if trial is None:
             return None
         if token is not None:
-            self.links.name(link, trial, token)
-        self.roster.note(trial, record := self._slot(trial).settle())
+            self.sync.name(asked, trial, token)
+        self.index.note(trial, record := self._dir(trial).settle())
         self._fail_if_deadly(trial)
-        if trial not in self.roster.ready:
+        if trial not in self.index.ready:
             return None
         # A seed gives the same stream in every worker and after every restart, so only the
         # worker that has made every trial so far may keep it.
-        if self._created not in (None, len(self.roster.records)):
+        if self._created not in (None, len(self.index.records)):
             self._study.sampler.reseed_rng()
             self._created = None
-        if isinstance(self._study.sampler, optuna.samplers.QMCSampler) and not link.params:
-            _ = link.relative_params  # it draws the next index without a lock of its own
-        record = replace(record)
-        notes.put(record, link=link.number, ready=False)
-        owner = Owner(self._slot(trial), supervisor, record.search)
+        if isinstance(self._study.sampler, optuna.samplers.QMCSampler) and not asked.params:
+            _ = asked.relative_params  # it draws the next index without a lock of its own
+        search = replace(record.search_state, attempt=asked.number, ready=False)
+        claim = Claim(self._dir(trial), supervisor, search)
         try:
             if token is None:
-                self.links.name(link, trial, owner.lease.token)
+                self.sync.name(asked, trial, claim.lease.token)
         except BaseException:
-            owner.withdraw()
+            claim.withdraw()
             raise
-        return owner
+        return claim
 
-    def judge(self, owner: Owner, progress: Progress) -> int | None:
+    # Judging a running trial
+
+    def judge(self, claim: Claim, progress: Progress) -> int | None:
         """Take a running trial past the rungs that it has earned. Returns the one it waits at."""
-        record = replace(owner.record, progress=progress)
-        if self.plan is None or self.plan.pending(record) is None:
+        trial, record = claim.trial.id, replace(claim.record, progress=progress)
+        if self.plan is None or self._pending_rung(trial, record) is None:
             return None
-        with self.home.guard():
-            self.roster.refresh()
-            self.plan.observe(owner.slot.id, record)
-            while (rung := self.plan.pending(record)) and self.plan.passes(owner.slot.id, rung):
-                notes.put(record, cleared=rung)
-                self.plan.observe(owner.slot.id, record)
-            if (cleared := notes.get(record, "cleared")) != notes.get(owner.record, "cleared"):
-                with owner.changing() as stored:
-                    stored.progress = Progress.from_json(progress.to_json())
-                    notes.put(stored, cleared=cleared)
-                    self.note_rungs(stored)
+        record.progress = progress.between(0, progress.step)  # the run goes on changing its own
+
+        def clear(stored: Record) -> None:
+            stored.progress = record.progress
+            _note(stored, cleared=record.search_state.cleared)
+            self.note_rungs(trial, stored)
+
+        with self.experiment.lock():
+            self.index.refresh()
+            self._observe(trial, record)
+            while (rung := self._pending_rung(trial, record)) and self.plan.passes(trial, rung):
+                _note(record, cleared=rung)
+                self._observe(trial, record)
+            if record.search_state.cleared != claim.record.search_state.cleared:
+                claim.update(clear)
         return rung
 
-    def note_rungs(self, record: Record) -> None:
+    def note_rungs(self, trial: str, record: Record) -> None:
         if self.plan is not None:
-            since = notes.get(record, "since", 0)
-            reached = [rung for rung, _ in self.plan.ranks("", record) if rung > since]
-            if record.status == "complete":  # its last step was never judged
+            ranks = self.plan.ranks(TrialView.of(trial, record))
+            reached = [rung for rung, _ in ranks if rung > record.search_state.since]
+            if record.status is Status.COMPLETE:  # its last step was never judged
                 reached = [rung for rung in reached if rung < record.progress.step]
-            notes.put(record, rungs=reached)
+            _note(record, rungs=tuple(reached))
+
+
+def _retry(record: Record) -> None:
+    record.become(Outcome(Status.INTERRUPTED, record.cause, record.reason, record.traceback))
+    record.deaths = 0

@@ -12,14 +12,13 @@ import os
 import pickle
 import signal
 import time
-import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from trialstore._errors import MisuseError, TrialStoreError
+from trialstore._errors import MisuseError, RemoteError, TrialStoreError
 from trialstore._search.terminal import erasing_the_panel
 from trialstore._signals import STOP_SIGNALS, StopSignals
 
@@ -32,19 +31,10 @@ _MOST_FRUITLESS_DEATHS = 10
 _PATIENCE = 60.0
 
 
-class _WorkerTraceback(Exception):
-    """The cause given to an error from another process, to show where it was raised."""
-
-
 @dataclass
-class Outcome:
+class WorkerResult:
     finished: bool = False
-    error: bytes | None = None
-    details: str = ""
-
-    def check(self) -> None:
-        if self.error is not None:
-            raise pickle.loads(self.error) from _WorkerTraceback(f"\n{self.details}")
+    error: RemoteError | None = None
 
 
 def pack(search: Search) -> bytes:
@@ -63,20 +53,14 @@ def pack(search: Search) -> bytes:
 
 def work(
     search: Search | bytes, index: int, caller: str, is_signalled: Callable[[], bool] = bool
-) -> Outcome:
+) -> WorkerResult:
     """Errors are returned, because a backend would answer one by killing the other workers."""
     try:
         if isinstance(search, bytes):
-            return Outcome(pickle.loads(search).work(index, caller, True, is_signalled))
-        return Outcome(search.work(index, caller, False))
+            return WorkerResult(pickle.loads(search).work(index, caller, True, is_signalled))
+        return WorkerResult(search.work(index, caller, False))
     except BaseException as error:
-        import cloudpickle
-
-        try:
-            pickle.loads(packed := cloudpickle.dumps(error))
-        except Exception:
-            packed = pickle.dumps(TrialStoreError(f"{type(error).__name__}: {error}"))
-        return Outcome(error=packed, details=traceback.format_exc())
+        return WorkerResult(error=RemoteError(error))
 
 
 def _process_main(search: bytes, index: int, caller: str, pipe: Any, start_method: Any) -> None:
@@ -85,67 +69,68 @@ def _process_main(search: bytes, index: int, caller: str, pipe: Any, start_metho
     # Or a DataLoader would start its workers the way that this one was started.
     multiprocessing.set_start_method(start_method, force=True)
     with erasing_the_panel():
-        outcome = work(search, index, caller, lambda: bool(signals.received))
+        result = work(search, index, caller, lambda: bool(signals.received))
     signals.insisted = True  # it is ending anyway
     with suppress(OSError):  # the caller may be dead
-        pipe.send(outcome)
+        pipe.send(result)
 
 
-class Pool(Protocol):
+class Executor(Protocol):
     def run(self, caller: Lease, is_on: Callable[[], bool]) -> bool:
         """Return when every worker has ended: True if one of them saw the search finished."""
 
 
-def _conclude(outcomes: list[Outcome]) -> bool:
-    for outcome in outcomes:
-        outcome.check()
-    return any(outcome.finished for outcome in outcomes)
+def _conclude(results: list[WorkerResult]) -> bool:
+    for result in results:
+        if result.error is not None:
+            result.error.reraise()
+    return any(result.finished for result in results)
 
 
-class _Crew(ABC):
+class _Replacing(ABC):
     """Workers that can die, and are then replaced one by one."""
 
     def __init__(self, search: Search, count: int) -> None:
-        self._home, self._search, self._count = search.home, pack(search), count
+        self._experiment, self._search, self._count = search.experiment, pack(search), count
         self._workers: dict[int, Any] = {}
-        self._feed_offset = self._fruitless_deaths = 0
+        self._changes_offset = self._fruitless_deaths = 0
 
     @abstractmethod
     def _start(self, index: int, caller: str) -> None: ...
 
     @abstractmethod
-    def _reap(self) -> list[tuple[int, Outcome | str]]:
-        """Wait a moment, and return the workers that have ended: with an outcome, or how."""
+    def _reap(self) -> list[tuple[int, WorkerResult | str]]:
+        """Wait a moment, and return the workers that have ended: with a result, or how."""
 
     @abstractmethod
     def _dismiss(self, at_once: bool) -> None:
         """See off the workers that are left, which have been told to stop."""
 
     def run(self, caller: Lease, is_on: Callable[[], bool]) -> bool:
-        outcomes: list[Outcome] = []
+        results: list[WorkerResult] = []
         try:
             for index in range(self._count):
                 self._start(index, caller.token)
             while self._workers:
-                for index, outcome in self._reap():
-                    if isinstance(outcome, str):
-                        self._note_death(outcome)
-                        outcome = Outcome()
-                    outcomes.append(outcome)
-                    if outcome.error is not None:
+                for index, result in self._reap():
+                    if isinstance(result, str):
+                        self._note_death(result)
+                        result = WorkerResult()
+                    results.append(result)
+                    if result.error is not None:
                         caller.close()
-                    elif is_on() and not outcome.finished:
+                    elif is_on() and not result.finished:
                         self._start(index, caller.token)
         except BaseException as error:
             caller.close()
             self._dismiss(at_once=isinstance(error, KeyboardInterrupt))
             raise
         self._dismiss(at_once=False)
-        return _conclude(outcomes)
+        return _conclude(results)
 
     def _note_death(self, how: str) -> None:
         """Tell workers that die of a trial from workers that can't start at all."""
-        changed, self._feed_offset = self._home.changes_since(self._feed_offset)
+        changed, self._changes_offset = self._experiment.changes_since(self._changes_offset)
         self._fruitless_deaths = 0 if changed else self._fruitless_deaths + 1
         if self._fruitless_deaths >= _MOST_FRUITLESS_DEATHS:
             raise TrialStoreError(
@@ -154,7 +139,7 @@ class _Crew(ABC):
             )
 
 
-class Processes(_Crew):
+class Processes(_Replacing):
     """joblib's loky processes, but not its pool, which kills them all when one dies."""
 
     def __init__(self, search: Search, count: int) -> None:
@@ -185,20 +170,20 @@ class Processes(_Crew):
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             writer.close()
 
-    def _reap(self) -> list[tuple[int, Outcome | str]]:
+    def _reap(self) -> list[tuple[int, WorkerResult | str]]:
         # Not for ever: a dead worker's own children may keep its pipe open.
         multiprocessing.connection.wait([pipe for _, pipe in self._workers.values()], 0.1)
         ended = []
         for index, (process, pipe) in list(self._workers.items()):
             if process.is_alive() and not pipe.poll():
                 continue
-            outcome = None
+            result = None
             with suppress(EOFError, OSError):
-                outcome = pipe.recv() if pipe.poll() else None
+                result = pipe.recv() if pipe.poll() else None
             self._leaving.append(process)
             del self._workers[index]
             pipe.close()
-            ended.append((index, outcome or f"exit code {_end(process)}"))
+            ended.append((index, result or f"exit code {_end(process)}"))
         return ended
 
     def _dismiss(self, at_once: bool) -> None:
@@ -224,7 +209,7 @@ def _end(process: Any) -> int:
     return int(process.exitcode)
 
 
-class DaskTasks(_Crew):
+class DaskTasks(_Replacing):
     """Through the backend's client, as joblib waits for ever on a task that Dask has given up."""
 
     def __init__(self, search: Search, count: int, backend: Any) -> None:
@@ -235,11 +220,11 @@ class DaskTasks(_Crew):
         options = {**self._options, "pure": False}
         self._workers[index] = self._client.submit(work, self._search, index, caller, **options)
 
-    def _reap(self) -> list[tuple[int, Outcome | str]]:
+    def _reap(self) -> list[tuple[int, WorkerResult | str]]:
         from distributed import KilledWorker
 
         time.sleep(0.05)
-        ended: list[tuple[int, Outcome | str]] = []
+        ended: list[tuple[int, WorkerResult | str]] = []
         for index in [index for index, task in self._workers.items() if task.done()]:
             try:
                 ended.append((index, self._workers.pop(index).result()))

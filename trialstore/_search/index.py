@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from trialstore._search import notes
-from trialstore._store.experiment_dir import Home, subfolders
-from trialstore._store.record import Record
-from trialstore._store.trial_dir import Slot
+from trialstore._store.experiment_dir import ExperimentDir, subfolders
+from trialstore._store.record import Record, Status
+from trialstore._store.trial_dir import TrialDir
 
 
-class Roster:
+class Index:
     """`read` gets one record. It is exact if refreshed under the guard."""
 
     def __init__(
         self,
-        home: Home,
-        read: Callable[[Slot], Record],
+        experiment: ExperimentDir,
+        read: Callable[[TrialDir], Record],
         observe: Callable[[str, Record | None], None],
     ) -> None:
         self.records: dict[str, Record] = {}
@@ -24,17 +23,17 @@ class Roster:
         self.ready: set[str] = set()
         self.configurations: set[str] = set()
         self.highest_id = -1
-        self._home, self._read, self._observe = home, read, observe
+        self._experiment, self._read, self._observe = experiment, read, observe
         self._offset: int | None = None
         self._recent: set[str] = set()
 
     def refresh(self, again: bool = False) -> None:
         """`again` rereads the last refresh's trials, whose change may then have been under way."""
-        changed, offset = self._home.changes_since(self._offset or 0)
+        changed, offset = self._experiment.changes_since(self._offset or 0)
         if changed is None or self._offset is None:
-            changed = {*self.records, *(each.name for each in subfolders(self._home.folder))}
+            changed = {*self.records, *(each.name for each in subfolders(self._experiment.folder))}
         for trial in sorted(changed | self.running | (self._recent if again else set())):
-            self.note(trial, self._read(Slot(self._home, trial)))
+            self.note(trial, self._read(TrialDir(self._experiment, trial)))
         self._offset, self._recent = offset, changed
 
     def note(self, trial: str, record: Record) -> None:
@@ -43,8 +42,8 @@ class Roster:
         if not member and trial not in self.records:
             return
         for group, belongs in (
-            (self.running, record.status == "running"),
-            (self.ready, notes.is_ready(record)),
+            (self.running, record.status is Status.RUNNING),
+            (self.ready, record.is_ready),
             (self.configurations, record.parent is None),
         ):
             (group.add if member and belongs else group.discard)(trial)

@@ -16,11 +16,10 @@ from trialstore._backends.base import Lease
 from trialstore._checks import check_count
 from trialstore._errors import MisuseError, warn
 from trialstore._format.devices import Device
-from trialstore._handles.store import Experiment
-from trialstore._search import executors as pools
-from trialstore._search import studies
+from trialstore._handles.store import Experiment, directory_of
+from trialstore._search import executors, studies
 from trialstore._search.attempt import Objective, check_objective
-from trialstore._search.journal import home_of, open_study
+from trialstore._search.journal import open_study
 from trialstore._search.progress import showing
 from trialstore._search.worker import Callback, Search
 from trialstore._signals import StopSignals
@@ -63,8 +62,34 @@ def optimize(
 
     The count is over all workers, hosts and restarts, so calling this again continues the search.
     It returns when no trial is running anywhere, or after `timeout`, at the end of a step.
+
+    Args:
+        objective: It gets an Optuna trial and a `Run`, and returns the trial's value.
+        experiment: Where the trials are kept.
+        n_trials: The experiment's total of configurations. Resumes and forks don't count.
+        n_jobs: Worker processes; -1 is one for each core. With 1, trials run in this process.
+        scheduler: Chooses what to pause and resume, in place of the study's pruner.
+        study: Your own study. By default, ``open_study(experiment)`` with TPE.
+        timeout: After this long, running trials stop at the end of their step, as interrupted.
+        catch: Exceptions that fail only their trial. Any other stops every worker and is raised.
+        max_retries: A trial that kills its worker more often than this, without progress, fails.
+        seed: Seeds the default sampler, and each new trial's RNGs together with the trial's id.
+        callbacks: Each is called as ``callback(study, frozen_trial)``, in the worker, whenever a
+            trial pauses, ends or is stopped.
+        devices: Dealt to the workers in turn, as `Run.device`.
+        max_bytes: A disk budget for the experiment. It may prune paused trials.
+        retry_failed: Whether to take failed trials up again from their last good step.
+        progress: Whether to show a live display on a terminal, and otherwise a line on stderr for
+            each trial that stops.
+
+    Returns:
+        The study.
+
+    Raises:
+        MisuseError: An argument is bad, or the study can't take part.
+        Interrupted: A stop signal ended the search, and its handler returned.
     """
-    home = home_of(experiment)
+    directory = directory_of(experiment)
     check_objective(objective)
     deadline = math.inf if timeout is None else time.monotonic() + parse_duration(timeout)
     n_trials = check_count(n_trials, "n_trials", 0)
@@ -82,10 +107,10 @@ def optimize(
     if study is None:
         sampler = optuna.samplers.TPESampler(seed=None if seed is None else seed % 2**32)
         study = open_study(experiment, sampler=sampler)
-    studies.check_study(study, home, has_scheduler=scheduler is not None)
+    studies.check_study(study, directory, has_scheduler=scheduler is not None)
     search = Search(
         objective=objective,
-        home=home,
+        experiment=directory,
         study=study,
         n_trials=n_trials,
         scheduler=scheduler,
@@ -93,15 +118,15 @@ def optimize(
         callbacks=callbacks,
         max_retries=check_count(max_retries, "max_retries", 0),
         max_bytes=None if max_bytes is None else parse_size(max_bytes),
-        seed=home.settings().uid if seed is None else seed,
+        seed=directory.settings().uid if seed is None else seed,
         devices=tuple(devices or ["cpu"]),
     )
-    pool = _pool_for(search, n_jobs)
-    _Call(search, pool, deadline).make(experiment if progress else None, retry_failed)
+    executor = _executor_for(search, n_jobs)
+    _Call(search, executor, deadline).make(experiment if progress else None, retry_failed)
     return study
 
 
-def _pool_for(search: Search, n_jobs: Any) -> pools.Pool:
+def _executor_for(search: Search, n_jobs: Any) -> executors.Executor:
     if isinstance(n_jobs, bool) or not hasattr(n_jobs, "__index__") or n_jobs == 0:
         raise MisuseError(f"n_jobs is a number of workers, or -1 for one per core, not {n_jobs!r}.")
     backend = joblib.parallel.get_active_backend()[0]
@@ -116,17 +141,17 @@ def _pool_for(search: Search, n_jobs: Any) -> pools.Pool:
             "would see nothing. Leave out study=, give it a storage, or use n_jobs=1."
         )
     if is_local:
-        return pools.Processes(search, count)
+        return executors.Processes(search, count)
     if type(backend).__name__ == "DaskDistributedBackend":
-        return pools.DaskTasks(search, count, backend)
-    return pools.JoblibTasks(search, count, shares_memory)
+        return executors.DaskTasks(search, count, backend)
+    return executors.JoblibTasks(search, count, shares_memory)
 
 
 class _Call:
     """Workers go on while this call's lease is held, so closing it stops them all."""
 
-    def __init__(self, search: Search, pool: pools.Pool, deadline: float) -> None:
-        self._search, self._pool, self._deadline = search, pool, deadline
+    def __init__(self, search: Search, executor: executors.Executor, deadline: float) -> None:
+        self._search, self._executor, self._deadline = search, executor, deadline
         self._lease: Lease | None = None
 
     def _stop(self) -> None:
@@ -134,16 +159,16 @@ class _Call:
             lease.close()
 
     def make(self, shown: Experiment | None, retry_failed: bool) -> None:
-        search, home = self._search, self._search.home
-        alone = isinstance(self._pool, _InProcess)  # then the run gives notice itself
+        search, experiment = self._search, self._search.experiment
+        alone = isinstance(self._executor, _InProcess)  # then the run gives notice itself
         notice = "" if alone else "every worker will stop at the end of its step"
         signals = StopSignals(notice, self._stop)
         try:
             with ExitStack() as stack:
                 search.hold_to_budget()
-                desk = search.desk()
-                with home.guard():
-                    desk.open(retry_failed)
+                coordinator = search.coordinator()
+                with experiment.lock():
+                    coordinator.open(retry_failed)
                 if shown is not None:
                     stack.enter_context(showing(shown, search.n_trials))
                 try:
@@ -151,23 +176,23 @@ class _Call:
                         if self._one_round(signals):
                             break
                 except BaseException:
-                    with suppress(Exception), home.guard():  # it must not hide the first error
-                        desk.sweep()
+                    with suppress(Exception), experiment.lock():  # it must not hide the first error
+                        coordinator.sweep()
                     raise
-                with home.guard():
-                    desk.sweep()
+                with experiment.lock():
+                    coordinator.sweep()
                 report = search.hold_to_budget()
         finally:
-            signals.pass_on(f"the search in {home.folder.label}")
+            signals.pass_on(f"the search in {experiment.folder.label}")
         if report is not None and not report.budget_met:
             warn(
-                f"{home.folder.label} holds {format_size(report.remaining_bytes)}, over max_bytes: "
-                "what is left is its best, pinned, running, or not checkpoints."
+                f"{experiment.folder.label} holds {format_size(report.remaining_bytes)}, over "
+                "max_bytes: what is left is its best, pinned, running, or not checkpoints."
             )
 
     def _one_round(self, signals: StopSignals) -> bool:
         """False if the workers stopped early: for a signal, the time, or a lease that lapsed."""
-        leases = self._search.home.leases
+        leases = self._search.experiment.leases
         lease = self._lease = leases.lease()
         left = min(self._deadline - time.monotonic(), threading.TIMEOUT_MAX)
         timer = threading.Timer(left, self._stop)
@@ -176,7 +201,7 @@ class _Call:
                 timer.start()
             if signals.received:
                 return False
-            return self._pool.run(lease, lambda: leases.is_held(lease.token))
+            return self._executor.run(lease, lambda: leases.is_held(lease.token))
         finally:
             timer.cancel()
             self._stop()

@@ -14,13 +14,13 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from trialstore._checks import natural
 from trialstore._errors import TrialStoreError
-from trialstore._handles.store import Experiment
-from trialstore._search import notes, terminal
-from trialstore._search.index import Roster
-from trialstore._store.experiment_dir import natural
-from trialstore._store.record import STATUSES, Record
-from trialstore._store.trial_dir import Slot
+from trialstore._handles.store import Experiment, directory_of
+from trialstore._search import terminal
+from trialstore._search.index import Index
+from trialstore._store.record import Record, Status
+from trialstore._store.trial_dir import TrialDir
 from trialstore._units import format_size
 
 _INTERVAL = 0.25
@@ -30,13 +30,15 @@ _MOST_RUNGS = 8
 class _Watcher:
     def __init__(self, experiment: Experiment, n_trials: int) -> None:
         self._experiment, self._n_trials = experiment, n_trials
-        self._sign = experiment._home.settings().sign
-        self._roster = Roster(experiment._home, partial(Slot.current, repair=False), self._observe)
-        self._seen: dict[str, tuple[str, int]] = {}
+        self._sign = directory_of(experiment).settings().sign
+        self._index = Index(
+            directory_of(experiment), partial(TrialDir.current, repair=False), self._observe
+        )
+        self._seen: dict[str, tuple[Status, int]] = {}
         self._news: dict[str, str] = {}
         self._best: tuple[float, str] | None = None
         self._size, self._measure_at = "", 0.0
-        self._roster.refresh()
+        self._index.refresh()
         self._news.clear()
 
     def _observe(self, trial: str, record: Record | None) -> None:
@@ -47,18 +49,17 @@ class _Watcher:
             entry = self._sign * progress.history[step], trial
             self._best = min(self._best or entry, entry)
         now = record.status, progress.step
-        if self._seen.get(trial) != now and record.status not in ("new", "running"):
+        if self._seen.get(trial) != now and record.status not in (Status.NEW, Status.RUNNING):
             value = f", value {record.value:.6g}" if isinstance(record.value, float) else ""
             self._news[trial] = f"trial {trial} {record.status} at step {progress.step}{value}"
         self._seen[trial] = now
 
     def look(self, measure: bool) -> None:
-        self._roster.refresh(again=True)
+        self._index.refresh(again=True)
         if measure:
             start, usage = time.monotonic(), self._experiment.usage()
-            on_disk = self._experiment.path is not None
-            size = format_size(usage.disk_bytes if on_disk else usage.memory_bytes)
-            self._size = f"{size} {'on disk' if on_disk else 'in memory'}"
+            size = format_size(usage.disk_bytes or usage.memory_bytes)
+            self._size = f"{size} {'on disk' if usage.disk_bytes else 'in memory'}"
             self._measure_at = start + max(1, 50 * (time.monotonic() - start))
 
     def is_size_stale(self) -> bool:
@@ -66,13 +67,13 @@ class _Watcher:
         return time.monotonic() >= self._measure_at
 
     def _facts(self) -> dict[str, str]:
-        records = self._roster.records.values()
+        records = self._index.records.values()
         statuses = Counter(record.status for record in records)
-        counts = ", ".join(f"{statuses[s]} {s}" for s in STATUSES if statuses[s])
-        rungs = Counter(rung for record in records for rung in notes.get(record, "rungs", ()))
+        counts = ", ".join(f"{statuses[s]} {s}" for s in Status if statuses[s])
+        rungs = Counter(rung for record in records for rung in record.search_state.rungs)
         shown = sorted(rungs.items())[-_MOST_RUNGS:]
         best = self._best and f"{self._sign * self._best[0]:.6g} (trial {self._best[1]})"
-        started = f"{len(self._roster.configurations)}/{self._n_trials}"
+        started = f"{len(self._index.configurations)}/{self._n_trials}"
         facts = {
             "trials": f"{started} ({counts})" if counts else started,
             "rungs": ", ".join(f"{count} at step {rung}" for rung, count in shown),
@@ -95,7 +96,7 @@ class _Watcher:
 
         grid = Table.grid(padding=(0, 2))
         grid.add_column(style="bold")
-        started = len(self._roster.configurations)
+        started = len(self._index.configurations)
         bar = ProgressBar(max(self._n_trials, 1), started, width=40)
         grid.add_row(Text(f"{self._experiment.task}/{self._experiment.name}"), bar)
         for name, text in self._facts().items():

@@ -9,10 +9,10 @@ from typing import Any
 import optuna
 
 from trialstore._errors import MisuseError
-from trialstore._store.experiment_dir import Home
+from trialstore._store.experiment_dir import ExperimentDir
 
 
-def check_study(study: optuna.Study, home: Home, has_scheduler: bool) -> None:
+def check_study(study: optuna.Study, experiment: ExperimentDir, has_scheduler: bool) -> None:
     """Also gives the experiment the study's direction, if it has none yet."""
     if not isinstance(study, optuna.Study):
         raise MisuseError(f"Expected an optuna.Study, not {study!r}.")
@@ -32,10 +32,10 @@ def check_study(study: optuna.Study, home: Home, has_scheduler: bool) -> None:
             "Use SuccessiveHalvingPruner, or scheduler=trialstore.ASHA()."
         )
     direction = study.directions[0].name.lower()
-    recorded = home.fix_direction(direction).direction
+    recorded = experiment.fix_direction(direction).direction
     if len(study.directions) == 1 and recorded != direction:
         raise MisuseError(
-            f"The study is set to {direction}, but {home.folder.label} is set to {recorded}."
+            f"The study is set to {direction}, but {experiment.folder.label} is set to {recorded}."
         )
 
 

@@ -7,7 +7,6 @@ and how it notices that its caller was killed.
 from __future__ import annotations
 
 import logging
-import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
@@ -17,24 +16,23 @@ from typing import Any
 import optuna
 import torch
 
-from trialstore._backends.posix import root
 from trialstore._errors import Interrupted, OwnershipLostError
 from trialstore._format.devices import check_device
-from trialstore._gc import collect as collection
-from trialstore._gc import scan as inventory
+from trialstore._gc.collect import CollectionReport, collect
 from trialstore._gc.policy import Policy
+from trialstore._gc.scan import scan_experiment
 from trialstore._search import studies
 from trialstore._search.attempt import Attempt, Objective
-from trialstore._search.coordinator import Desk, warn_failed
-from trialstore._store.claim import Owner
-from trialstore._store.experiment_dir import Home
-from trialstore._store.record import Record
+from trialstore._search.coordinator import Coordinator, warn_failed
+from trialstore._store.claim import Claim
+from trialstore._store.experiment_dir import ExperimentDir
+from trialstore._store.record import Outcome, Status
 from trialstore._torch import rng
-from trialstore.schedulers.base import Scheduler
+from trialstore.schedulers.base import Scheduler, new_plan
 
 Callback = Callable[[optuna.Study, optuna.trial.FrozenTrial], object]
 
-_WIND_DOWN = "wind-down"  # a file in the caller's lease: finish the trials under way, start none
+_WIND_DOWN = "wind-down"  # a note in the caller's lease: finish the trials under way, start none
 _log = logging.getLogger("trialstore")
 
 
@@ -43,7 +41,7 @@ class Search:
     """All that a worker needs to know."""
 
     objective: Objective
-    home: Home
+    experiment: ExperimentDir
     study: optuna.Study
     n_trials: int
     scheduler: Scheduler | None
@@ -54,16 +52,16 @@ class Search:
     seed: object
     devices: Sequence[Any]
 
-    def desk(self) -> Desk:
-        sign = self.home.settings().sign
-        plan = self.scheduler._plan(sign, self.seed) if self.scheduler else None
-        return Desk(self.home, self.study, self.max_retries, plan)
+    def coordinator(self) -> Coordinator:
+        sign = self.experiment.settings().sign
+        plan = new_plan(self.scheduler, sign, self.seed) if self.scheduler else None
+        return Coordinator(self.experiment, self.study, self.max_retries, plan)
 
-    def hold_to_budget(self) -> collection.CollectionReport | None:
+    def hold_to_budget(self) -> CollectionReport | None:
         if self.max_bytes is None:
             return None
         policy = Policy(max_bytes=self.max_bytes, include_paused=True, for_search=True)
-        return collection.collect([inventory.take_stock(self.home)], [], policy)
+        return collect([scan_experiment(self.experiment)], [], policy)
 
     def work(
         self, index: int, caller: str, apart: bool, is_signalled: Callable[[], bool] = bool
@@ -73,14 +71,13 @@ class Search:
         `caller` is the caller's lease, and `apart` says that it is another process's.
         """
         try:
-            if self.home.folder.path is not None:
-                root.check_mount(os.path.dirname(os.path.dirname(self.home.folder.path)))
+            self.experiment.root.check_root()
             device = check_device(self.devices[index % len(self.devices)])
             with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
                 return _Worker(self, device, caller, apart, is_signalled).work()
         except BaseException:
             with suppress(OSError):
-                self.home.leases.revoke(caller)
+                self.experiment.leases.revoke(caller)
             raise
 
 
@@ -93,24 +90,24 @@ class _Worker:
         apart: bool,
         is_signalled: Callable[[], bool],
     ) -> None:
-        self.search, self.device, self.desk = search, device, search.desk()
-        self._home, self._caller, self._is_signalled = search.home, caller, is_signalled
+        self.search, self.device, self.coordinator = search, device, search.coordinator()
+        self._experiment, self._caller, self._is_signalled = search.experiment, caller, is_signalled
         self.supervisor = caller if apart else None
         self._study, self._stop_request = studies.borrow(search.study)
 
     def must_stop(self) -> bool:
-        return self._is_signalled() or not self._home.leases.is_held(self._caller)
+        return self._is_signalled() or not self._experiment.leases.is_held(self._caller)
 
     def work(self) -> bool:
         nap = 0.01
         while not self.must_stop():
-            if _WIND_DOWN in self._home.leases.child(self._caller).names():
+            if self._experiment.has_note(self._caller, _WIND_DOWN):
                 return True
             try:
                 if (attempt := self._take_up()) is not None:
                     self._run(attempt)
                     nap = 0.01
-                elif self.desk.roster.running:
+                elif self.coordinator.index.running:
                     # It may die, or give the scheduler reason to resume another.
                     time.sleep(nap)
                     nap = min(nap * 1.5, 0.25)
@@ -118,7 +115,8 @@ class _Worker:
                     return True
             except OwnershipLostError as error:
                 _log.warning("%s", error)
-                self.desk = self.search.desk()  # the old one may believe what it failed to write
+                # The old one may believe what it failed to write.
+                self.coordinator = self.search.coordinator()
             except Interrupted:
                 break
         return False
@@ -126,48 +124,48 @@ class _Worker:
     def _take_up(self) -> _GuardedAttempt | None:
         attempt = None
         with ExitStack() as undo:  # leaving the guard delivers signals, whose handlers may raise
-            with self._home.guard():
-                while (link := self.desk.ask(self.search.n_trials)) is not None:
-                    if (owner := self.desk.claim(link, self.supervisor, None)) is not None:
-                        undo.callback(owner.withdraw)
-                        attempt = _GuardedAttempt(self, link, owner)
+            with self._experiment.lock():
+                while (asked := self.coordinator.ask(self.search.n_trials)) is not None:
+                    if (claim := self.coordinator.claim(asked, self.supervisor, None)) is not None:
+                        undo.callback(claim.withdraw)
+                        attempt = _GuardedAttempt(self, asked, claim)
                         break
-                    self.desk.links.close(link.number)
+                    self.coordinator.sync.close(asked.number)
             undo.pop_all()
         return attempt
 
     def _run(self, attempt: _GuardedAttempt) -> None:
-        search, trial = self.search, attempt.owner.slot.id
+        search, trial = self.search, attempt.claimed.trial.id
         try:
             attempt.run(search.objective)
         except Exception as error:
-            if attempt.owner.was_replaced and not isinstance(error, Interrupted):
+            if attempt.claimed.was_replaced and not isinstance(error, Interrupted):
                 lost = f"Trial {trial} was taken over while this worker was silent."
                 raise OwnershipLostError(lost) from error
             # `catch` is for the objective's faults, not the disk's.
             status = attempt.record and attempt.record.status
-            is_trials_fault = status not in (None, "interrupted") and attempt.closed is not None
+            is_trials_fault = (
+                status not in (None, Status.INTERRUPTED) and attempt.closed is not None
+            )
             if isinstance(error, Interrupted) or not is_trials_fault:
                 raise
             if not isinstance(error, search.catch):
                 raise
-        if attempt.record is not None and attempt.record.status == "failed":
+        if attempt.record is not None and attempt.record.status is Status.FAILED:
             warn_failed(trial, attempt.record)
         search.hold_to_budget()
         for callback in search.callbacks if attempt.closed is not None else ():
             callback(self._study, attempt.closed)  # type: ignore[arg-type]
         if self._stop_request.made and not self.must_stop():
-            self._home.leases.child(self._caller).append_log(
-                _WIND_DOWN, b"", end=None, durable=False
-            )
+            self._experiment.folder.commit([self._experiment.lease_note(self._caller, _WIND_DOWN)])
 
 
 class _GuardedAttempt(Attempt):
-    """Its link is closed under the same guard as its trial, so the two are never seen apart."""
+    """Optuna is told under the guard that releases the trial, so the two are never seen apart."""
 
-    def __init__(self, worker: _Worker, link: optuna.Trial, owner: Owner) -> None:
-        super().__init__(worker.desk, link, owner)
-        self.device, self.seed = worker.device, rng.derive_seed(worker.search.seed, owner.slot.id)
+    def __init__(self, worker: _Worker, asked: optuna.Trial, claim: Claim) -> None:
+        super().__init__(worker.coordinator, asked, claim)
+        self.device, self.seed = worker.device, rng.derive_seed(worker.search.seed, claim.trial.id)
         self.closed: optuna.trial.FrozenTrial | None = None
         self._worker = worker
         self.gives_notice = worker.supervisor is None  # or each would repeat its caller's
@@ -175,6 +173,7 @@ class _GuardedAttempt(Attempt):
     def wants_stop(self) -> bool:
         return self._worker.must_stop()
 
-    def released(self, record: Record) -> None:
-        super().released(record)
-        self.closed = self.desk.links.close(self.link.number, record)
+    def release(self, claim: Claim, outcome: Outcome) -> None:
+        with self.coordinator.experiment.lock():
+            super().release(claim, outcome)
+            self.closed = self.coordinator.sync.close(self.asked.number, self.record)

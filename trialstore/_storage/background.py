@@ -105,6 +105,9 @@ def buffered_bytes(folder: Folder) -> int:
 
 class Writer:
     def __init__(self, label: str) -> None:
+        # Now, not at the thread's first lock: by then the process may be forking or exiting.
+        import filelock  # noqa: F401
+
         self.label = label
         self.reset()
         with _mutex:
@@ -145,6 +148,10 @@ class Writer:
         from trialstore._format import tensors
 
         save = Save(folder.label)
+        if folder.in_memory:  # the copy is all the work there is
+            write(snapshot)
+            save.succeed(callback)
+            return save
 
         def run(earlier: list[Save], called_before: Save | None) -> None:
             failure = None

@@ -12,12 +12,11 @@ from datetime import datetime
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any, cast
 
-from trialstore._backends.posix.atomic import Bytes
-from trialstore._checks import check_name
+from trialstore._backends.shared import STATE_SUFFIX
+from trialstore._checks import Bytes, check_name
 from trialstore._errors import MisuseError, StateNotFoundError
 from trialstore._storage.background import Save
 from trialstore._storage.meta import BaseMetaStorage, NoMetaStorage
-from trialstore._storage.states import SUFFIX
 from trialstore._units import Duration
 
 if TYPE_CHECKING:
@@ -28,7 +27,7 @@ Callback = Callable[[str], object] | Callable[[], object]
 
 
 def file_name(name: Name) -> str:
-    return check_name(name, "state's name", SUFFIX) + SUFFIX
+    return check_name(name, "state's name", STATE_SUFFIX) + STATE_SUFFIX
 
 
 def bind_callback(callback: Callback | None, name: Name) -> Callable[[], object] | None:

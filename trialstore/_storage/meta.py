@@ -2,66 +2,31 @@
 
 from __future__ import annotations
 
-import json
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
-from trialstore._backends.base import Folder
+from trialstore._backends.addresses import folder_at
+from trialstore._backends.base import Fence, Folder, Put
 from trialstore._backends.memory import MemoryFolder
-from trialstore._backends.posix.folder import DiskFolder, absolute
 from trialstore._checks import OURS
-from trialstore._errors import (
-    CorruptStateError,
-    FormatVersionError,
-    MisuseError,
-    UnsupportedStateError,
-)
-from trialstore._format.header import MAX_DEPTH, VERSION
-from trialstore._signals import Protected
+from trialstore._errors import MisuseError, UnsupportedStateError
+from trialstore._format import documents
+from trialstore._format.header import MAX_DEPTH
+
+T = TypeVar("T")
 
 FILE = "meta.json"
-LOCK = f"{OURS}-meta.lock"
+_LOCK = f"{OURS}-meta.lock"
 
 _editing: set[tuple[int, int, str]] = set()
 
 
-def read_json(folder: Folder, name: str = FILE, lock: str = LOCK) -> dict[str, Any] | None:
-    """None if the file is missing."""
-    try:
-        return folder.read_steadily(lock, lambda: _parse(folder, name))
-    except FileNotFoundError:
-        return None
-
-
-def _parse(folder: Folder, name: str) -> dict[str, Any]:
-    raw = folder.read(name)
-    try:
-        data = json.loads(raw)
-    except (ValueError, RecursionError) as error:
-        raise CorruptStateError(f"{folder.label}/{name} is damaged: {error}.") from error
-    if not isinstance(data, dict):
-        raise CorruptStateError(f"{folder.label}/{name} is damaged: it is not a JSON object.")
-    return data
-
-
-def check_version(fields: dict[str, Any], label: str) -> None:
-    version = fields.get("format")
-    if type(version) is not int:
-        raise CorruptStateError(f"{label} is damaged: it has no format version.")
-    if version > VERSION:
-        raise FormatVersionError(
-            f"{label} has format version {version}, and this trialstore reads up to version "
-            f"{VERSION}. Upgrade trialstore."
-        )
-
-
-def write_json(folder: Folder, name: str, data: Mapping[str, Any], via: Folder | None) -> None:
-    with Protected():
-        folder.write(name, json.dumps(data).encode() + b"\n", via)
+def read(folder: Folder) -> dict[str, Any]:
+    return folder.read_json(FILE, _LOCK) or {}
 
 
 def plain_json(value: Any, path: tuple[Any, ...] = ()) -> Any:
@@ -84,6 +49,8 @@ def plain_json(value: Any, path: tuple[Any, ...] = ()) -> Any:
 
 
 class BaseMetaStorage(ABC):
+    """A JSON dict, such as a storage's `meta`. Each change is one locked transaction."""
+
     @abstractmethod
     def load(self) -> dict[str, Any]:
         """The caller's own copy; empty if nothing was saved."""
@@ -108,21 +75,32 @@ class NoMetaStorage(BaseMetaStorage):
         return nullcontext({})
 
 
-@contextmanager
-def transaction(folder: Folder) -> Iterator[Folder | None]:
-    """Hold the folder's metadata lock, and yield the `via` to write with."""
+def _check_not_editing(folder: Folder) -> tuple[int, int, str]:
     key = os.getpid(), threading.get_ident(), folder.label
     if key in _editing:
         raise MisuseError(
             f"{folder.label}/{FILE} is being edited by this thread, which would undo this change. "
             "Make it after the meta.edit() block, or in the block's dict."
         )
-    with folder.lock(LOCK) as via:
+    return key
+
+
+@contextmanager
+def editing(folder: Folder) -> Iterator[Fence]:
+    """Hold the metadata's lock for a user's block, which can't be run twice."""
+    key = _check_not_editing(folder)
+    with folder.lock(_LOCK) as fence:
         try:
             _editing.add(key)
-            yield via
+            yield fence
         finally:
             _editing.discard(key)
+
+
+def transact(folder: Folder, body: Callable[[Fence], T]) -> T:
+    """Make a change of our own, which no edit overlaps."""
+    _check_not_editing(folder)
+    return folder.transact(_LOCK, body)
 
 
 class FolderMetaStorage(BaseMetaStorage):
@@ -130,21 +108,21 @@ class FolderMetaStorage(BaseMetaStorage):
         self._folder = folder
 
     def load(self) -> dict[str, Any]:
-        return read_json(self._folder) or {}
+        return read(self._folder)
 
     @contextmanager
     def edit(self) -> Iterator[dict[str, Any]]:
-        with transaction(self._folder) as via:
+        with editing(self._folder) as fence:
             data = self.load()
             yield data
-            write_json(self._folder, FILE, plain_json(data), via)
+            self._folder.commit([Put(FILE, documents.to_bytes(plain_json(data)))], fence)
 
 
 class FileMetaStorage(FolderMetaStorage):
     """A JSON dict in ``<folder>/meta.json``, which any number of processes may edit."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        super().__init__(DiskFolder(absolute(folder)))
+        super().__init__(folder_at(folder))
 
 
 class InMemoryMetaStorage(FolderMetaStorage):

@@ -1,4 +1,4 @@
-"""Read, check and delete one state in a folder, with the shared files that belong to it."""
+"""Read and check one state in a folder, with the shared files that belong to it."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from trialstore._backends import shared
 from trialstore._backends.base import Folder
 from trialstore._errors import CorruptStateError
 from trialstore._format import blocks
 from trialstore._format.container import Piece, Snapshot
-from trialstore._format.header import Header, Source, damaged, is_state, read_header
+from trialstore._format.header import Header, Source, is_state, read_header
 
 if TYPE_CHECKING:
     import torch
 
-SUFFIX = ".state"
+SUFFIX = shared.STATE_SUFFIX
 _STEP_FILE = re.compile(r"step-([0-9]{6}|[1-9][0-9]{6,})\.state")
-_SHARED_FILE = re.compile(r"[0-9a-f]{32}\.safetensors")
 
 
 def step_file(step: int) -> str:
@@ -31,22 +31,10 @@ def step_of(file: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def links_name(file: str) -> str:
-    """The folder beside a checkpoint that holds its links to shared files."""
-    return file.removesuffix(SUFFIX) + ".shared"
-
-
-def shared_name(checksum: str) -> str:
-    return f"{checksum}.safetensors"
-
-
-def shared_names(folder: Folder) -> list[str]:
-    return [name for name in folder.names() if _SHARED_FILE.fullmatch(name)]
-
-
 class Loaded(NamedTuple):
     state: Any
     info: dict[str, Any]
+    parts: list[str]
 
 
 def describe(folder: Folder, file: str) -> Header | Snapshot:
@@ -69,46 +57,66 @@ def saved_at(folder: Folder, file: str) -> float | None:
 
 
 @contextmanager
-def open_shared(links: Folder, checksum: str) -> Iterator[tuple[Source, Header]]:
-    with links.open(shared_name(checksum)) as source:
-        header = read_header(source)
-        if header.checksum != checksum:
-            raise damaged(source, "it holds another tensor than its name says")
-        yield source, header
+def open_shared(
+    folder: Folder, file: str, header: Header, checksum: str
+) -> Iterator[tuple[Source, Header]]:
+    with (
+        blaming_the_state(folder, file, header, checksum),
+        shared.open_file(folder.child(header.shared_folder), checksum) as opened,
+    ):
+        yield opened
+
+
+@contextmanager
+def blaming_the_state(folder: Folder, file: str, header: Header, checksum: str) -> Iterator[None]:
+    """A fault in one of a state's shared files is that state's damage."""
+    try:
+        yield
+    except (FileNotFoundError, CorruptStateError) as error:
+        is_missing = isinstance(error, FileNotFoundError)
+        if is_missing and folder.stat(file) is None:
+            raise  # deleted while we read it
+        name = f"{folder.label}/{header.shared_folder}/{shared.file_name(checksum)}"
+        why = f"{name} is missing." if is_missing else error
+        raise CorruptStateError(
+            f"{folder.label}/{file} is damaged: its shared file {why}"
+        ) from error
 
 
 def _read(
     folder: Folder, file: str, source: Source, header: Header, wanted: Collection[str] | None
 ) -> dict[str, torch.Tensor]:
-    """Check the state's every byte, and return the tensors in `wanted`; None wants all."""
+    """The tensors in `wanted`, checked. None wants all, and checks the ranks' parts too."""
+    from trialstore._format.tensors import allocate
+
     tensors: dict[str, torch.Tensor] = {}
 
     def target(name: str, entry: Any) -> int:
         if wanted is not None and name not in wanted:
             return 0
-        from trialstore._format.tensors import allocate
-
         tensors[name] = allocate(entry)
         return tensors[name].data_ptr()
 
     blocks.read_data(source, header, [target(entry.name, entry) for entry in header.entries])
     for name, checksum in header.shared.items():
-        try:
-            with open_shared(folder.child(header.shared_folder), checksum) as (part, about):
-                blocks.read_data(part, about, [target(name, about.entries[0])])
-        except FileNotFoundError as error:
-            if folder.stat(file) is None:
-                raise  # deleted while we read it
-            raise damaged(source, f"its shared file {error.filename} is missing") from error
-        except CorruptStateError as error:
-            raise damaged(source, str(error).rstrip(".")) from error
+        if wanted is None or name in wanted:
+            with open_shared(folder, file, header, checksum) as (other, about):
+                blocks.read_data(other, about, [target(name, about.entries[0])])
+    _check_shared(folder, file, header, header.parts if wanted is None else ())
     return tensors
+
+
+def _check_shared(folder: Folder, file: str, header: Header, checksums: Collection[str]) -> None:
+    for checksum in checksums:
+        with open_shared(folder, file, header, checksum) as opened:
+            blocks.read_data(*opened)
 
 
 def verify(folder: Folder, file: str) -> None:
     if folder.snapshot(file) is None:
         with folder.open(file) as source:
-            _read(folder, file, source, read_header(source), ())
+            blocks.read_data(source, header := read_header(source))
+        _check_shared(folder, file, header, {*header.shared.values(), *header.parts})
 
 
 def load(
@@ -119,7 +127,7 @@ def load(
     foreign: bool = False,
     only: Collection[str] | None = None,
 ) -> Loaded:
-    """`only` names the top-level keys to build; the rest is still checked."""
+    """`only` names the top-level keys to load. What else has a checksum of its own is not read."""
     from trialstore._format import decode, tensors
 
     label = f"{folder.label}/{file}"
@@ -132,12 +140,12 @@ def load(
             if foreign and not is_state(source):
                 from trialstore._format.foreign import load as load_foreign
 
-                return Loaded(load_foreign(source, allow_pickle), {})
+                return Loaded(load_foreign(source, allow_pickle), {}, [])
             about = read_header(source)
             tree = decode.parse_tree(label, about.tree, only)
             wanted = None if only is None else set(decode.tensor_names(tree))
             found = _read(folder, file, source, about, wanted)
-    return Loaded(decode.decode(label, tree, found, allow_pickle), about.info)
+    return Loaded(decode.decode(label, tree, found, allow_pickle), about.info, about.parts)
 
 
 def whole_copy(folder: Folder, file: str) -> Snapshot | bytes:
@@ -153,12 +161,3 @@ def whole_copy(folder: Folder, file: str) -> Snapshot | bytes:
         found = _read(folder, file, source, header, None)
     pieces: list[Piece] = [piece_of(name, tensor) for name, tensor in found.items()]
     return Snapshot(header.tree, pieces, header.info)
-
-
-def remove_links(links: Folder, pool: Folder | None, via: Folder | None = None) -> None:
-    """Drop a deleted checkpoint's links, and the pool's entries that they were last to use."""
-    for name in shared_names(links):
-        links.remove(name, via)
-        if pool is not None and (entry := pool.stat(name)) is not None and entry.links == 1:
-            pool.remove(name)
-    links.remove_if_empty()

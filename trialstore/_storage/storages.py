@@ -11,11 +11,12 @@ from datetime import datetime, timezone
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from trialstore._backends.base import Folder
+from trialstore._backends import shared
+from trialstore._backends.addresses import absolute, folder_at
+from trialstore._backends.base import Change, Delete, Fence, Folder, Move, Put
 from trialstore._backends.memory import MemoryFolder
-from trialstore._backends.posix import atomic as files
-from trialstore._backends.posix.folder import DiskFolder, absolute
-from trialstore._checks import OURS, is_name
+from trialstore._backends.posix import atomic
+from trialstore._checks import OURS, Bytes, as_bytes, is_name
 from trialstore._errors import CorruptStateError, FormatVersionError, StateNotFoundError
 from trialstore._format.container import Snapshot
 from trialstore._signals import Protected
@@ -39,7 +40,7 @@ def load_onto(
     from trialstore._format import devices
 
     target = None if device is None else devices.check_device(device)
-    state, info = states.load(folder, file, allow_pickle=allow_pickle, foreign=foreign)
+    state, info, _ = states.load(folder, file, allow_pickle=allow_pickle, foreign=foreign)
     return state if target is None else devices.move(state, target, info.get("cpu", ()))
 
 
@@ -59,8 +60,8 @@ class FolderStorage(BaseStorage):
         self._expire()
 
     @property
-    def _via(self) -> Folder | None:
-        return None
+    def _fences(self) -> tuple[Fence, ...]:
+        return ()
 
     def _is_checkpoint(self, file: str) -> bool:
         """Whether the entry is a checkpoint: this may be a trial's folder, opened on its own."""
@@ -104,8 +105,7 @@ class FolderStorage(BaseStorage):
         return (status := self._folder.stat(file)) is not None and not status.is_folder
 
     def _publish(self, folder: Folder, file: str, content: bytes | Snapshot) -> None:
-        with Protected():
-            folder.write(file, content, self._via, folder.lock(_LOCK))
+        folder.commit([Put(file, content)], *self._fences, lock=_LOCK)
 
     def _encode(self, state: Any) -> Snapshot:
         from trialstore._format.encode import encode
@@ -120,8 +120,6 @@ class FolderStorage(BaseStorage):
 
     def save_async(self, name: Name, state: Any, callback: Callback | None = None) -> Future[bool]:
         folder = self._folder
-        if folder.path is None:  # the snapshot is all the work there is
-            return super().save_async(name, state, callback)
         file, done = self._target(name), bind_callback(callback, name)
         with Protected():
             self._expire()
@@ -143,7 +141,7 @@ class FolderStorage(BaseStorage):
             if not self._is_file(file) and self._is_dropped_in(str(name)):
                 file = str(name)
             folder, allow_pickle = self._folder, self._allow_pickle
-            return folder.read_steadily(
+            return folder.read_consistently(
                 _LOCK,
                 lambda: load_onto(device, folder, file, allow_pickle=allow_pickle, foreign=foreign),
             )
@@ -157,21 +155,16 @@ class FolderStorage(BaseStorage):
         self._current()
         return sorted(file.removesuffix(states.SUFFIX) for file in self._files())
 
-    def _remove(self, file: str) -> bool:
-        removed = self._folder.remove(file, self._via)
-        if removed:
-            self._folder.sync()
-            states.remove_links(self._folder.child(states.links_name(file)), None, self._via)
-        return removed
-
     def remove(self, name: Name) -> bool:
-        file = file_name(name)
-        self._current()
-        with Protected():
-            return self._remove(file)
+        delete = Delete(file_name(name), must_exist=True, durable=True)
+        try:
+            self._current().commit([delete], *self._fences)
+        except FileNotFoundError:
+            return False
+        return True
 
-    def _has_links(self, file: str) -> bool:
-        return bool(states.shared_names(self._folder.child(states.links_name(file))))
+    def _has_shared_files(self, file: str) -> bool:
+        return bool(shared.names_in(self._folder.child(shared.folder_name(file))))
 
     def rename(self, old: Name, new: Name) -> None:
         target = self._target(new)
@@ -180,13 +173,11 @@ class FolderStorage(BaseStorage):
                 raise FileNotFoundError(file)
             if file == target:
                 return
-            if self._has_links(file) or self._via is not None:
-                # Links go by their checkpoint's name, and an owner writes only through its fence.
-                self.copyfile(old, new)
-                self._remove(file)
-                return
-            with self._folder.lock(_LOCK):
-                self._folder.move(file, self._folder, target)
+            changes: list[Change] = [Move(file, target)]
+            if self._has_shared_files(file):  # they go by their state's name
+                whole = states.whole_copy(self._folder, file)
+                changes = [Put(target, whole), Delete(file, durable=True)]
+            self._folder.commit(changes, *self._fences, lock=_LOCK)
 
     def copyfile(self, source: Name, target: Name) -> None:
         copy = self._target(target)
@@ -200,26 +191,26 @@ class FolderStorage(BaseStorage):
         times = [saved for file in found if (saved := states.saved_at(folder, file)) is not None]
         return datetime.fromtimestamp(max(times), timezone.utc) if times else None
 
-    def write(self, name: Name, data: str | files.Bytes) -> None:
-        self._publish(self._current(), self._target(name), files.as_bytes(data))
+    def write(self, name: Name, data: str | Bytes) -> None:
+        self._publish(self._current(), self._target(name), as_bytes(data))
 
     def _read_bytes(self, name: Name) -> bytes:
         with self._finding(name) as file:
-            if self._has_links(file):
+            if self._has_shared_files(file):
                 from trialstore._format.container import to_bytes
 
                 content = states.whole_copy(self._folder, file)
                 return bytes(to_bytes(content)) if isinstance(content, Snapshot) else content
-            return self._folder.read_steadily(_LOCK, lambda: self._folder.read(file))
+            return self._folder.read_consistently(_LOCK, lambda: self._folder.read(file))
 
     def show_memory_usage(self) -> dict[str, float]:
         folder = self._current()
         found = self._files()
         stats = [folder.stat(file) for file in found]
-        for links in (folder.child(states.links_name(file)) for file in found):
-            stats += [links.stat(name) for name in states.shared_names(links)]
-        size = sum({stat.identity: stat.size for stat in stats if stat}.values()) / _MIB
-        if folder.path is None:
+        for beside in (folder.child(shared.folder_name(file)) for file in found):
+            stats += [beside.stat(name) for name in shared.names_in(beside)]
+        size = sum({stat.blob: stat.size for stat in stats if stat}.values()) / _MIB
+        if folder.in_memory:
             return {"in_memory": size, "count": len(found)}
         return {"on_disk": size, "on_disk_file_count": len(found)}
 
@@ -240,21 +231,31 @@ class FolderStorage(BaseStorage):
                 if saved > cutoff:
                     oldest = min(oldest, saved)
                     continue
-                with Protected(), folder.lock(_LOCK) as via:
-                    status = folder.stat(file)
-                    if status and states.saved_at(folder, file) == saved:
-                        freed += status.size * folder.remove(file, self._via or via)
-        for name in folder.names() if folder.path else ():
-            if files.is_stranded(f"{folder.path}/{name}") and (status := folder.stat(name)):
-                files.discard(f"{folder.path}/{name}")
+                with Protected():
+                    freed += folder.transact(_LOCK, partial(self._expire_one, file, saved))
+        for name in filter(folder.is_litter, folder.names()):
+            if status := folder.stat(name):
+                folder.commit([Delete(name)])
                 freed += status.size
         return freed, oldest
+
+    def _expire_one(self, file: str, saved: float, lock: Fence) -> int:
+        status = self._folder.stat(file)
+        if status and states.saved_at(self._folder, file) == saved:
+            with suppress(FileNotFoundError):
+                self._folder.commit([Delete(file, must_exist=True)], *self._fences, lock)
+                return status.size
+        return 0
 
 
 class FileStateStorage(FolderStorage):
     """States as ``<folder>/<name>.state``, which any number of processes may share.
 
-    With `ttl`, states older than that expire as the storage is used.
+    Args:
+        folder: It is made at the first save.
+        allow_pickle: Whether to save and load values that are not plain data. Loading one can run
+            any code.
+        ttl: States older than this expire as the storage is used.
     """
 
     def __init__(
@@ -264,16 +265,22 @@ class FileStateStorage(FolderStorage):
         allow_pickle: bool = False,
         ttl: Duration | None = None,
     ) -> None:
-        super().__init__(DiskFolder(absolute(folder)), allow_pickle, ttl)
+        super().__init__(folder_at(folder), allow_pickle, ttl)
         self.meta = FileMetaStorage(self._folder.label)
 
     def set_base(self, folder: str | os.PathLike[str]) -> None:
-        self._use(DiskFolder(absolute(folder)))
+        self._use(folder_at(folder))
         self.meta = FileMetaStorage(self._folder.label)
 
 
 class InMemoryStorage(FolderStorage):
-    """States in this process's memory: as copies of their tensors, or as a file's bytes."""
+    """States in this process's memory: as copies of their tensors, or as a file's bytes.
+
+    Args:
+        format: "dict" for copies of the tensors, or "bytes" for a ``.state`` file's bytes.
+        allow_pickle: As for `FileStateStorage`.
+        ttl: As for `FileStateStorage`.
+    """
 
     def __init__(
         self, format: str = "dict", *, allow_pickle: bool = False, ttl: Duration | None = None
@@ -290,23 +297,43 @@ class InMemoryStorage(FolderStorage):
 
 
 def save(state: Any, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> None:
-    """Write `state` to one file: all of it, durably, or not at all."""
+    """Write `state` to one file: all of it, durably, or not at all.
+
+    Args:
+        state: Tensors, arrays, numbers, strings and the like, in any nesting of containers.
+        path: The file. Its folder is made if need be.
+        allow_pickle: Whether to pickle the values that are not plain data.
+
+    Raises:
+        UnsupportedStateError: A value could not be loaded again. The message has its key path.
+    """
     from trialstore._format import container, encode
 
     target = absolute(path)
     with Protected():
         snapshot = encode.encode(state, allow_pickle=allow_pickle)
-        background.wait_for(DiskFolder(os.path.dirname(target)))
-        with files.replacing(target) as fd:
-            container.write(snapshot, fd)
+        background.wait_for(folder_at(os.path.dirname(target)))
+        with atomic.replacing(target) as fd:
+            container.write(snapshot, atomic.sink(fd))
 
 
 def load(
     path: str | os.PathLike[str], device: Device | None = None, *, allow_pickle: bool = False
 ) -> Any:
-    """Read a file of trialstore, torch.save or safetensors, whatever its extension."""
+    """Read a file of trialstore, torch.save or safetensors, whatever its extension.
+
+    Args:
+        path: The file.
+        device: Where to put the tensors. By default, on the CPU.
+        allow_pickle: Whether to load pickled values, which can run any code.
+
+    Raises:
+        StateNotFoundError: There is no such file.
+        CorruptStateError: It is damaged, or of none of these formats.
+        UnsupportedStateError: It holds a pickled value, and `allow_pickle` is False.
+    """
     parent, file = os.path.split(absolute(path))
-    folder = DiskFolder(parent)
+    folder = folder_at(parent)
     background.wait_for(folder)
     try:
         return load_onto(device, folder, file, allow_pickle=allow_pickle, foreign=True)

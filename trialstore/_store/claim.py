@@ -1,27 +1,28 @@
 """Own a trial: claim it, commit its checkpoints, and let it go.
 
-A commit links, syncs, publishes, syncs, and only then deletes, so a trial always has a whole
-checkpoint to resume from. Every change goes through the owner's lease, which a takeover revokes.
+A commit publishes what a checkpoint needs, then the checkpoint, and only then deletes, so a trial
+always has a whole checkpoint to resume from. The owner's lease fences every change.
 """
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
-from trialstore._backends.base import Folder
-from trialstore._backends.posix import atomic as files
-from trialstore._backends.posix import dedup as sharing
-from trialstore._backends.posix import liveness
+from trialstore._backends import shared, tokens
+from trialstore._backends.base import Change, Delete, Fence, Move, Put
 from trialstore._errors import CorruptStateError, OwnershipLostError, TrialBusyError, warn
+from trialstore._format import header
 from trialstore._format.container import Snapshot
 from trialstore._signals import Protected
 from trialstore._storage import states
-from trialstore._store.record import Progress, Record
-from trialstore._store.trial_dir import DAMAGED, LEASE_PREEMPTED, LEASE_TRIAL, Slot, pin_file
+from trialstore._store import history
+from trialstore._store.history import Progress
+from trialstore._store.record import Outcome, Record, SearchState, Status
+from trialstore._store.trial_dir import DAMAGED, LEASE_PREEMPTED, LEASE_TRIAL, TrialDir
 
 
 @dataclass(frozen=True)
@@ -34,155 +35,182 @@ class Retention:
         return {*heapq.nlargest(self.last, steps), *ranked[: self.best]}
 
 
-class Owner:
+class Claim:
+    """`search` is recorded with the claim. `supervisor` is the lease of whoever started us."""
+
     def __init__(
-        self, slot: Slot, supervisor: str | None = None, notes: dict[str, Any] | None = None
+        self, trial: TrialDir, supervisor: str | None = None, search: SearchState | None = None
     ) -> None:
-        """Claim the trial. `notes` are the search's, to be recorded with the claim."""
-        self.slot, home = slot, slot.home
+        self.trial, self._experiment = trial, trial.experiment
         self.was_replaced = False
-        with home.guard():
-            self.settings = home.fix_direction()
-            self.before = slot.settle()
-            if self.before.owner is not None:
+        self._folded = 0  # the steps whose values are safe in segments
+        self._settings = self._experiment.fix_direction()
+
+        def begin(record: Record) -> None:
+            record.begin_run(self.lease.token, supervisor)
+            record.search = search or record.search
+
+        def claim(guard: Fence) -> tuple[Record, Record]:
+            if (before := trial.settle()).owner is not None:
                 raise TrialBusyError(
-                    f"Trial {slot.folder.label} is being run by "
-                    f"{liveness.holder_of(self.before.owner)}. It is free once that run ends or "
-                    "its process dies."
+                    f"Trial {trial.folder.label} is being run by "
+                    f"{tokens.holder_of(before.owner)}. It is free once that run ends or its "
+                    "process dies."
                 )
-            self.lease = home.leases.lease()
+            # The note lets a rebuilt record find its owner.
+            note = self._experiment.lease_note(self.lease.token, LEASE_TRIAL, trial.id)
+            return before, trial.update(begin, self.lease, first=[note])
+
+        with Protected():
+            self.lease = self._experiment.leases.lease()
             try:
-                # So that a rebuilt record still finds its owner.
-                self.lease.folder.append_log(LEASE_TRIAL, slot.id.encode(), end=None, durable=False)
-                with slot.changing() as self.record:
-                    self.record.status, self.record.owner = "running", self.lease.token
-                    self.record.supervisor = supervisor
-                    self.record.search = notes or self.record.search
-                    self.record.result = self.record.reason = self.record.traceback = None
+                self._before, self.record = self._experiment.transact(claim)
             except BaseException:
                 self.lease.close()
                 raise
+            trial.lease = self.lease
 
     def note_preemption(self) -> None:
         """If the kill comes before the step ends, it is not the trial's fault."""
         with suppress(OSError):
-            self.lease.folder.append_log(LEASE_PREEMPTED, b"", end=None, durable=False)
+            self.trial.commit([self._experiment.lease_note(self.lease.token, LEASE_PREEMPTED)])
 
     def check(self) -> None:
-        self.lease.folder.check_held(self.slot.folder.label)
+        self.lease.check(self.trial.folder.label)
 
-    def load_newest(self) -> states.Loaded | None:
-        """The newest sound checkpoint. Damaged ones are set aside on the way to it."""
-        slot, loaded = self.slot, None
-        steps = slot.steps()
+    def resume(self) -> tuple[states.Loaded | None, Progress]:
+        """The newest sound checkpoint, and the history up to it."""
+        loaded, progress, gaps = self._load_newest(), Progress(), list[history.Gap]()
+        if loaded is not None:
+            progress, gaps = self.trial.history_of(loaded.info, self._before.progress)
+            self._folded = history.folded(loaded.info)
+        # Later segments are of steps that will be trained again, and may then report other values.
+        stale = [last for last in history.segments_of(self.trial.folder) if last > self._folded]
+        changes: list[Change] = [Delete(self._segment_name(last)) for last in stale]
+        if changes := changes + [self._segment(progress, *gap) for gap in gaps]:
+            self.trial.commit(changes, self.lease)
+        return loaded, progress
+
+    def _load_newest(self) -> states.Loaded | None:
+        """Damaged ones are set aside on the way to it."""
+        label, steps, loaded = self.trial.folder.label, self.trial.steps(), None
         for step in reversed(steps):
             file = states.step_file(step)
             try:
-                loaded = states.load(slot.folder, file, allow_pickle=slot.home.allow_pickle)
-                if loaded.info.get("step") == step:
+                if (loaded := self.trial.load(step)).info.get("step") == step:
                     break
-                raise CorruptStateError(
-                    f"{slot.folder.label}/{file} is not step {step}'s checkpoint."
-                )
+                raise CorruptStateError(f"{label}/{file} is not step {step}'s checkpoint.")
             except CorruptStateError as error:
                 loaded, earlier = None, [s for s in steps if s < step]
                 then = f"falls back to step {earlier[-1]}" if earlier else "starts over"
                 warn(f"{error} It is set aside as {file}{DAMAGED}, and the trial {then}.")
-                self._set_aside(file)
-        if max(steps, default=0) < self.before.progress.step:
+                self._experiment.transact(partial(self._set_aside, self.trial.at(file)))
+        if max(steps, default=0) < (reached := self._before.progress.step):
             warn(
-                f"Trial {slot.folder.label} had reached step {self.before.progress.step}, but that "
-                f"checkpoint is gone. It goes on from step {loaded.info['step'] if loaded else 0}."
+                f"Trial {label} had reached step {reached}, but that checkpoint is gone. It goes "
+                f"on from step {loaded.info['step'] if loaded else 0}."
             )
         return loaded
 
-    def _set_aside(self, file: str) -> None:
-        folder, via = self.slot.folder, self.lease.folder
-        with self.slot.home.guard():
-            self.check()
-            folder.move(file, via, file, via)
-            via.move(file, folder, file + DAMAGED, via)
-            self.slot.remove_links(file, via)
+    def _set_aside(self, name: str, guard: Fence) -> None:
+        self.trial.commit([Move(name, name + DAMAGED), Delete(name)], guard, self.lease)
 
-    def commit(self, snapshot: Snapshot, steady: Collection[str]) -> None:
-        """`steady` names the tensors to share."""
-        slot, via, step = self.slot, self.lease.folder, snapshot.info["step"]
-        file = states.step_file(step)
-        links = via.child(states.links_name(file))
+    def _segment_name(self, last: int) -> str:
+        return self.trial.at(history.FOLDER, history.segment_file(last))
+
+    def _segment(self, progress: Progress, after: int, last: int) -> Put:
+        return Put(self._segment_name(last), history.pack_segment(progress, after, last))
+
+    def commit(
+        self,
+        snapshot: Snapshot,
+        progress: Progress,
+        unchanging: Collection[str] = (),
+        parts: Sequence[bytes] = (),
+    ) -> None:
+        """Write the checkpoint of the step in `snapshot.info`. `progress` may be further on."""
+        trial, step, folded = self.trial, snapshot.info["step"], self._folded
+        file, changes = states.step_file(step), list[Change]()
+        if step - folded > history.LONGEST_TAIL:
+            changes.append(self._segment(progress, folded, folded := step - 1))
+        if unchanging or parts:
+            changes.append(Delete(trial.at(file)))  # the shared files that an earlier try left
+        beside, checksums = shared.folder_name(file), list(map(header.checksum_of, parts))
+        for checksum, part in zip(checksums, parts, strict=True):
+            changes.append(Put(trial.at(beside, shared.file_name(checksum)), part))
+        info = {**snapshot.info, **progress.between(folded, step).to_json(), "folded": folded}
+        snapshot = replace(snapshot, info=info, shared_folder=beside, parts=checksums)
         with Protected():
             try:
-                if steady and slot.folder.path is not None:
-                    with files.blaming(f"{slot.folder.path}/{file}", via.path):
-                        snapshot = sharing.share(snapshot, steady, slot.home.pool, links)
-                    slot.remove_checkpoint(step, via)  # what an earlier attempt left
-                    self._publish_links(links)
-                slot.folder.write(file, snapshot, via)
+                trial.commit([*changes, Put(trial.at(file), snapshot, unchanging)], self.lease)
             except OSError:
                 with suppress(OSError):
-                    states.remove_links(links, slot.home.pool)
-                    files.discard(links.label)
-                    if slot.folder.stat(file) is None:
-                        slot.remove_links(file, via)
+                    if trial.folder.stat(file) is None:
+                        trial.delete_checkpoint(step, self.lease)
                 raise
-            self._retain(Progress.from_json({**snapshot.info, "metrics": {}}))
-
-    def _publish_links(self, links: Folder) -> None:
-        folder, via = self.slot.folder, self.lease.folder
-        if folder.stat(links.name) is None:
-            via.move(links.name, folder, links.name, via)
-        else:  # someone's stray file has kept an earlier attempt's folder
-            for name in states.shared_names(links):
-                links.move(name, folder.child(links.name), name, via)
+            self._folded = folded
+            self._retain(progress)
 
     def _retain(self, progress: Progress) -> None:
-        slot, steps = self.slot, self.slot.steps()
-        retention = Retention(self.settings.keep_last, self.settings.keep_best)
-        kept = retention.keep(steps, progress.ranked(steps, self.settings.sign))
+        def delete(step: int, guard: Fence) -> None:
+            if not self.trial.is_pinned(step):
+                self.trial.delete_checkpoint(step, guard, self.lease)
+
+        steps, settings = self.trial.steps(), self._settings
+        retention = Retention(settings.keep_last, settings.keep_best)
+        kept = retention.keep(steps, progress.ranked(steps, settings.sign))
         for step in steps:
-            if step not in kept and slot.folder.stat(pin_file(step)) is None:
-                file = states.step_file(step)
-                # Freeing a large file is slow, and happens at its last close: after the guard.
-                with suppress(FileNotFoundError), slot.folder.linger(file), self._guard() as via:
-                    if slot.folder.stat(pin_file(step)) is None:
-                        slot.remove_checkpoint(step, via)
+            if step not in kept and not self.trial.is_pinned(step):
+                self._experiment.transact(partial(delete, step))
 
-    @contextmanager
-    def _guard(self) -> Iterator[Folder]:
-        """Yield the `via` that both a takeover and a pin or fork would have to take away."""
-        with self.slot.home.guard() as guard:
-            if guard is not None:
-                self.check()
-            yield guard or self.lease.folder
-
-    @contextmanager
-    def changing(self) -> Iterator[Record]:
-        with self.slot.changing() as record:
+    def update(self, change: Callable[[Record], object]) -> Record:
+        def as_owner(record: Record) -> None:
             if record.owner != self.lease.token:
-                self.was_replaced = True
                 raise OwnershipLostError(
-                    f"Trial {self.slot.folder.label} is no longer this process's: it was silent "
+                    f"Trial {self.trial.folder.label} is no longer this process's: it was silent "
                     "for longer than its lease and another took over, or the folder was deleted."
                 )
-            self.check()
-            yield record
-        self.record = record
+            change(record)
 
-    @contextmanager
-    def releasing(self) -> Iterator[Record]:
-        """Give the record its final status. The trial is free afterwards, even if that fails."""
         try:
-            with self.changing() as record:
-                if self.slot.catch_up(record) is None:
-                    record.progress = Progress()
-                record.owner = record.supervisor = None
-                yield record
+            self.record = self.trial.update(as_owner, self.lease)
+        except OwnershipLostError:
+            self.was_replaced = True
+            raise
+        return self.record
+
+    def release(self, outcome: Outcome, amend: Callable[[Record], object] = bool) -> Record:
+        """Give the record its final status. The trial is free afterwards, even if that fails."""
+
+        def conclude(record: Record) -> None:
+            if self.trial.catch_up(record) is None:
+                record.progress = Progress()
+            record.become(outcome)
+            if outcome.status is not Status.INTERRUPTED:
+                record.deaths = 0
+            if outcome.status not in (Status.INTERRUPTED, Status.FAILED):
+                record.concluded = record.progress.step
+            amend(record)
+
+        try:
+            return self.update(conclude)
         finally:
-            self.lease.close()
+            self.close()
 
     def withdraw(self) -> None:
-        """Let go of a trial that never got going, and leave it as it was."""
+        """Let go of a trial that never got going, and undo the claim."""
+
+        def undo(record: Record) -> None:
+            vars(record).update(vars(self._before), created=record.created)
+
         try:
-            with suppress(OSError, OwnershipLostError), self.changing() as record:
-                vars(record).update(vars(replace(self.before, created=record.created)))
+            with suppress(OSError, OwnershipLostError):
+                self.update(undo)
         finally:
-            self.lease.close()
+            self.close()
+
+    def close(self) -> None:
+        """Without a release, this leaves the trial interrupted."""
+        if self.trial.lease is self.lease:
+            self.trial.lease = None
+        self.lease.close()

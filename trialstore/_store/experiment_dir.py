@@ -1,4 +1,4 @@
-"""An experiment's folder and the bookkeeping in it: settings, guard, leases and change feed.
+"""An experiment's folder and the bookkeeping in it: settings, guard, leases and change log.
 
 The guard is the one lock under which trials change hands: claim, release, pin, fork, retention
 and collection take it, briefly, and recheck there. It comes before any other lock.
@@ -7,29 +7,27 @@ and collection take it, briefly, and recheck there. It comes before any other lo
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
-from trialstore._backends.base import Folder
-from trialstore._checks import OURS, check_count, is_name
+from trialstore._backends import shared
+from trialstore._backends.base import Append, Fence, Folder, Put
+from trialstore._checks import OURS, check_count, is_name, natural
 from trialstore._errors import CorruptStateError, MisuseError, warn
-from trialstore._format.header import VERSION
+from trialstore._format import documents
 from trialstore._signals import Protected
-from trialstore._storage import background, meta
+from trialstore._storage import background
+
+T = TypeVar("T")
 
 SETTINGS = "experiment.json"
 JOURNAL = "study.journal"
+_SETTINGS_VERSION = 1
 _GUARD = "guard.lock"
-_FEED = "changes.log"
-
-
-def natural(name: str) -> tuple[list[Any], str]:
-    """A sort key that puts "9" before "10"."""
-    parts = re.split(r"([0-9]+)", name)
-    return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
+_CHANGES = "changes.log"
+_LEASES = "leases"
 
 
 def subfolders(folder: Folder) -> list[Folder]:
@@ -52,8 +50,11 @@ def experiment_folders(root: Folder) -> list[Folder]:
     return found
 
 
-def leases_of(experiment: Folder) -> Folder:
-    return experiment.child(OURS).child("leases")
+def workers_in(root: Folder) -> Iterator[str]:
+    """The token of every lease that is held."""
+    for folder in experiment_folders(root):
+        leases = ExperimentDir(folder).leases
+        yield from filter(leases.is_held, leases.names())
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,9 @@ class Settings:
         return -1 if self.direction == "maximize" else 1
 
 
-class Home:
+class ExperimentDir:
+    """The arguments after `folder` are this process's choices, and are not recorded."""
+
     def __init__(
         self,
         folder: Folder,
@@ -85,29 +88,47 @@ class Home:
         save_every: float = 0,
     ) -> None:
         self.folder = folder
-        self.books = folder.child(OURS)
-        self.leases = leases_of(folder)
-        self.pool = self.books.child("shared")
+        self.bookkeeping = folder.child(OURS)
+        self.leases = self.bookkeeping.child(_LEASES)
+        self.pool = self.bookkeeping.child(shared.POOL)
         self.allow_pickle, self.save_every = allow_pickle, save_every
-        self.writer = background.Writer(folder.label) if in_background and folder.path else None
+        self.writer = background.Writer(folder.label) if in_background else None
+
+    @property
+    def root(self) -> Folder:
+        return self.folder.parent().parent()
+
+    def transact(self, body: Callable[[Fence], T]) -> T:
+        """Run `body` under the guard. It may be run again, so it only reads and commits."""
+
+        def guarded(guard: Fence) -> T:
+            with self._blaming_a_takeover(guard):
+                return body(guard)
+
+        with Protected():
+            return self.bookkeeping.transact(_GUARD, guarded)
 
     @contextmanager
-    def guard(self) -> Iterator[Folder | None]:
-        with Protected(), self.books.lock(_GUARD, keep=True) as via:
-            try:
-                yield via
-            except Exception:
-                # If another took the guard from us, that is the cause, whatever then went wrong.
-                if via is not None:
-                    via.check_held(self.folder.label)
-                raise
+    def lock(self) -> Iterator[None]:
+        """Hold the guard for what can't be run twice, such as a call to Optuna."""
+        with Protected(), self.bookkeeping.lock(_GUARD) as guard, self._blaming_a_takeover(guard):
+            yield
+
+    @contextmanager
+    def _blaming_a_takeover(self, guard: Fence) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            # If another took the guard from us, that is the cause, whatever then went wrong.
+            guard.check(self.folder.label)
+            raise
 
     def read_settings(self) -> Settings | None:
-        label = f"{self.books.label}/{SETTINGS}"
+        label = f"{self.bookkeeping.label}/{SETTINGS}"
         try:
-            if (stored := meta.read_json(self.books, SETTINGS, _GUARD)) is None:
+            if (stored := self.bookkeeping.read_json(SETTINGS, _GUARD)) is None:
                 return None
-            meta.check_version(stored, label)
+            documents.check_version(stored, label, _SETTINGS_VERSION)
             return Settings(*(stored[field.name] for field in fields(Settings)))
         except CorruptStateError as error:
             fault = str(error)
@@ -126,18 +147,18 @@ class Home:
 
     def _missing_settings(self) -> CorruptStateError:
         return CorruptStateError(
-            f"{self.books.label}/{SETTINGS} is missing. Open the experiment with its direction "
-            "to make it anew."
+            f"{self.bookkeeping.label}/{SETTINGS} is missing. Open the experiment with its "
+            "direction to make it anew."
         )
 
     def configure(self, **given: Any) -> Settings:
         """Record the settings that aren't None. Writes nothing if they are as recorded."""
         given = {key: value for key, value in given.items() if value is not None}
-        fresh = Settings(os.urandom(8).hex(), **given)
+        new = Settings(os.urandom(8).hex(), **given)
 
         def updated(recorded: Settings | None) -> Settings:
             if recorded is None:
-                return fresh
+                return new
             if recorded.direction not in (None, given.get("direction", recorded.direction)):
                 raise MisuseError(
                     f"{self.folder.label} is set to {recorded.direction}, and can't change to "
@@ -145,17 +166,21 @@ class Home:
                 )
             return replace(recorded, **given)
 
-        if (recorded := self.read_settings()) is not None and updated(recorded) == recorded:
-            return recorded
-        with self.guard() as via:
+        def record(guard: Fence) -> tuple[Settings, bool]:
             settings = updated(recorded := self.read_settings())
-            were_lost = recorded is None and self.books.stat(_FEED) is not None
+            were_lost = recorded is None and self.bookkeeping.stat(_CHANGES) is not None
             if were_lost and settings.direction is None:  # a guess could cost the best checkpoint
                 raise self._missing_settings()
-            meta.write_json(self.books, SETTINGS, {"format": VERSION, **asdict(settings)}, via)
+            content = documents.to_bytes({"format": _SETTINGS_VERSION, **asdict(settings)})
+            self.bookkeeping.commit([Put(SETTINGS, content)], guard)
+            return settings, were_lost
+
+        if (recorded := self.read_settings()) is not None and updated(recorded) == recorded:
+            return recorded
+        settings, were_lost = self.transact(record)
         if were_lost:
             warn(
-                f"{self.books.label}/{SETTINGS} was lost, and is made anew with keep_last="
+                f"{self.bookkeeping.label}/{SETTINGS} was lost, and is made anew with keep_last="
                 f"{settings.keep_last} and keep_best={settings.keep_best}. Optuna's trials so far "
                 f"no longer lead to their folders: delete {JOURNAL} beside it, or use a new study, "
                 "and the next search fills that from the trials."
@@ -165,20 +190,24 @@ class Home:
     def fix_direction(self, default: str = "minimize") -> Settings:
         if (settings := self.settings()).direction is not None:
             return settings
-        with self.guard():
-            return self.configure(direction=self.settings().direction or default)
+        return self.transact(
+            lambda _: self.configure(direction=self.settings().direction or default)
+        )
 
-    def announce(self, trial_id: str) -> None:
-        """Say, under the guard and before the change, that a trial's record is about to change.
-
-        The feed only spares workers from rereading every record, so it need not be durable.
-        """
+    def announcement(self, trial_id: str) -> Append:
+        """Goes before each change to a record. It only spares workers from rereading them all."""
         # The first newline ends any line that a full disk cut short.
-        self.books.append_log(_FEED, f"\n{trial_id}\n".encode(), end=None, durable=False)
+        return Append(f"{OURS}/{_CHANGES}", f"\n{trial_id}\n".encode())
 
     def changes_since(self, offset: int) -> tuple[set[str] | None, int]:
         """The ids announced after `offset`, or None if that is unknown, and the new offset."""
-        data = self.books.read_log(_FEED, offset)
+        data = self.bookkeeping.read_log(_CHANGES, offset)
         if data is None:
             return None, 0
         return set(filter(is_name, data.decode(errors="replace").split("\n"))), offset + len(data)
+
+    def lease_note(self, token: str, note: str, text: str = "") -> Append:
+        return Append(f"{OURS}/{_LEASES}/{token}/{note}", text.encode())
+
+    def has_note(self, token: str, note: str) -> bool:
+        return self.leases.child(token).stat(note) is not None

@@ -1,79 +1,121 @@
-"""What the library knows about a trial, and its form in ``meta.json``. No I/O."""
+"""A trial's record: its status, the changes that it may go through, and its JSON. No I/O."""
 
 from __future__ import annotations
 
-import json
-import math
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
-import xxhash
+from trialstore._backends import tokens
+from trialstore._format import documents
+from trialstore._store.history import Progress, number_json
 
-from trialstore._backends.posix import liveness
-from trialstore._format.header import VERSION
-
-KEY = "trialstore"  # ours, in meta.json and in a checkpoint's state
-STATUSES = ("new", "running", "paused", "interrupted", "complete", "pruned", "failed")
-RESUMABLE = ("paused", "interrupted")
-MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
+VERSION = 2
 
 
-def number_json(value: float) -> float | str:
-    return value if math.isfinite(value) else str(value)
+class Status(str, Enum):
+    NEW = "new"
+    RUNNING = "running"
+    PAUSED = "paused"
+    INTERRUPTED = "interrupted"
+    COMPLETE = "complete"
+    PRUNED = "pruned"
+    FAILED = "failed"
+
+    def __str__(self) -> str:
+        return self.value
 
 
-def _checksum(fields: dict[str, Any]) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(fields).encode())
+TRANSITIONS: Mapping[Status, frozenset[Status]] = {
+    # NEW and INTERRUPTED become COMPLETE when the study remembers what a lost record said.
+    Status.NEW: frozenset({Status.RUNNING, Status.COMPLETE}),
+    Status.RUNNING: frozenset(
+        {Status.PAUSED, Status.INTERRUPTED, Status.COMPLETE, Status.PRUNED, Status.FAILED}
+    ),
+    Status.PAUSED: frozenset({Status.RUNNING, Status.PRUNED}),
+    Status.INTERRUPTED: frozenset({Status.RUNNING, Status.COMPLETE, Status.PRUNED, Status.FAILED}),
+    Status.COMPLETE: frozenset({Status.RUNNING}),
+    Status.PRUNED: frozenset({Status.RUNNING}),
+    Status.FAILED: frozenset({Status.RUNNING, Status.INTERRUPTED}),
+}
+RESUMABLE = frozenset({Status.PAUSED, Status.INTERRUPTED})
+FINISHED = frozenset({Status.COMPLETE, Status.PRUNED, Status.FAILED})
 
 
-@dataclass
-class Progress:
-    step: int = 0
-    history: dict[int, float] = field(default_factory=dict)
-    metrics: dict[int, dict[str, float]] = field(default_factory=dict)
+class Cause(str, Enum):
+    """Why a trial has its status, for our logic. Users read the reason."""
 
-    @property
-    def value(self) -> float | None:
-        return next(reversed(self.history.values()), None)
+    OBJECTIVE = "objective"  # it called run.pause(), or raised TrialPruned
+    SCHEDULER = "scheduler"  # or the study's pruner
+    STOP = "stop"  # a signal, a timeout or another worker's error
+    ERROR = "error"
+    DEATH = "death"
+    COLLECTION = "collection"
+    REBUILT = "rebuilt"  # its record was lost
 
-    def ranked(self, steps: Iterable[int], sign: int) -> list[int]:
-        """Those of `steps` that can be best, best first. A later step has to beat an earlier."""
-        valued = (s for s in steps if not math.isnan(self.history.get(s, math.nan)))
-        return sorted(valued, key=lambda step: (sign * self.history[step], step))
+
+@dataclass(frozen=True)
+class Outcome:
+    """A status that a trial is to get, with all that goes with it."""
+
+    status: Status
+    cause: Cause | None = None
+    reason: str | None = None
+    traceback: str | None = None
+    result: list[float] | None = None
+
+
+PAUSED_ITSELF = Outcome(Status.PAUSED, Cause.OBJECTIVE, "it paused itself")
+OWNER_DIED = Outcome(Status.INTERRUPTED, Cause.DEATH, "its owner died")
+REBUILT = Outcome(Status.INTERRUPTED, Cause.REBUILT, "its meta.json was rebuilt")
+
+
+@dataclass(frozen=True)
+class SearchState:
+    """What a search keeps in the record of each of its trials."""
+
+    distributions: Mapping[str, str] = field(default_factory=dict)  # as Optuna's JSON
+    attempt: int | None = None  # the number of the Optuna trial that last ran it
+    ready: bool = False  # it is paused, but is to be taken up
+    rungs: tuple[int, ...] = ()  # the steps at which the scheduler has judged it
+    cleared: int = 0  # the highest rung that it may pass
+    replaces: str | None = None  # for a scheduler's fork, the trial that gave way to it
+    since: int = 0  # and the rung at which it was made
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "step": self.step,
-            "history": {str(step): number_json(value) for step, value in self.history.items()},
-            "metrics": {
-                str(step): {name: number_json(value) for name, value in values.items()}
-                for step, values in self.metrics.items()
-            },
-        }
+        fields = {**vars(self), "distributions": dict(self.distributions)}
+        fields["link"] = fields.pop("attempt")
+        return fields
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Progress:
+    def from_json(cls, fields: dict[str, Any]) -> SearchState:
+        attempt, replaces = fields.get("link"), fields.get("replaces")
         return cls(
-            int(fields["step"]),
-            {int(step): float(value) for step, value in fields["history"].items()},
-            {
-                int(step): {name: float(value) for name, value in values.items()}
-                for step, values in fields["metrics"].items()
-            },
+            distributions=dict(fields.get("distributions", {})),
+            attempt=None if attempt is None else int(attempt),
+            ready=bool(fields.get("ready")),
+            rungs=tuple(map(int, fields.get("rungs") or ())),
+            cleared=int(fields.get("cleared", 0)),
+            replaces=None if replaces is None else str(replaces),
+            since=int(fields.get("since", 0)),
         )
 
 
 @dataclass
 class Record:
-    status: str = "new"
+    """Its status changes only by `begin_run` and `become`."""
+
+    status: Status = Status.NEW
+    cause: Cause | None = None
+    reason: str | None = None
+    traceback: str | None = None
+    result: list[float] | None = None  # what the objective returned
     # While a trial has an owner, its newest checkpoint is ahead of these two.
     progress: Progress = field(default_factory=Progress)
     saved: dict[int, float] = field(default_factory=dict)  # when each checkpoint was
+    last_step: int | None = None  # the n of run.steps(n)
     params: dict[str, Any] = field(default_factory=dict)
-    result: list[float] | None = None  # what the objective returned
-    reason: str | None = None
-    traceback: str | None = None
     created: float = 0
     parent: tuple[str, int] | None = None
     concluded: int = 0  # the step at which a run last ended other than by interruption or failure
@@ -81,7 +123,7 @@ class Record:
     supervisor: str | None = None  # the lease of the process that started the owner
     deaths: int = 0  # owners that died at `died_at`
     died_at: int = 0
-    search: dict[str, Any] | None = None  # the search's own notes, if the trial is part of one
+    search: SearchState | None = None  # None for a trial that is no part of one
 
     @property
     def value(self) -> Any:
@@ -89,36 +131,67 @@ class Record:
             return self.progress.value
         return self.result[0] if len(self.result) == 1 else tuple(self.result)
 
+    @property
+    def search_state(self) -> SearchState:
+        """Empty for a trial that is no part of a search."""
+        return self.search or SearchState()
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether a search's worker should take it up."""
+        if self.status is Status.PAUSED:
+            return self.search_state.ready
+        return self.status in (Status.NEW, Status.INTERRUPTED)
+
+    @property
+    def paused_itself(self) -> bool:
+        return self.status is Status.PAUSED and self.cause is Cause.OBJECTIVE
+
+    def become(self, outcome: Outcome) -> None:
+        if outcome.status not in TRANSITIONS[self.status]:
+            raise AssertionError(f"A trial that is {self.status} can't become {outcome.status}.")
+        vars(self).update(vars(outcome), owner=None, supervisor=None)
+
+    def begin_run(self, owner: str, supervisor: str | None = None) -> None:
+        self.become(Outcome(Status.RUNNING))
+        self.owner, self.supervisor = owner, supervisor
+
     def to_json(self) -> dict[str, Any]:
         fields = {"format": VERSION, **vars(self), **self.progress.to_json()}
         del fields["progress"]
         fields["result"] = self.result and [number_json(value) for value in self.result]
-        return {**fields, "checksum": _checksum(fields)}
+        fields["saved"] = {str(step): time for step, time in self.saved.items()}
+        fields["search"] = self.search and self.search.to_json()
+        return {**fields, "checksum": documents.checksum(fields)}
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Record:
-        """Raises one of `MALFORMED` for a malformed record."""
-        fields = dict(fields)
+    def from_json(cls, fields: dict[str, Any], label: str) -> Record:
+        """Raises one of `documents.MALFORMED` for a malformed record."""
+        version = documents.check_version(fields, label, VERSION)
         # A wrong digit is still JSON. Whoever edits a record by hand deletes its checksum.
-        if (checksum := fields.pop("checksum", None)) and checksum != _checksum(fields):
-            raise ValueError("its record does not match its checksum")
-        if fields["status"] not in STATUSES or (fields["status"] == "running") != isinstance(
-            fields["owner"], str
+        if (checksum := fields.get("checksum")) and checksum != documents.checksum(
+            fields, in_any_order=version > 1
         ):
-            raise ValueError(f"unknown status {fields['status']!r}")
+            raise ValueError("its record does not match its checksum")
+        fields = fields if version > 1 else _from_format_1(fields)
+        status = Status(fields["status"])
+        if (status is Status.RUNNING) != isinstance(fields["owner"], str):
+            raise ValueError(f"its status is {status}, and its owner {fields['owner']}")
         # A takeover deletes the folder of that name.
         for token in (fields["owner"], fields["supervisor"]):
-            if token is not None and liveness.holder_of(token) is None:
+            if token is not None and tokens.holder_of(token) is None:
                 raise ValueError(f"{token!r} names no lease")
         result, parent, search = fields["result"], fields["parent"], fields["search"]
         return cls(
-            status=fields["status"],
-            progress=Progress.from_json(fields),
-            saved={int(step): float(time) for step, time in fields["saved"].items()},
-            params=dict(fields["params"]),
-            result=None if result is None else [float(value) for value in result],
+            status=status,
+            cause=None if fields["cause"] is None else Cause(fields["cause"]),
             reason=fields["reason"],
             traceback=fields["traceback"],
+            result=None if result is None else [float(value) for value in result],
+            progress=Progress.from_json(fields),
+            saved={int(step): float(time) for step, time in fields["saved"].items()},
+            last_step=None if fields["last_step"] is None else int(fields["last_step"]),
+            params=dict(fields["params"]),
             created=float(fields["created"]),
             parent=parent and (str(parent[0]), int(parent[1])),
             concluded=int(fields["concluded"]),
@@ -126,5 +199,15 @@ class Record:
             supervisor=fields["supervisor"],
             deaths=int(fields["deaths"]),
             died_at=int(fields["died_at"]),
-            search=None if search is None else dict(search),
+            search=None if search is None else SearchState.from_json(search),
         )
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """It had no causes, so here alone they are read from the sentences that it wrote."""
+    causes = {"it paused itself": Cause.OBJECTIVE, "its meta.json was rebuilt": Cause.REBUILT}
+    fields = {**fields, "cause": causes.get(fields["reason"]), "last_step": None}
+    # A worker of that format blames its own trial when it meets one of our records.
+    if str(fields["reason"]).startswith("trialstore._errors.FormatVersionError"):
+        fields.update(status=Status.INTERRUPTED, cause=Cause.ERROR, traceback=None)
+    return fields

@@ -1,4 +1,4 @@
-"""One trial's folder: read and change its record, and list and delete its checkpoints.
+"""One trial's folder: read and change its record, and list, pin, delete and fork its checkpoints.
 
 A record that says "running" names its owner's lease. If that lease is not held the trial is
 interrupted, whether or not anyone has written so yet.
@@ -6,26 +6,27 @@ interrupted, whether or not anyone has written so yet.
 
 from __future__ import annotations
 
-import json
-import os
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from trialstore._backends.base import Folder
-from trialstore._backends.posix import atomic as files
-from trialstore._checks import OURS
+from trialstore._backends import shared
+from trialstore._backends.base import Change, Delete, Fence, Lease, NewFolder, Put
 from trialstore._errors import CorruptStateError, StateNotFoundError, warn
-from trialstore._signals import Protected
+from trialstore._format import documents
+from trialstore._format.header import KEY
 from trialstore._storage import meta, states
-from trialstore._store.experiment_dir import Home, subfolders
-from trialstore._store.record import KEY, MALFORMED, Progress, Record
+from trialstore._store import history
+from trialstore._store.experiment_dir import ExperimentDir, subfolders
+from trialstore._store.history import Progress
+from trialstore._store.record import OWNER_DIED, REBUILT, Record, SearchState, Status
 
 POST_MORTEM = "exception"
 DAMAGED = ".damaged"
-REBUILT = f"its {meta.FILE} was rebuilt"
-# Files in an owner's lease.
+# Notes in an owner's lease.
 LEASE_TRIAL = "trial"
 LEASE_PREEMPTED = "preempted"
 
@@ -42,125 +43,117 @@ def is_trial(names: Iterable[str]) -> bool:
     return any(name == meta.FILE or name.endswith(states.SUFFIX) for name in names)
 
 
-def slots_of(home: Home) -> list[Slot]:
-    return [Slot(home, each.name) for each in subfolders(home.folder) if is_trial(each.names())]
+def trials_in(experiment: ExperimentDir) -> list[TrialDir]:
+    folders = subfolders(experiment.folder)
+    return [TrialDir(experiment, each.name) for each in folders if is_trial(each.names())]
 
 
-def trial_of_lease(home: Home, token: str) -> str | None:
-    return (home.leases.child(token).read_log(LEASE_TRIAL, 0) or b"").decode(
-        errors="replace"
-    ) or None
+def trial_of_lease(experiment: ExperimentDir, token: str) -> str | None:
+    note = experiment.leases.child(token).read_log(LEASE_TRIAL, 0) or b""
+    return note.decode(errors="replace") or None
 
 
-@contextmanager
-def _still_held(via: Folder | None, what: str) -> Iterator[None]:
-    if via is not None:
-        via.check_held(what)
-    yield
+@dataclass
+class _MetaFile:
+    data: dict[str, Any]  # all of it, with the record as it is stored
+    record: Record
+    fault: str | None = None  # what was wrong, if the record had to be rebuilt
 
 
-class Slot:
-    def __init__(self, home: Home, trial_id: str) -> None:
-        self.home, self.id = home, trial_id
-        self.folder = home.folder.child(trial_id)
+class TrialDir:
+    def __init__(self, experiment: ExperimentDir, trial_id: str) -> None:
+        self.experiment, self.id = experiment, trial_id
+        self.folder = experiment.folder.child(trial_id)
+        self.lease: Lease | None = None  # set while a run owns the trial through this object
 
-    def steps(self) -> list[int]:
-        return steps_in(self.folder.names())
+    @property
+    def fences(self) -> tuple[Fence, ...]:
+        """For the user's own writes, which an owner may not make once it is replaced."""
+        return () if self.lease is None else (self.lease,)
 
-    def missing(self, step: int | None) -> StateNotFoundError:
-        steps, record = self.steps(), self.current()
-        kept = f"Its checkpoints are at steps {steps}." if steps else "It has no checkpoints."
-        if step is None:
-            gone = " They were collected or set aside as damaged." if record.progress.step else ""
-            return StateNotFoundError(f"Cannot load trial {self.folder.label}. {kept}{gone}")
-        if self.folder.stat(states.step_file(step) + DAMAGED):
-            why = "was damaged, and is set aside"
-        elif 0 < step <= record.progress.step:
-            why = "was removed by retention or collection"
-            why += ", or skipped under save_every" if self.home.save_every else ""
-        else:
-            why = "has not been reached"
-        return StateNotFoundError(f"Step {step} of trial {self.folder.label} {why}. {kept}")
+    def at(self, *names: str) -> str:
+        """An entry's name for `commit`."""
+        return "/".join((self.id, *names))
+
+    def commit(self, changes: Sequence[Change], *fences: Fence) -> None:
+        self.experiment.folder.commit(changes, *fences)
+
+    # The record
 
     def read(self) -> tuple[dict[str, Any], Record | None]:
-        """The user's part of meta.json and ours. Raises CorruptStateError."""
-        data = meta.read_json(self.folder) or {}
-        label = f"{self.folder.label}/{meta.FILE}"
-        if KEY not in data:
-            return data, None
+        """meta.json, and the record in it. Raises CorruptStateError."""
+        data, label = meta.read(self.folder), f"{self.folder.label}/{meta.FILE}"
         try:
-            fields = data.pop(KEY)
-            meta.check_version(fields, label)
-            return data, Record.from_json(fields)
-        except MALFORMED as error:
+            return data, Record.from_json(data[KEY], label) if KEY in data else None
+        except documents.MALFORMED as error:
             why = error if isinstance(error, ValueError) else f"its record is malformed ({error!r})"
             raise CorruptStateError(f"{label} is damaged: {why}.") from error
 
-    def _read_or_rebuild(self) -> tuple[dict[str, Any], Record, str | None]:
-        """The last is what was wrong, if the record had to be rebuilt."""
+    def _read_or_rebuild(self) -> _MetaFile:
         try:
             data, record = self.read()
             if record is None and self.steps():
                 data, record = self.read()  # a first run may have begun since the first look
                 if record is None:
-                    return data, self._rebuild(), f"{self.folder.label} has lost its record."
-            return data, record or Record(), None
+                    lost = f"{self.folder.label} has lost its record."
+                    return _MetaFile(data, self._rebuild(), lost)
+            return _MetaFile(data, record or Record())
         except CorruptStateError as error:
             data = {}
             with suppress(CorruptStateError):
-                data = meta.read_json(self.folder) or {}
+                data = meta.read(self.folder)
             data.pop(KEY, None)
-            return data, self._rebuild(), str(error)
+            return _MetaFile(data, self._rebuild(), str(error))
 
     def _rebuild(self) -> Record:
-        record = Record(status="interrupted", reason=REBUILT)
+        record = Record(**vars(REBUILT))
         info = self.catch_up(record)
         if info is not None:
             record.params = info["params"]
             if info["trial"] == self.id:
-                record.search = info["search"]
+                search = info["search"]
+                record.search = None if search is None else SearchState.from_json(search)
                 record.parent = info["parent"] and tuple(info["parent"])
             else:  # still the checkpoint that it was forked from
                 record.parent = info["trial"], record.progress.step
-        for token in self.home.leases.names():
-            if trial_of_lease(self.home, token) == self.id and self.home.leases.is_held(token):
-                record.status, record.owner = "running", token
+        leases = self.experiment.leases
+        for token in leases.names():
+            if trial_of_lease(self.experiment, token) == self.id and leases.is_held(token):
+                record.begin_run(token)
+                break
         return record
 
-    def _say_rebuilt(self, fault: str, record: Record) -> None:
-        source = "its checkpoint" if record.progress.step else "nothing, as it has no checkpoint"
-        warn(
-            f"{fault} It is rebuilt from {source}. Lost: the trial's status (now {record.status}), "
-            "its returned value, its traceback and any metadata of your own that can't be read."
-        )
+    def _say_if_rebuilt(self, file: _MetaFile) -> None:
+        if file.fault is not None:
+            step, status = file.record.progress.step, file.record.status
+            source = "its checkpoint" if step else "nothing, as it has no checkpoint"
+            warn(
+                f"{file.fault} It is rebuilt from {source}. Lost: the trial's status (now "
+                f"{status}), its returned value, its traceback and any metadata of your own that "
+                "can't be read."
+            )
 
     def stored(self, repair: bool = True) -> Record:
         """The record as written. With `repair`, a damaged one is replaced where we may write."""
-        _, record, fault = self._read_or_rebuild()
-        if fault is None:
-            return record
-        if repair:
-            with suppress(OSError), self.changing() as record:
-                return record
-        self._say_rebuilt(fault, record)
-        return record
+        file = self._read_or_rebuild()
+        if file.fault is not None and repair:
+            with suppress(OSError):
+                return self.update(lambda record: None)
+        self._say_if_rebuilt(file)
+        return file.record
 
-    def user_data(self) -> dict[str, Any]:
-        self.stored()
-        return self._read_or_rebuild()[0]
-
-    def has_live_owner(self, record: Record) -> bool:
-        return record.owner is not None and self.home.leases.is_held(record.owner)
+    def _has_dead_owner(self, record: Record) -> bool:
+        return record.owner is not None and not self.experiment.leases.is_held(record.owner)
 
     def current(self, repair: bool = True) -> Record:
         """The record as it would be written now. It takes no lock and changes nothing."""
         record = self.stored(repair)
-        while record.owner is not None and not self.has_live_owner(record):
+        while self._has_dead_owner(record):
             # The owner may have let go in the ordinary way since we read.
             dead, record = record.owner, self.stored(repair)
             if record.owner == dead:
                 self.catch_up(record)
-                record.status, record.reason, record.owner = "interrupted", "its owner died", None
+                record.become(OWNER_DIED)
         if record.owner is not None:
             self.catch_up(record)
         return record
@@ -181,107 +174,167 @@ class Slot:
             if vanished and newest is None:  # retention has moved on, so there is a newer one
                 return self.catch_up(record)
         if newest is not None:
-            record.progress = Progress.from_json(newest)
+            record.progress = self.history_of(newest, record.progress)[0]
+            record.last_step = newest.get("last_step")
         return newest
 
-    @contextmanager
-    def editing(
-        self, lease: Folder | None = None, guard: Folder | None = None
-    ) -> Iterator[tuple[dict[str, Any], Record]]:
-        """One transaction on meta.json, for the owner of `lease` or the holder of `guard`."""
-        with meta.transaction(self.folder) as lock:
-            # A rename can go through one fence only. It is the first that a successor must take.
-            via, other = (guard, lock) if guard else (lock or lease, lock and lease)
+    def history_of(
+        self, info: dict[str, Any], known: Progress
+    ) -> tuple[Progress, list[history.Gap]]:
+        """Up to the checkpoint with that `info`. `known` is the record's, and fills any gap."""
+        progress, gaps = history.read(self.folder, info, known)
+        for after, last in gaps:
+            if last > known.step:
+                warn(
+                    f"{self.folder.label}/{history.FOLDER}/{history.segment_file(last)} is missing "
+                    f"or damaged, so what steps {max(after, known.step) + 1} to {last} reported is "
+                    "lost. The trial can still resume."
+                )
+        return progress, gaps
 
-            def write(name: str, content: bytes) -> None:
-                with Protected():
-                    self.folder.write(name, content, via, _still_held(other, self.folder.label))
+    def _writes(self, file: _MetaFile, record_changed: bool) -> list[Change]:
+        changes: list[Change] = []
+        if file.fault is not None:
+            with suppress(FileNotFoundError):
+                changes.append(Put(self.at(meta.FILE + DAMAGED), self.folder.read(meta.FILE)))
+        # An unchanged one stays in its format, which a worker of an older release may need.
+        if record_changed or KEY not in file.data:
+            file.record.created = file.record.created or time.time()
+            file.data[KEY] = file.record.to_json()
+        return [*changes, Put(self.at(meta.FILE), documents.to_bytes(file.data))]
 
-            data, record, fault = self._read_or_rebuild()
-            yield data, record
-            record.created = record.created or time.time()
-            if fault is not None:
-                with suppress(FileNotFoundError):
-                    write(meta.FILE + DAMAGED, self.folder.read(meta.FILE))
-            write(meta.FILE, json.dumps({**data, KEY: record.to_json()}).encode() + b"\n")
-        if fault is not None:
-            self._say_rebuilt(fault, record)
+    def update(
+        self, change: Callable[[Record], object], *fences: Fence, first: Sequence[Change] = ()
+    ) -> Record:
+        """Apply `change` to the record, under the guard. It may be called again, on another."""
 
-    @contextmanager
-    def changing(self) -> Iterator[Record]:
-        """Change the record under the guard, and let the search's workers know."""
-        with self.home.guard() as via, self.editing(guard=via) as (_, record):
-            yield record
-            self.home.announce(self.id)
+        def write(guard: Fence, lock: Fence) -> _MetaFile:
+            change((file := self._read_or_rebuild()).record)
+            changes = *first, self.experiment.announcement(self.id), *self._writes(file, True)
+            self.commit(changes, guard, lock, *fences)
+            return file
+
+        file = self.experiment.transact(
+            lambda guard: meta.transact(self.folder, partial(write, guard))
+        )
+        self._say_if_rebuilt(file)
+        return file.record
 
     def settle(self) -> Record:
         """Under the guard: fence a dead owner, write that it died, and return the record."""
         record = self.stored()
-        if record.owner is None or self.has_live_owner(record):
+        if (token := record.owner) is None or not self._has_dead_owner(record):
             return record
-        leases, token = self.home.leases, record.owner
+        leases = self.experiment.leases
         # A lease that is gone was given up by an owner who could not write, as on a full disk.
         to_blame = (
             leases.stat(token) is not None
-            and leases.child(token).stat(LEASE_PREEMPTED) is None
+            and not self.experiment.has_note(token, LEASE_PREEMPTED)
             and (record.supervisor is None or leases.is_held(record.supervisor))
         )
         leases.revoke(token)
-        with self.changing() as record:
+
+        def note_death(record: Record) -> None:
             had_saved = bool(record.saved)
             if self.catch_up(record) is None and not had_saved:
                 record.progress = Progress()  # a rung can be passed before the first checkpoint
-            record.status, record.reason = "interrupted", "its owner died"
-            record.owner = record.supervisor = None
+            if record.status is Status.RUNNING:  # unless it has just had to be rebuilt
+                record.become(OWNER_DIED)
             if record.died_at != record.progress.step:
                 record.deaths, record.died_at = 0, record.progress.step
             record.deaths += to_blame
+
+        return self.update(note_death)
+
+    # The user's metadata, which shares meta.json with the record
+
+    def user_data(self) -> dict[str, Any]:
+        self.stored()
+        return _users_part(self._read_or_rebuild())
+
+    @contextmanager
+    def editing_user_data(self) -> Iterator[dict[str, Any]]:
+        with meta.editing(self.folder) as lock:
+            data = _users_part(file := self._read_or_rebuild())
+            yield data
+            file.data = data | ({KEY: file.data[KEY]} if KEY in file.data else {})
+            self.commit(self._writes(file, False), lock, *self.fences)
+        self._say_if_rebuilt(file)
+
+    # Checkpoints
+
+    def steps(self) -> list[int]:
+        return steps_in(self.folder.names())
+
+    def load(self, step: int, only: Iterable[str] | None = None) -> states.Loaded:
+        return states.load(
+            self.folder,
+            states.step_file(step),
+            allow_pickle=self.experiment.allow_pickle,
+            only=None if only is None else set(only),
+        )
+
+    def missing(self, step: int | None) -> StateNotFoundError:
+        steps, record = self.steps(), self.current()
+        kept = f"Its checkpoints are at steps {steps}." if steps else "It has no checkpoints."
+        if step is None:
+            gone = " They were collected or set aside as damaged." if record.progress.step else ""
+            return StateNotFoundError(f"Cannot load trial {self.folder.label}. {kept}{gone}")
+        if self.folder.stat(states.step_file(step) + DAMAGED):
+            why = "was damaged, and is set aside"
+        elif 0 < step <= record.progress.step:
+            why = "was removed by retention or collection"
+            why += ", or skipped under save_every" if self.experiment.save_every else ""
+        else:
+            why = "has not been reached"
+        return StateNotFoundError(f"Step {step} of trial {self.folder.label} {why}. {kept}")
+
+    def is_pinned(self, step: int) -> bool:
+        return self.folder.stat(pin_file(step)) is not None
+
+    def pin(self, step: int) -> None:
+        def write(guard: Fence) -> None:
+            if self.folder.stat(states.step_file(step)) is None:
+                raise self.missing(step)
+            self.commit([Put(self.at(pin_file(step)), b"")], guard)
+
+        self.experiment.transact(write)
+
+    def unpin(self, step: int) -> None:
+        delete = Delete(self.at(pin_file(step)), durable=True)
+        self.experiment.transact(partial(self.commit, [delete]))
+
+    def delete_checkpoint(self, step: int, *fences: Fence) -> None:
+        self.commit([Delete(self.at(states.step_file(step)))], *fences)
+
+    def fork(
+        self, step: int, new_id: str, params: dict[str, Any], search: SearchState | None = None
+    ) -> Record:
+        """Make a paused trial from a checkpoint, whole or not at all. Raises FileExistsError."""
+        file, now = states.step_file(step), time.time()
+        states.verify(self.folder, file)
+        info = states.describe(self.folder, file).info
+        progress, gaps = history.read(self.folder, info, Progress())
+        if gaps:
+            progress, gaps = self.history_of(info, self.stored().progress)
+        record = Record(Status.PAUSED, progress=progress, params=params, search=search)
+        record = replace(record, parent=(self.id, step), concluded=step, created=now)
+        record.saved, record.last_step = {step: now}, info.get("last_step")
+        files = {meta.FILE: documents.to_bytes({KEY: record.to_json()})}
+
+        def create(guard: Fence) -> None:
+            beside = self.folder.child(shared.folder_name(file))
+            names = [file, *(f"{beside.name}/{name}" for name in shared.names_in(beside))]
+            for last in history.segments_of(self.folder):
+                if last <= history.folded(info):
+                    names.append(f"{history.FOLDER}/{history.segment_file(last)}")
+            folder = NewFolder(new_id, files, {name: self.at(name) for name in names})
+            self.commit([self.experiment.announcement(new_id), folder], guard, lease)
+
+        with closing(self.experiment.leases.lease()) as lease:
+            self.experiment.transact(create)
         return record
 
-    def remove_checkpoint(self, step: int, via: Folder | None) -> None:
-        file = states.step_file(step)
-        self.folder.remove(file, via)
-        self.remove_links(file, via)
 
-    def remove_links(self, file: str, via: Folder | None) -> None:
-        links = self.folder.child(states.links_name(file))
-        if links.stat() is not None:
-            # Or a power cut could bring the checkpoint back without them.
-            self.folder.sync()
-            states.remove_links(links, self.home.pool, via)
-
-    def fork(self, step: int, child: Slot, record: Record) -> None:
-        """Make `child` from a checkpoint, whole or not at all, with `record`'s params and notes."""
-        file = states.step_file(step)
-        states.verify(self.folder, file)
-        about = states.describe(self.folder, file)
-        record.status, record.progress = "paused", Progress.from_json(about.info)
-        record.parent, record.concluded = (self.id, step), step
-        record.created = time.time()
-        record.saved = {step: record.created}
-        lease = self.home.leases.lease()
-        try:
-            staged = lease.folder.child(f"{OURS}-fork")
-            meta.write_json(staged, meta.FILE, {KEY: record.to_json()}, None)
-            with self.home.guard() as guard:
-                if child.folder.names() or os.path.isfile(child.folder.label):
-                    raise FileExistsError(child.folder.label)
-                links = self.folder.child(states.links_name(file))
-                self.folder.link(file, staged)
-                if shared := states.shared_names(links):
-                    for name in shared:
-                        links.link(name, staged.child(links.name))
-                    staged.child(links.name).sync()
-                staged.sync()
-                self.home.announce(child.id)
-                via, name = lease.folder, os.path.basename(files.staging_path("", 0))
-                if guard is None:
-                    via.move(staged.name, self.home.folder, child.id, via)
-                else:  # what was checked and linked holds only for as long as the guard does
-                    try:
-                        via.move(staged.name, guard, name, guard)
-                        guard.move(name, self.home.folder, child.id, guard)
-                    finally:
-                        files.discard(f"{guard.path}/{name}")
-        finally:
-            lease.close()
+def _users_part(file: _MetaFile) -> dict[str, Any]:
+    return {key: value for key, value in file.data.items() if key != KEY}

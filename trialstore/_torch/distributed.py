@@ -1,12 +1,11 @@
 """Keep the ranks of a torch.distributed job in step. Alone, every call is trivial."""
 
-import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from trialstore._errors import TrialStoreError
+from trialstore._errors import RemoteError
 
 T = TypeVar("T")
 
@@ -36,22 +35,13 @@ class Ranks:
             result: T
             result, failure = self.gather((None, None))[0]  # type: ignore[assignment]
             if failure is not None:
-                raise failure
+                failure.reraise()
             return result
         try:
             result = action()
         except Exception as error:
             if self.size > 1:
-                self.gather((None, portable(error)))
+                self.gather((None, RemoteError(error)))
             raise
         self.gather((result, None))
         return result
-
-
-def portable(error: BaseException) -> BaseException:
-    """`error`, or a stand-in if it would not survive the trip to another process."""
-    try:
-        pickle.loads(pickle.dumps(error))
-    except Exception:
-        return TrialStoreError(f"{type(error).__name__}: {error}")
-    return error

@@ -7,9 +7,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from trialstore._checks import check_count
-from trialstore._search import notes
-from trialstore._store.record import Record
-from trialstore.schedulers.base import Action, Plan, Promote, Rank, Scheduler
+from trialstore._store import ranking
+from trialstore.schedulers.base import EVERY_RUNG, Action, Plan, Promote, Rank, Scheduler, TrialView
 
 
 @dataclass(frozen=True)
@@ -18,6 +17,11 @@ class ASHA(Scheduler):
 
     A trial goes on from a rung once it is in the top 1 / `reduction_factor` of those that have
     reached it.
+
+    Args:
+        min_steps: The step of the first rung.
+        reduction_factor: Each rung is this many times as far as the one before, and is passed by
+            one trial in this many.
     """
 
     min_steps: int = 1
@@ -40,7 +44,7 @@ class _Ladder(Plan):
         self._waiting: dict[int, list[Rank]] = defaultdict(list)
         self._entries: dict[str, list[tuple[list[Rank], Rank]]] = {}
         self._ranks: dict[str, dict[int, Rank]] = {}
-        self._records: dict[str, Record] = {}
+        self._views: dict[str, TrialView] = {}
 
     def rung_after(self, step: int) -> int:
         rung = self._first
@@ -48,19 +52,19 @@ class _Ladder(Plan):
             rung *= self._factor
         return rung
 
-    def observe(self, trial: str, record: Record | None) -> None:
-        for ranking, rank in self._entries.pop(trial, ()):
-            del ranking[bisect_left(ranking, rank)]
-        if record is None:
-            self._records.pop(trial, None)
+    def observe(self, trial: str, view: TrialView | None) -> None:
+        for ordered, rank in self._entries.pop(trial, ()):
+            del ordered[bisect_left(ordered, rank)]
+        if view is None:
+            self._views.pop(trial, None)
             return
-        ranks = self._ranks[trial] = dict(self.ranks(trial, record))
+        ranks = self._ranks[trial] = dict(self.ranks(view))
         entries = [(self._reached[rung], rank) for rung, rank in ranks.items()]
-        if (rung := self.waits_at(record)) in ranks:
+        if (rung := self.waits_at(view)) in ranks:
             entries.append((self._waiting[rung], ranks[rung]))
-        for ranking, rank in entries:
-            insort(ranking, rank)
-        self._entries[trial], self._records[trial] = entries, record
+        for ordered, rank in entries:
+            insort(ordered, rank)
+        self._entries[trial], self._views[trial] = entries, view
 
     def passes(self, trial: str, rung: int) -> bool:
         rank, reached = self._ranks[trial][rung], self._reached[rung]
@@ -74,15 +78,10 @@ class _Ladder(Plan):
 
     def _finalist(self) -> Action | None:
         """A search must end with a complete trial, or the study has no best."""
-        if any(record.status == "complete" for record in self._records.values()):
+        standings = (
+            ranking.Standing(v.id, v.status, v.step, v.value) for v in self._views.values()
+        )
+        trial = ranking.finalist(standings, self._sign)
+        if trial is None or self.waits_at(self._views[trial]) is None:
             return None
-        for _, reached in sorted(self._reached.items(), reverse=True):
-            for is_nan, _, _, trial in reached:
-                record = self._records[trial]
-                if record.status == "paused" and not is_nan and not self._is_nan_later(trial):
-                    waits = self.waits_at(record) is not None
-                    return Promote(trial, notes.EVERY_RUNG) if waits else None
-        return None
-
-    def _is_nan_later(self, trial: str) -> bool:
-        return self._ranks[trial][max(self._ranks[trial])][0]
+        return Promote(trial, EVERY_RUNG)

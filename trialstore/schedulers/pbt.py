@@ -7,13 +7,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from optuna.distributions import CategoricalDistribution, IntDistribution
+from optuna.distributions import CategoricalDistribution, IntDistribution, json_to_distribution
 
 from trialstore._checks import check_count
 from trialstore._errors import MisuseError
-from trialstore._search import notes
-from trialstore._store.record import Record
-from trialstore.schedulers.base import Action, Fork, Plan, Promote, Rank, Retire, Scheduler
+from trialstore._store.record import FINISHED, Status
+from trialstore.schedulers.base import (
+    Action,
+    Fork,
+    Plan,
+    Promote,
+    Rank,
+    Retire,
+    Scheduler,
+    TrialView,
+)
 
 _FACTORS = (0.8, 1.2)
 
@@ -22,7 +30,9 @@ _FACTORS = (0.8, 1.2)
 class PBT(Scheduler):
     """Every `interval` steps, replace the worst quarter of the trials by forks of the best.
 
-    A fork has the parameters named in `mutate` perturbed, and inherits the others.
+    Args:
+        interval: The steps in a generation.
+        mutate: The names of the parameters that a fork has perturbed. It inherits the others.
     """
 
     interval: int
@@ -59,41 +69,39 @@ class _Population(Plan):
     def __init__(self, sign: int, interval: int, mutate: Sequence[str], seed: object) -> None:
         super().__init__(sign)
         self._interval, self._mutate, self._seed = interval, mutate, seed
-        self._records: dict[str, Record] = {}
+        self._views: dict[str, TrialView] = {}
         self._ranks: dict[str, dict[int, Rank]] = {}
 
     def rung_after(self, step: int) -> int:
         return step - step % self._interval + self._interval
 
-    def observe(self, trial: str, record: Record | None) -> None:
-        self._records.pop(trial, None)
-        if record is not None:
-            self._records[trial], self._ranks[trial] = record, dict(self.ranks(trial, record))
+    def observe(self, trial: str, view: TrialView | None) -> None:
+        self._views.pop(trial, None)
+        if view is not None:
+            self._views[trial], self._ranks[trial] = view, dict(self.ranks(view))
 
     def passes(self, trial: str, rung: int) -> bool:
         return False
 
     def next(self, all_started: bool, idle: bool) -> Action | None:
-        records = self._records
-        living = {
-            t: r for t, r in records.items() if r.status not in ("complete", "pruned", "failed")
-        }
+        views = self._views
+        living = {t: v for t, v in views.items() if v.status not in FINISHED}
         # A fork is made before the trial that it replaces is retired, so a crash loses neither.
-        for trial, record in records.items():
-            weak = notes.get(record, "replaces")
-            if weak in living and living[weak].status == "paused":
+        for trial, view in views.items():
+            weak = view.search.replaces
+            if weak in living and living[weak].status is Status.PAUSED:
                 return Retire(weak, f"it gave way to trial {trial}")
-        waits = {t: rung for t, r in living.items() if (rung := self.waits_at(r)) is not None}
+        waits = {t: rung for t, v in living.items() if (rung := self.waits_at(v)) is not None}
         if not all_started or not waits:
             return None
         rung = min(waits.values())
         waiting = {trial for trial in waits if waits[trial] == rung}
-        if any(notes.get(r, "cleared", 0) < rung and t not in waiting for t, r in living.items()):
+        if any(v.search.cleared < rung and t not in waiting for t, v in living.items()):
             return None
         ranking = sorted(
             self._ranks[trial][rung]
-            for trial, record in records.items()
-            if rung in self._ranks[trial] and notes.get(record, "since", 0) < rung
+            for trial, view in views.items()
+            if rung in self._ranks[trial] and view.search.since < rung
         )
         # Forks come before any promotion, while their parents still stand at the rung.
         if fork := self._next_fork(rung, ranking, waiting):
@@ -109,16 +117,17 @@ class _Population(Plan):
             if weak[-1] in waiting and better and (weak[0] or place >= len(ranking) - quarter):
                 chance = random.Random(f"{self._seed}/{weak[-1]}/{rung}")
                 parent = chance.choice(better)[-1]
-                return Fork(parent, weak[-1], rung, self._perturbed(self._records[parent], chance))
+                return Fork(parent, weak[-1], rung, self._perturbed(self._views[parent], chance))
         return None
 
-    def _perturbed(self, parent: Record, chance: random.Random) -> dict[str, Any]:
-        records = self._records.values()
-        known = {name for record in records for name in notes.get(record, "distributions", ())}
+    def _perturbed(self, parent: TrialView, chance: random.Random) -> dict[str, Any]:
+        views = self._views.values()
+        known = {name for view in views for name in view.search.distributions}
         if unknown := [name for name in self._mutate if name not in known]:
             raise MisuseError(
                 f"PBT is to mutate {unknown}, but the trials have only {sorted(known)} to mutate."
             )
-        spaces = notes.distributions(parent)
-        changed = [name for name in self._mutate if name in spaces]
-        return parent.params | {n: perturb(parent.params[n], spaces[n], chance) for n in changed}
+        params, spaces = dict(parent.params), parent.search.distributions
+        for name in filter(spaces.__contains__, self._mutate):
+            params[name] = perturb(params[name], json_to_distribution(spaces[name]), chance)
+        return params

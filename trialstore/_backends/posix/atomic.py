@@ -1,7 +1,7 @@
 """Publish and remove files atomically.
 
 A published name always holds complete, synced bytes. A crash can strand a staging file; readers
-never look at those. A writer whose right to write can expire passes `via`, a folder of its own
+never look at those. A writer whose right to write can expire passes `fence`, a folder of its own
 that a takeover removes first: every change is a rename through it, so a late one fails.
 """
 
@@ -14,14 +14,27 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import lru_cache
 
-from trialstore._backends.posix import liveness, mounts
-from trialstore._backends.posix import nfs_cache as fresh
-from trialstore._checks import OURS
+from trialstore._backends import tokens
+from trialstore._backends.base import Fence
+from trialstore._backends.posix import liveness, mounts, nfs_cache
+from trialstore._checks import OURS, Bytes, as_bytes
 from trialstore._errors import MisuseError, OwnershipLostError
+from trialstore._format.blocks import BLOCK, Sink
 from trialstore._signals import Protected
 
-Bytes = bytes | bytearray | memoryview
 _STAGING_PREFIX, _STAGING_SUFFIX = f"{OURS}-", ".tmp"
+_WRITE_BACK_EVERY = 8 * BLOCK
+
+
+class FolderFence(Fence):
+    """`folder` is what to rename through; a native lock can't be taken over, and has none."""
+
+    def __init__(self, folder: str | None) -> None:
+        self.folder = folder
+
+    def check(self, what: str) -> None:
+        if self.folder is not None:
+            check_fence(self.folder, what)
 
 
 def sync(fd: int) -> None:
@@ -45,17 +58,17 @@ def sync_folder(path: str) -> None:
 
 
 def make_folder(path: str) -> None:
-    """Create `path` and its parents, durably, but never a `via` that was taken away."""
+    """Create `path` and its parents, durably, but never a `fence` that was taken away."""
     if os.path.isdir(path):
         return
     parent, name = os.path.split(path)
-    if liveness.holder_of(name):
+    if tokens.holder_of(name):
         check_fence(path, path)
     make_folder(parent)
     try:
         os.mkdir(path)
     except FileExistsError:
-        if not fresh.retry(path, lambda: stat.S_ISDIR(os.stat(path).st_mode)):
+        if not nfs_cache.retry(path, lambda: stat.S_ISDIR(os.stat(path).st_mode)):
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path) from None
     sync_folder(parent)
 
@@ -67,14 +80,29 @@ def write_all(fd: int, data: Bytes, offset: int) -> None:
         view, offset = view[written:], offset + written
 
 
+def sink(fd: int) -> Sink:
+    """Writes a large file, and starts the disk on it instead of leaving it all to the fsync."""
+    flushed = 0
+
+    def put(block: memoryview, offset: int) -> None:
+        nonlocal flushed
+        write_all(fd, block, offset)
+        if offset - flushed >= _WRITE_BACK_EVERY and hasattr(os, "posix_fadvise"):
+            # Pages still being written, which is all of these, stay cached.
+            os.posix_fadvise(fd, flushed, offset - flushed, os.POSIX_FADV_DONTNEED)
+            flushed = offset
+
+    return put
+
+
 def staging_path(folder: str, lease: float) -> str:
-    return f"{folder}/{_STAGING_PREFIX}{liveness.new_token(lease)}{_STAGING_SUFFIX}"
+    return f"{folder}/{_STAGING_PREFIX}{tokens.new_token(lease)}{_STAGING_SUFFIX}"
 
 
-def stager_of(name: str) -> liveness.Holder | None:
+def stager_of(name: str) -> tokens.Holder | None:
     """The process that made the staging file `name`, or None for any other file."""
     if name.startswith(_STAGING_PREFIX) and name.endswith(_STAGING_SUFFIX):
-        return liveness.holder_of(name[len(_STAGING_PREFIX) : -len(_STAGING_SUFFIX)])
+        return tokens.holder_of(name[len(_STAGING_PREFIX) : -len(_STAGING_SUFFIX)])
     return None
 
 
@@ -94,47 +122,47 @@ def _clear_stranded_once(folder: str) -> None:
 
 
 @contextmanager
-def blaming(path: str, via: str | None = None) -> Iterator[None]:
+def blaming(path: str, fence: str | None = None) -> Iterator[None]:
     """Make an OSError name `path`, not a staging file or nothing."""
     try:
         yield
     except OSError as error:
         if error.errno is None:
             raise
-        if via is not None and fresh.is_missing(error):
-            check_fence(via, path)
+        if fence is not None and nfs_cache.is_missing(error):
+            check_fence(fence, path)
         raise OSError(error.errno, error.strerror, path) from error
 
 
-def check_fence(via: str, path: str) -> None:
+def check_fence(fence: str, path: str) -> None:
     # By listing, because NFS can still reach a renamed folder under its old name.
-    if os.path.basename(via) not in fresh.listdir(os.path.dirname(via)):
+    if os.path.basename(fence) not in nfs_cache.listdir(os.path.dirname(fence)):
         raise OwnershipLostError(
             f"Cannot change {path}: this process lost its claim. It was silent for longer than its "
             "lease and another took over, or the folder was deleted."
         )
 
 
-def _check_remote_fence(via: str | None, path: str) -> None:
-    if via is not None and mounts.is_remote(*mounts.nearest_existing(via)):
-        check_fence(via, path)
+def _check_remote_fence(fence: str | None, path: str) -> None:
+    if fence is not None and mounts.is_remote(*mounts.nearest_existing(fence)):
+        check_fence(fence, path)
 
 
 @contextmanager
 def publishing(
-    path: str, via: str | None = None, lock: AbstractContextManager[object] | None = None
+    path: str, fence: str | None = None, lock: AbstractContextManager[object] | None = None
 ) -> Iterator[int]:
     """Yield a descriptor whose contents replace `path`, durably, if the block succeeds.
 
     `lock` is held for the rename alone.
     """
     folder = os.path.dirname(path)
-    with blaming(path, via):
+    with blaming(path, fence):
         make_folder(folder)
-        if via is None:
+        if fence is None:
             _clear_stranded_once(folder)
         lease = liveness.lease_for(folder)
-        staging = staging_path(via or folder, lease)
+        staging = staging_path(fence or folder, lease)
         try:
             file = liveness.Descriptor(staging, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
             try:
@@ -147,7 +175,7 @@ def publishing(
             finally:
                 file.close()
             with lock or nullcontext():
-                _check_remote_fence(via, path)
+                _check_remote_fence(fence, path)
                 os.replace(staging, path)
         except BaseException:
             discard(staging)
@@ -157,36 +185,36 @@ def publishing(
         sync_folder(folder)
 
 
-def rename(source: str, target: str, via: str | None = None) -> None:
-    """Rename durably. To fence the rename, `via` must hold `source` or `target`."""
-    with blaming(target, via):
-        _check_remote_fence(via, target)
-        fresh.retry(source, lambda: os.replace(source, target))
+def rename(source: str, target: str, fence: str | None = None) -> None:
+    """Rename durably. To fence the rename, `fence` must hold `source` or `target`."""
+    with blaming(target, fence):
+        _check_remote_fence(fence, target)
+        nfs_cache.retry(source, lambda: os.replace(source, target))
         sync_folder(os.path.dirname(target))
 
 
-def remove(path: str, via: str | None = None) -> bool:
+def remove(path: str, fence: str | None = None) -> bool:
     """Delete a file. False if it was not there."""
     try:
-        if via is None:
-            fresh.retry(path, lambda: os.unlink(path))
+        if fence is None:
+            nfs_cache.retry(path, lambda: os.unlink(path))
         else:
-            _check_remote_fence(via, path)
-            doomed = staging_path(via, 0)
+            _check_remote_fence(fence, path)
+            doomed = staging_path(fence, 0)
             try:
-                fresh.retry(path, lambda: os.rename(path, doomed))
+                nfs_cache.retry(path, lambda: os.rename(path, doomed))
             except OSError as error:
                 # Deleting must work on a full disk, where even a rename may need room.
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise
-                check_fence(via, path)
+                check_fence(fence, path)
                 os.unlink(path)
             discard(doomed)
     except OSError as error:
-        if not fresh.is_missing(error):
+        if not nfs_cache.is_missing(error):
             raise
-        if via is not None:
-            check_fence(via, path)
+        if fence is not None:
+            check_fence(fence, path)
         return False
     return True
 
@@ -204,12 +232,12 @@ def discard(path: str) -> None:
 
 def link_or_copy(source: str, target: str) -> None:
     try:
-        fresh.retry(source, lambda: os.link(source, target))
+        nfs_cache.retry(source, lambda: os.link(source, target))
     except OSError as error:
-        if fresh.is_missing(error):
+        if nfs_cache.is_missing(error):
             raise
         with (
-            open(fresh.open_fd(source)[0], "rb") as original,
+            open(nfs_cache.open_fd(source)[0], "rb") as original,
             publishing(target) as fd,
             open(fd, "wb", closefd=False) as copy,
         ):
@@ -220,7 +248,7 @@ def link_or_copy(source: str, target: str) -> None:
 def replacing(path: str | os.PathLike[str]) -> Iterator[int]:
     """`publishing`, for a path of the user's choice: it keeps a symlink and a file's mode."""
     target = os.path.realpath(path)
-    old = fresh.stat(target)
+    old = nfs_cache.stat(target)
     if old is not None and stat.S_ISDIR(old.st_mode):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), target)
     if old is not None and not stat.S_ISREG(old.st_mode):
@@ -232,14 +260,13 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[int]:
         yield fd
 
 
-def as_bytes(data: str | Bytes) -> bytes:
-    if not isinstance(data, str | Bytes):
-        raise MisuseError(f"Expected text or bytes to write, not {type(data).__name__}.")
-    return data.encode() if isinstance(data, str) else bytes(data)
-
-
 def safe_write(path: str | os.PathLike[str], data: str | Bytes) -> None:
-    """Replace the file at `path` with `data` (text as UTF-8): all of it, durably, or not at all."""
+    """Replace a file: all of it, durably, or not at all.
+
+    Args:
+        path: The file. A symlink is followed, and an existing file keeps its mode.
+        data: Bytes, or text to be written as UTF-8.
+    """
     content = as_bytes(data)
     with replacing(path) as fd:
         write_all(fd, content, 0)

@@ -1,66 +1,27 @@
 """Store the large tensors that don't change once for a whole experiment.
 
 Each goes to a file named by its checksum, and every checkpoint that holds it has a hard link of
-its own. The pool, where writers look for a file to link, is only a cache. Guesses choose which
-tensors are worth hashing; only a full checksum ever says that two are equal.
+its own. The pool, where writers look for a file to link, is only a cache. Only a full checksum
+ever says that two tensors are equal.
 """
 
-from __future__ import annotations
-
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
-import xxhash
-
+from trialstore._backends import shared
 from trialstore._backends.base import Folder
-from trialstore._backends.posix import atomic as files
-from trialstore._backends.posix import nfs_cache as fresh
+from trialstore._backends.posix import atomic, nfs_cache
 from trialstore._errors import CorruptStateError, warn
 from trialstore._format import blocks, container
 from trialstore._format.container import Piece, Snapshot
-from trialstore._storage import states
-
-SMALLEST = 256 * 1024  # below this, a file and its fsync cost more than they save
-_SAMPLES, _SAMPLE_BYTES = 16, 256
-
-
-def _fingerprint(piece: Piece) -> int:
-    if piece.stream is not None:
-        from trialstore._format.tensors import sample
-
-        return xxhash.xxh3_64_intdigest(sample(piece.owner, _SAMPLES * _SAMPLE_BYTES))
-    data = blocks.view_of(piece.address, piece.nbytes)
-    starts = range(0, piece.nbytes, piece.nbytes // _SAMPLES)
-    return xxhash.xxh3_64_intdigest(b"".join(data[i : i + _SAMPLE_BYTES] for i in starts))
-
-
-class ChangeWatcher:
-    """Remembers a sample of each large tensor from one checkpoint of a run to the next."""
-
-    def __init__(self) -> None:
-        self._last: dict[str, int] = {}
-
-    def steady(self, snapshot: Snapshot, trained: Callable[[], set[int]] = set) -> set[str]:
-        """Name the tensors that seem unchanged.
-
-        At first sight that is all but those at the addresses that `trained` gives, because waiting
-        to see a repeat would store a frozen backbone once more for every trial.
-        """
-        large = [piece for piece in snapshot.pieces if piece.nbytes >= SMALLEST]
-        last, self._last = self._last, {piece.name: _fingerprint(piece) for piece in large}
-        steady = {name for name, sample in self._last.items() if last.get(name) == sample}
-        if new := [piece for piece in large if piece.name not in last]:
-            changing = trained()
-            steady |= {p.name for p in new if (p.address or p.owner.data_ptr()) not in changing}
-        return steady
 
 
 def share(snapshot: Snapshot, names: Collection[str], pool: Folder, links: Folder) -> Snapshot:
     """Fill the new folder `links` with the tensors in `names`, and return what is left to write."""
     pieces = [piece for piece in snapshot.pieces if piece.name in names]
-    os.mkdir(f"{links.path}")
+    os.mkdir(links.label)
     damage: list[str] = []
     # Off this thread, a device's copies would not wait for its stream.
     nbytes = 0 if any(p.stream for p in pieces) else sum(piece.nbytes for piece in pieces)
@@ -73,7 +34,7 @@ def share(snapshot: Snapshot, names: Collection[str], pool: Folder, links: Folde
         return _write(distinct[checksum], pool, links, damage)
 
     actual = dict(zip(distinct, blocks.in_parallel(provide, list(distinct), nbytes), strict=True))
-    links.sync()
+    atomic.sync_folder(links.label)
     for message in damage:
         warn(f"{message} It is written anew; older checkpoints that use it stay damaged.")
     return replace(
@@ -84,38 +45,48 @@ def share(snapshot: Snapshot, names: Collection[str], pool: Folder, links: Folde
     )
 
 
+def unlink(links: Folder, pool: Folder, fence: str | None) -> None:
+    """Drop a deleted state's links, and the pool's entries that they were the last to use."""
+    for name in shared.names_in(links):
+        atomic.remove(f"{links.label}/{name}", fence)
+        if (entry := nfs_cache.stat(f"{pool.label}/{name}")) is not None and entry.st_nlink == 1:
+            atomic.remove(f"{pool.label}/{name}")
+    with suppress(OSError):
+        os.rmdir(links.label)
+
+
 def _link_from_pool(checksum: str, pool: Folder, links: Folder, damage: list[str]) -> bool:
-    name = states.shared_name(checksum)
-    source, target = f"{pool.path}/{name}", f"{links.path}/{name}"
+    name = shared.file_name(checksum)
+    source, target = f"{pool.label}/{name}", f"{links.label}/{name}"
     try:
-        fresh.retry(source, lambda: os.link(source, target))
+        nfs_cache.retry(source, lambda: os.link(source, target))
     except OSError:
         return False
     try:
-        with states.open_shared(links, checksum) as opened:
+        with shared.open_file(links, checksum) as opened:
             blocks.read_data(*opened)
     except CorruptStateError as error:
         damage.append(str(error).replace(target, f"The shared file {source}"))
-        files.discard(source)
+        atomic.discard(source)
         os.unlink(target)
         return False
     return True
 
 
 def _write(piece: Piece, pool: Folder, links: Folder, damage: list[str]) -> str:
-    staging = files.staging_path(f"{links.path}", 0)
+    staging = atomic.staging_path(links.label, 0)
     with open(staging, "xb") as file:
         # The name comes from what was written, in case the tensor has changed since it was hashed.
-        checksum = container.write(container.alone(piece), file.fileno())
-        files.sync(file.fileno())
-    name = states.shared_name(checksum)
+        checksum = container.write(container.alone(piece), atomic.sink(file.fileno()))
+        atomic.sync(file.fileno())
+    name = shared.file_name(checksum)
     with suppress(OSError):
-        files.make_folder(f"{pool.path}")
+        atomic.make_folder(pool.label)
         try:
-            os.link(staging, f"{pool.path}/{name}")
+            os.link(staging, f"{pool.label}/{name}")
         except FileExistsError:  # another worker wrote it meanwhile
             if _link_from_pool(checksum, pool, links, damage):
                 os.unlink(staging)
                 return checksum
-    os.replace(staging, f"{links.path}/{name}")
+    os.replace(staging, f"{links.label}/{name}")
     return checksum

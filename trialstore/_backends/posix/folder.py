@@ -1,67 +1,93 @@
-"""A folder on disk."""
+"""A folder on a file system. A batch of changes is made one by one, each atomically."""
 
 from __future__ import annotations
 
 import errno
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import TypeVar
 
-from trialstore._backends.base import Folder, Lease, Stat
-from trialstore._backends.posix import atomic as files
-from trialstore._backends.posix import leases, liveness, locks, logs, mounts
-from trialstore._backends.posix import nfs_cache as fresh
-from trialstore._errors import MisuseError
+from trialstore._backends import shared
+from trialstore._backends.base import (
+    Append,
+    Change,
+    Delete,
+    Fence,
+    Folder,
+    Lease,
+    Move,
+    NewFolder,
+    Put,
+    Stat,
+)
+from trialstore._backends.posix import (
+    atomic,
+    dedup,
+    leases,
+    liveness,
+    locks,
+    logs,
+    marker,
+    mounts,
+    nfs_cache,
+)
+from trialstore._checks import OURS
+from trialstore._errors import CorruptStateError
 from trialstore._format import container
 from trialstore._format.header import FileSource, Source
+from trialstore._signals import Protected
+
+T = TypeVar("T")
+
+_SLOW_TO_FREE = 1024 * 1024
 
 
-def absolute(path: str | os.PathLike[str]) -> str:
-    """Resolved now, so that a later chdir changes nothing."""
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise MisuseError(f"Expected a path, not {path!r}.")
-    return os.path.realpath(os.path.expanduser(path))
-
-
-def _path(folder: Folder | None) -> str | None:
-    return None if folder is None else folder.path
-
-
-class DiskFolder(Folder):
+class PosixFolder(Folder):
     """`lease` is the seconds that soft locks last, 0 for native locks, None to go by the mount."""
 
-    path: str
-
     def __init__(self, path: str, lease: float | None = None) -> None:
-        self.path = self.label = path
-        self.name = path.rpartition("/")[2]
+        self.label, self.name = path, path.rpartition("/")[2]
         self._lease = lease
 
+    @property
+    def path(self) -> Path:
+        return Path(self.label)
+
     def _at(self, name: str) -> str:
-        return f"{self.path.rstrip('/')}/{name}" if name else self.path
+        return f"{self.label.rstrip('/')}/{name}" if name else self.label
 
     def _lease_seconds(self) -> float:
-        return liveness.lease_for(self.path) if self._lease is None else self._lease
+        return liveness.lease_for(self.label) if self._lease is None else self._lease
 
-    def child(self, name: str) -> DiskFolder:
-        return DiskFolder(self._at(name), self._lease)
+    def child(self, name: str) -> PosixFolder:
+        return PosixFolder(self._at(name), self._lease)
+
+    def parent(self) -> PosixFolder:
+        return PosixFolder(os.path.dirname(self.label), self._lease)
+
+    def resolve(self) -> PosixFolder:
+        return PosixFolder(os.path.realpath(self.label), self._lease)
+
+    def check_root(self) -> None:
+        marker.check_mount(self.label, marker.read(self))
 
     def names(self) -> list[str]:
-        return fresh.listdir(self.path)
+        return nfs_cache.listdir(self.label)
 
     def stat(self, name: str = "") -> Stat | None:
-        if (s := fresh.stat(self._at(name))) is None:
+        if (s := nfs_cache.stat(self._at(name))) is None:
             return None
-        identity = s.st_dev, s.st_ino
         is_folder = stat.S_ISDIR(s.st_mode)
-        return Stat(is_folder, s.st_size, s.st_blocks * 512, identity, s.st_nlink, s.st_mtime)
+        return Stat(is_folder, s.st_size, s.st_blocks * 512, (s.st_dev, s.st_ino), s.st_mtime)
 
     @contextmanager
     def open(self, name: str) -> Iterator[Source]:
         path = self._at(name)
         try:
-            fd, status = fresh.open_fd(path)
+            fd, status = nfs_cache.open_fd(path)
             try:
                 if stat.S_ISDIR(status.st_mode):
                     raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
@@ -75,60 +101,173 @@ class DiskFolder(Folder):
                 error.filename = path
             raise
 
-    def linger(self, name: str) -> AbstractContextManager[object]:
-        # Shared mounts hide an open file under another name instead of deleting it.
-        if mounts.is_remote(*mounts.nearest_existing(self.path)):
-            return nullcontext()
-        return self.open(name)
+    def read_log(self, name: str, offset: int) -> bytes | None:
+        return logs.read_from(self._at(name), offset)
 
-    def write(
-        self,
-        name: str,
-        content: bytes | container.Snapshot,
-        via: Folder | None = None,
-        lock: AbstractContextManager[object] | None = None,
-    ) -> None:
-        with files.publishing(self._at(name), _path(via), lock) as fd:
-            if isinstance(content, container.Snapshot):
-                container.write(content, fd)
-            else:
-                files.write_all(fd, content, 0)
+    def read_consistently(self, lock: str, read: Callable[[], T]) -> T:
+        # On FUSE, a file that is replaced while it is open can seem missing or damaged.
+        try:
+            return read()
+        except (FileNotFoundError, CorruptStateError):
+            if self.stat(lock) is None:
+                raise
+        with ExitStack() as stack:
+            with suppress(OSError):  # a reader may have no right to write
+                stack.enter_context(self.lock(lock))
+            return read()
 
-    def remove(self, name: str, via: Folder | None = None) -> bool:
-        return files.remove(self._at(name), _path(via))
+    def is_litter(self, name: str) -> bool:
+        return atomic.stager_of(name) is not None and atomic.is_stranded(self._at(name))
 
-    def remove_if_empty(self) -> None:
-        with suppress(OSError):
-            os.rmdir(self.path)
+    def commit(self, changes: Sequence[Change], *fences: Fence, lock: str | None = None) -> None:
+        batch = _Batch(self, fences, lock)
+        with Protected():
+            for change in changes:
+                batch.make(change)
 
-    def sync(self) -> None:
-        with files.blaming(self.path):
-            files.sync_folder(self.path)
-
-    def move(self, name: str, target: Folder, new_name: str, via: Folder | None = None) -> None:
-        files.rename(self._at(name), f"{target.path}/{new_name}", _path(via))
-
-    def link(self, name: str, target: Folder) -> None:
-        files.make_folder(f"{target.path}")
-        files.link_or_copy(self._at(name), f"{target.path}/{name}")
-
-    @contextmanager
-    def lock(self, name: str, *, keep: bool = False) -> Iterator[Folder | None]:
-        with locks.locked(self._at(name), self._lease_seconds(), keep=keep) as fence:
-            yield None if fence is None else DiskFolder(fence, self._lease)
+    def lock(self, name: str) -> AbstractContextManager[Fence]:
+        return locks.locked(self._at(name), self._lease_seconds())
 
     def lease(self) -> Lease:
-        lease = leases.Lease(self.path, self._lease_seconds())
-        return Lease(lease.token, self.child(lease.token), lease.close)
+        return leases.PosixLease(self.label, self._lease_seconds())
 
     def is_held(self, token: str) -> bool:
         return leases.is_held(self._at(token))
 
+    def is_abandoned(self, token: str) -> bool:
+        return leases.is_abandoned(self._at(token))
+
     def revoke(self, token: str) -> None:
         leases.revoke(self._at(token))
 
-    def read_log(self, name: str, offset: int) -> bytes | None:
-        return logs.read_from(self._at(name), offset)
 
-    def append_log(self, name: str, data: bytes, *, end: int | None, durable: bool) -> None:
-        logs.append(self._at(name), data, end=end, durable=durable)
+class _Batch:
+    """A rename can go through one fence only: the first. The others are checked just before it."""
+
+    def __init__(self, folder: Folder, fences: Sequence[Fence], lock: str | None) -> None:
+        self._folder, self._fences, self._lock = folder, fences, lock
+        paths = [f.folder for f in fences if isinstance(f, atomic.FolderFence) and f.folder]
+        self._fence, self._others = paths[0] if paths else None, paths[1:]
+
+    @property
+    def _pool(self) -> Folder:
+        return self._folder.child(OURS).child(shared.POOL)
+
+    def make(self, change: Change) -> None:
+        target = self._folder.child(change.name)
+        match change:
+            case Put(content=container.Snapshot() as snapshot) if change.unchanging:
+                self._put_sharing(target, snapshot, change)
+            case Put():
+                self._put(target.label, change.content)
+            case Delete():
+                self._delete(target, change)
+            case Append():
+                with self._landing(target.label):
+                    if self._fence is not None:  # an append can't go through it
+                        atomic.check_fence(self._fence, target.label)
+                    logs.append(target.label, change.data, end=change.end, durable=change.durable)
+            case Move():
+                self._move(target.label, self._folder.child(change.new_name).label)
+            case NewFolder():
+                self._make_folder(target, change)
+
+    @contextmanager
+    def _landing(self, path: str) -> Iterator[None]:
+        with self._folder.lock(self._lock) if self._lock else nullcontext():
+            for fence in self._others:
+                atomic.check_fence(fence, path)
+            yield
+
+    def _put(self, path: str, content: bytes | container.Snapshot) -> None:
+        with atomic.publishing(path, self._fence, self._landing(path)) as fd:
+            if isinstance(content, container.Snapshot):
+                container.write(content, atomic.sink(fd))
+            else:
+                atomic.write_all(fd, content, 0)
+
+    def _put_sharing(self, file: Folder, snapshot: container.Snapshot, put: Put) -> None:
+        """The links are made, synced and published before the state that needs them."""
+        assert self._fence is not None, "only the holder of a lease shares tensors"
+        links = file.parent().child(shared.folder_name(file.name))
+        staged = PosixFolder(f"{self._fence}/{links.name}")
+        try:
+            with atomic.blaming(file.label, self._fence):
+                snapshot = dedup.share(snapshot, put.unchanging, self._pool, staged)
+                atomic.make_folder(file.parent().label)
+            if links.stat() is None:
+                atomic.rename(staged.label, links.label, self._fence)
+            for name in shared.names_in(staged):  # the folder was there, with other files in it
+                atomic.rename(f"{staged.label}/{name}", f"{links.label}/{name}", self._fence)
+        finally:
+            with suppress(OSError):
+                dedup.unlink(staged, self._pool, None)
+            atomic.discard(staged.label)
+        self._put(file.label, snapshot)
+
+    def _delete(self, file: Folder, delete: Delete) -> None:
+        if atomic.stager_of(file.name):
+            atomic.discard(file.label)
+            return
+        folder = file.parent()
+        self._free_after_the_lock(folder, file.name)
+        with self._landing(file.label):
+            existed = atomic.remove(file.label, self._fence)
+        links = folder.child(shared.folder_name(file.name))
+        has_links = file.name.endswith(shared.STATE_SUFFIX) and links.stat() is not None
+        # Synced first, or a power cut could bring the state back without its links.
+        if has_links or (existed and delete.durable):
+            with atomic.blaming(folder.label):
+                atomic.sync_folder(folder.label)
+        if has_links:
+            dedup.unlink(links, self._pool, self._fence)
+        if delete.must_exist and not existed:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), file.label)
+
+    def _free_after_the_lock(self, folder: Folder, name: str) -> None:
+        """Freeing a large file is slow, and happens at its last close."""
+        held = next((f for f in self._fences if isinstance(f, locks.HeldLock)), None)
+        if held is None or (found := folder.stat(name)) is None or found.size < _SLOW_TO_FREE:
+            return
+        # Shared mounts hide an open file under another name instead of deleting it.
+        if not mounts.is_remote(*mounts.nearest_existing(folder.label)):
+            with suppress(FileNotFoundError):
+                held.after_release.enter_context(folder.open(name))
+
+    def _move(self, source: str, target: str) -> None:
+        if self._fence is None:
+            with self._landing(target):
+                atomic.rename(source, target)
+            return
+        # By a second link, so that a crash leaves the file under one name or both.
+        staging = atomic.staging_path(self._fence, 0)
+        try:
+            with atomic.blaming(source, self._fence):
+                atomic.link_or_copy(source, staging)
+            with self._landing(target):
+                atomic.rename(staging, target, self._fence)
+                atomic.remove(source, self._fence)
+        finally:
+            atomic.discard(staging)
+
+    def _make_folder(self, target: Folder, new: NewFolder) -> None:
+        assert self._fence is not None, "only the holder of a lease makes a whole folder"
+        if target.names() or os.path.isfile(target.label):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target.label)
+        staged = atomic.staging_path(self._fence, 0)
+        folders = sorted({os.path.dirname(f"{staged}/{name}") for name in new.copies} | {staged})
+        try:
+            with atomic.blaming(target.label, self._fence):
+                for folder in folders:
+                    os.mkdir(folder)
+                for name, source in new.copies.items():
+                    atomic.link_or_copy(self._folder.child(source).label, f"{staged}/{name}")
+                for name, content in new.files.items():
+                    with atomic.publishing(f"{staged}/{name}") as fd:
+                        atomic.write_all(fd, content, 0)
+                for folder in folders:
+                    atomic.sync_folder(folder)
+            with self._landing(target.label):
+                atomic.rename(staged, target.label, self._fence)
+        finally:
+            atomic.discard(staged)

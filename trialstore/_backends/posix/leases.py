@@ -6,21 +6,22 @@ holder's can land.
 
 import os
 
-from trialstore._backends.posix import atomic as files
-from trialstore._backends.posix import liveness
-from trialstore._backends.posix import nfs_cache as fresh
+from trialstore._backends import tokens
+from trialstore._backends.base import Lease
+from trialstore._backends.posix import atomic, liveness, nfs_cache
 
 _PROOF = "alive"
 _REVOKED = ".revoked"
 
 
-class Lease:
+class PosixLease(atomic.FolderFence, Lease):
     def __init__(self, parent: str, seconds: float) -> None:
-        self.token = liveness.new_token(seconds)
+        self.token = tokens.new_token(seconds)
         self.path = f"{parent}/{self.token}"
+        super().__init__(self.path)
         self._pid = os.getpid()
         self._proof: liveness.Descriptor | None = None
-        files.make_folder(parent)
+        atomic.make_folder(parent)
         try:
             os.mkdir(self.path)
             if seconds:
@@ -38,17 +39,17 @@ class Lease:
             return
         liveness.stop_renewing(self.path)
         try:
-            files.discard(self.path)
+            atomic.discard(self.path)
         finally:
             if self._proof is not None:
                 self._proof.close()
             # NFS keeps an open file, and so its folder, until it is closed; and a soft lease that
             # a failed call left would count as held until it ran out.
-            files.discard(self.path)
+            atomic.discard(self.path)
 
 
 def is_held(path: str) -> bool:
-    holder = liveness.holder_of(os.path.basename(path))
+    holder = tokens.holder_of(os.path.basename(path))
     if holder is None:
         return False
     if holder.lease:
@@ -57,7 +58,7 @@ def is_held(path: str) -> bool:
 
 
 def is_abandoned(path: str) -> bool:
-    holder = liveness.holder_of(os.path.basename(path).removesuffix(_REVOKED))
+    holder = tokens.holder_of(os.path.basename(path).removesuffix(_REVOKED))
     if holder is None:
         return False
     return path.endswith(_REVOKED) or liveness.is_abandoned(path, holder, f"{path}/{_PROOF}")
@@ -66,9 +67,9 @@ def is_abandoned(path: str) -> bool:
 def revoke(path: str) -> None:
     if not path.endswith(_REVOKED):
         try:
-            fresh.retry(path, lambda: os.rename(path, path + _REVOKED))
+            nfs_cache.retry(path, lambda: os.rename(path, path + _REVOKED))
         except OSError as error:
-            if not fresh.is_missing(error):
+            if not nfs_cache.is_missing(error):
                 raise
         path += _REVOKED
-    files.discard(path)
+    atomic.discard(path)

@@ -1,89 +1,21 @@
 """Show that a process lives, and tell whether another does.
 
-A holder keeps a file or folder whose name is a token: unique, and saying who made it and how it
-proves life. With a lease of 0 it holds a flock, which the kernel drops at its death. Otherwise it
-touches the path several times per lease. Nobody else ever takes a token's flock for themselves,
-so probing can't make a claim fail.
+A holder keeps a file or folder whose name is its token. With a lease of 0 it holds a flock, which
+the kernel drops at its death. Otherwise it touches the path several times per lease. Nobody else
+ever takes a token's flock for themselves, so probing can't make a claim fail.
 """
 
 import fcntl
 import os
-import re
 import threading
 import time
-import zlib
 from contextlib import suppress
 from functools import lru_cache
-from typing import NamedTuple
 
-from trialstore._backends.posix import mounts
-from trialstore._backends.posix import nfs_cache as fresh
+from trialstore._backends.posix import mounts, nfs_cache
+from trialstore._backends.tokens import Holder
 
 DEFAULT_LEASE = 30.0
-_TOKEN = re.compile(r"([A-Za-z0-9.-]+)_([0-9a-f]{16})_(\d+)_(\d+)_(\d+)_[0-9a-f]{12}")
-
-
-class Holder(NamedTuple):
-    host: str
-    space: str  # the boot and the pid namespace within which `pid` means something
-    pid: int
-    started: int
-    lease: float
-
-    def __str__(self) -> str:
-        return f"process {self.pid} on {self.host}"
-
-    @property
-    def is_this_process(self) -> bool:
-        return self[:4] == _identity(os.getpid())
-
-    @property
-    def is_running(self) -> bool | None:
-        """None if this host has no way to know."""
-        if self.space != _identity(os.getpid())[1]:
-            return None
-        try:
-            os.kill(self.pid, 0)
-        except ProcessLookupError:
-            return False
-        except PermissionError:
-            pass
-        try:
-            state, started = _state_and_start(self.pid)
-        except OSError:
-            return None
-        return state not in "ZX" and started == self.started
-
-
-def _state_and_start(pid: int) -> tuple[str, int]:
-    with open(f"/proc/{pid}/stat", errors="replace") as file:
-        fields = file.read().rpartition(")")[2].split()
-    if len(fields) < 20:
-        raise ProcessLookupError(pid)
-    return fields[0], int(fields[19])
-
-
-@lru_cache(maxsize=1)
-def _identity(pid: int) -> tuple[str, str, int, int]:
-    host = re.sub("[^A-Za-z0-9.-]", "-", os.uname().nodename)[:40] or "unnamed"
-    with suppress(OSError), open("/proc/sys/kernel/random/boot_id", "rb") as boot:
-        if os.readlink("/proc/self") == str(pid):
-            namespace = os.stat("/proc/self/ns/pid").st_ino & 0xFFFFFFFF
-            space = f"{zlib.crc32(boot.read() + host.encode()):08x}{namespace:08x}"
-            return host, space, pid, _state_and_start(pid)[1]
-    return host, os.urandom(8).hex(), pid, 0
-
-
-def new_token(lease: float) -> str:
-    # os.urandom, because the random module's state belongs to the trial.
-    parts = (*_identity(os.getpid()), round(lease * 1000), os.urandom(6).hex())
-    return "_".join(map(str, parts))
-
-
-def holder_of(token: str) -> Holder | None:
-    if not (match := _TOKEN.fullmatch(token)):
-        return None
-    return Holder(match[1], match[2], int(match[3]), int(match[4]), int(match[5]) / 1000)
 
 
 def lease_for(path: str) -> float:
@@ -179,9 +111,9 @@ def _renew() -> None:
 
 def is_flocked(path: str) -> bool:
     try:
-        file = fresh.retry(path, lambda: Descriptor(path, os.O_RDONLY))
+        file = nfs_cache.retry(path, lambda: Descriptor(path, os.O_RDONLY))
     except OSError as error:
-        if fresh.is_missing(error):
+        if nfs_cache.is_missing(error):
             return False
         raise
     try:
@@ -197,7 +129,7 @@ def is_renewed(path: str, holder: Holder) -> bool:
     # The time first: a stall between the two must not make a live lease look old.
     now = time.monotonic()
     now += _clock_offset(os.path.dirname(path), int(now / 60))
-    status = fresh.stat(path)
+    status = nfs_cache.stat(path)
     return status is not None and now - status.st_mtime < (holder.lease or DEFAULT_LEASE)
 
 
@@ -207,7 +139,7 @@ def _clock_offset(folder: str, minute: int) -> float:
     status = None
     with suppress(OSError):
         os.utime(folder)
-        status = fresh.stat(folder)
+        status = nfs_cache.stat(folder)
     # Ours is read last, so that a stall in here makes leases look younger, never older.
     return (status.st_mtime if status else time.time()) - time.monotonic()
 

@@ -1,6 +1,6 @@
 """Short exclusive locks between threads, processes and hosts.
 
-A native lock is a flock on a file. A soft lock is a folder with one subfolder in it, the baton,
+A native lock is filelock's, on a file. A soft lock is a folder with one subfolder, the baton,
 named ``free-*`` or by its holder's token. Renaming the baton takes it, and of several who rename
 the same name one succeeds, so taking it from a dead holder is as safe as taking it when free.
 That needs no disk space either. The holder writes through the baton, which fences it if it is
@@ -13,25 +13,32 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
-from trialstore._backends.posix import atomic as files
-from trialstore._backends.posix import liveness
-from trialstore._backends.posix import nfs_cache as fresh
+from trialstore._backends import tokens
+from trialstore._backends.posix import atomic, liveness, nfs_cache
+from trialstore._checks import OURS
 from trialstore._errors import LockTimeoutError
 
 TIMEOUT = 60.0
 _FREE = re.compile(r"free-[0-9a-f]{12}")
 
 _Hold = tuple[str | None, Callable[[], None]]  # the fence, and how to release
-_holds: dict[tuple[int, int, str], str | None] = {}
+
+
+class HeldLock(atomic.FolderFence):
+    def __init__(self, folder: str | None) -> None:
+        super().__init__(folder)
+        self.after_release = ExitStack()
+
+
+_holds: dict[tuple[int, int, str], HeldLock] = {}
 
 
 @contextmanager
-def locked(path: str, lease: float, *, keep: bool = False) -> Iterator[str | None]:
-    """Hold the lock at `path`, and yield the folder to write through if the hold can expire.
+def locked(path: str, lease: float) -> Iterator[HeldLock]:
+    """Hold the lock at `path`. It nests within a thread.
 
-    It nests within a thread. Without `keep`, a native lock's file exists only while it is held.
     A thread that has lost one lock gets no other, since it would act on what it saw before.
     """
     key = os.getpid(), threading.get_ident(), path
@@ -39,30 +46,33 @@ def locked(path: str, lease: float, *, keep: bool = False) -> Iterator[str | Non
         check_holds(path)
         yield _holds[key]
         return
-    fence, release = _acquire(path, lease, keep)
+    # Among the user's files, a native lock's file exists only while it is held.
+    fence, release = _acquire(path, lease, keep=not os.path.basename(path).startswith(OURS))
+    held = HeldLock(fence)
     try:
         check_holds(path)
-        _holds[key] = fence
-        yield fence
+        _holds[key] = held
+        yield held
     finally:
         _holds.pop(key, None)
         if os.getpid() == key[0]:
             release()
+            held.after_release.close()
 
 
 def check_holds(path: str) -> None:
     """Refuse to change `path` if a lock that this thread took has been taken over."""
     thread = os.getpid(), threading.get_ident()
-    for key, fence in _holds.copy().items():
-        if fence is not None and key[:2] == thread:
-            files.check_fence(fence, path)
+    for key, held in _holds.copy().items():
+        if key[:2] == thread:
+            held.check(path)
 
 
 def _acquire(path: str, lease: float, keep: bool) -> _Hold:
     patience = max(TIMEOUT, 2 * lease)
     waited, pause, last_seen = 0.0, 0.0005, None
     while True:
-        with files.blaming(path):
+        with atomic.blaming(path):
             try:
                 hold = _try_soft(path, lease) if lease else _try_native(path, keep)
             except IsADirectoryError:
@@ -75,7 +85,7 @@ def _acquire(path: str, lease: float, keep: bool) -> _Hold:
             if (token := _holders_token(path)) == last_seen:
                 raise LockTimeoutError(
                     f"Waited {patience:g} s for the lock {path}, held by "
-                    f"{liveness.holder_of(token) or 'an unknown process'}. If that process is "
+                    f"{tokens.holder_of(token) or 'an unknown process'}. If that process is "
                     "stopped or stuck, continue it or end it."
                 )
             waited, last_seen = 0.0, token
@@ -86,6 +96,9 @@ def _acquire(path: str, lease: float, keep: bool) -> _Hold:
 
 
 def _try_native(path: str, keep: bool) -> _Hold | None:
+    import filelock  # slow to import, and a reader takes no lock
+
+    # We open the file: FileLock refuses one that another user left, and costs more for each turn.
     try:
         file = liveness.Descriptor(path, os.O_RDWR | os.O_CREAT)
     except PermissionError:
@@ -95,7 +108,7 @@ def _try_native(path: str, keep: bool) -> _Hold | None:
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ESTALE):
             raise
-        files.make_folder(os.path.dirname(path))
+        atomic.make_folder(os.path.dirname(path))
         return None
 
     def release() -> None:
@@ -107,9 +120,13 @@ def _try_native(path: str, keep: bool) -> _Hold | None:
 
     try:
         # The last holder may have deleted the file between our open and our flock.
-        if file.try_lock() and (now := fresh.stat(path)) and now.st_ino == os.fstat(file.fd).st_ino:
+        if (
+            filelock.lock_descriptor(file.fd, blocking=False)
+            and (now := nfs_cache.stat(path))
+            and now.st_ino == os.fstat(file.fd).st_ino
+        ):
             with suppress(OSError):  # only for the timeout's message, so a full disk is no failure
-                os.pwrite(file.fd, liveness.new_token(0).ljust(128).encode(), 0)
+                os.pwrite(file.fd, tokens.new_token(0).ljust(128).encode(), 0)
             return None, release
     except BaseException as error:
         file.close()
@@ -120,20 +137,20 @@ def _try_native(path: str, keep: bool) -> _Hold | None:
 
 
 def _try_soft(path: str, lease: float) -> _Hold | None:
-    names = fresh.listdir(path) or _create_soft(path, lease)
-    batons = sorted(name for name in names if _FREE.fullmatch(name) or liveness.holder_of(name))
-    holders = {name: holder for name in batons if (holder := liveness.holder_of(name))}
+    names = nfs_cache.listdir(path) or _create_soft(path, lease)
+    batons = sorted(name for name in names if _FREE.fullmatch(name) or tokens.holder_of(name))
+    holders = {name: holder for name in batons if (holder := tokens.holder_of(name))}
     if not batons or any(liveness.is_renewed(f"{path}/{n}", h) for n, h in holders.items()):
         return None
-    mine = f"{path}/{liveness.new_token(lease)}"
+    mine = f"{path}/{tokens.new_token(lease)}"
     if not _take(f"{path}/{batons[0]}", mine):
         return None
     try:
         liveness.start_renewing(mine, lease)
         # A root that was copied over an older copy of itself has a baton from each.
         if all(_take(f"{path}/{spare}", f"{mine}/{spare}") for spare in batons[1:]):
-            for left in fresh.listdir(mine) if holders or batons[1:] else ():
-                files.discard(f"{mine}/{left}")
+            for left in nfs_cache.listdir(mine) if holders or batons[1:] else ():
+                atomic.discard(f"{mine}/{left}")
             return mine, lambda: _release_soft(mine)
     except BaseException:
         _release_soft(mine)
@@ -144,13 +161,13 @@ def _try_soft(path: str, lease: float) -> _Hold | None:
 
 def _take(baton: str, mine: str) -> bool:
     try:
-        fresh.retry(baton, lambda: os.utime(baton))
+        nfs_cache.retry(baton, lambda: os.utime(baton))
         os.rename(baton, mine)
     except OSError as error:
-        if not fresh.is_missing(error):
+        if not nfs_cache.is_missing(error):
             raise
         # NFS reports a rename that it had to send twice as failed.
-        return os.path.basename(mine) in fresh.listdir(os.path.dirname(mine))
+        return os.path.basename(mine) in nfs_cache.listdir(os.path.dirname(mine))
     return True
 
 
@@ -170,7 +187,7 @@ def _release_soft(baton: str) -> None:
 
 def _create_soft(path: str, lease: float) -> list[str]:
     parent = os.path.dirname(path)
-    files.make_folder(parent)
+    atomic.make_folder(parent)
     if os.path.isfile(path):  # a native lock from before the switch
         with suppress(FileNotFoundError, IsADirectoryError):
             file = liveness.Descriptor(path, os.O_RDONLY)
@@ -181,21 +198,21 @@ def _create_soft(path: str, lease: float) -> list[str]:
                 os.unlink(path)
             finally:
                 file.close()
-    staging = files.staging_path(parent, lease)
+    staging = atomic.staging_path(parent, lease)
     try:
         os.makedirs(_free_baton(staging))
         os.rename(staging, path)  # fails if a baton exists
     except OSError as error:
-        files.discard(staging)
+        atomic.discard(staging)
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
             raise
-    return fresh.listdir(path)
+    return nfs_cache.listdir(path)
 
 
 def _holders_token(path: str) -> str:
-    tokens = []
+    names = []
     with suppress(OSError):
-        tokens = fresh.listdir(path)
+        names = nfs_cache.listdir(path)
         with open(path, errors="replace") as file:
-            tokens = file.read(128).split()
-    return next(filter(liveness.holder_of, tokens), "")
+            names = file.read(128).split()
+    return next(filter(tokens.holder_of, names), "")

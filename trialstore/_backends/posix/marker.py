@@ -2,26 +2,26 @@
 
 import math
 import os
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from trialstore._backends import tokens
+from trialstore._backends.base import MARKER, Fence, Folder, Put
 from trialstore._backends.posix import liveness, mounts
-from trialstore._backends.posix.folder import DiskFolder
 from trialstore._checks import OURS
 from trialstore._errors import CorruptStateError, MisuseError
-from trialstore._format.header import VERSION
-from trialstore._storage import meta
-from trialstore._store.experiment_dir import experiment_folders, leases_of
+from trialstore._format import documents
 from trialstore._units import Duration, parse_duration
 
-MARKER = f"{OURS}.json"
+_VERSION = 1
 _LOCK = f"{OURS}-root.lock"
 
 
-def read_marker(folder: DiskFolder) -> dict[str, Any] | None:
-    label = f"{folder.label}/{MARKER}"
+def read(root: Folder) -> dict[str, Any] | None:
+    label = f"{root.label}/{MARKER}"
     try:
-        if (marker := meta.read_json(folder, MARKER, _LOCK)) is not None:
-            meta.check_version(marker, label)
+        if (marker := root.read_json(MARKER, _LOCK)) is not None:
+            documents.check_version(marker, label, _VERSION)
             if not _is_sound(marker):
                 raise CorruptStateError(f"{label} is damaged: its kind of locks is unknown.")
     except CorruptStateError as error:
@@ -41,27 +41,39 @@ def _is_sound(marker: dict[str, Any]) -> bool:
     )
 
 
-def open_root(path: str, locks: str | None, lease: Duration | None) -> DiskFolder:
+def settle_locks(
+    root: Folder,
+    locks: str | None,
+    lease: Duration | None,
+    workers: Callable[[Folder], Iterable[str]],
+) -> float:
+    """Record the caller's choice, and return the seconds that a lease lasts: 0 for native locks."""
     if locks not in (None, "native", "soft"):
         raise MisuseError(f"locks is 'native', 'soft' or None, not {locks!r}.")
     seconds = None if lease is None else parse_duration(lease)
     if seconds is not None and (not 0.1 <= seconds < math.inf or locks == "native"):
         raise MisuseError("lease is for soft locks, and is finite and at least 0.1 seconds.")
     locks = "soft" if seconds else locks
+
+    def record(fence: Fence) -> dict[str, Any]:
+        recorded = read(root)
+        marker = _wanted(root.label, recorded, locks, seconds)
+        if recorded and recorded["locks"] != marker["locks"]:
+            for token in workers(root):
+                raise MisuseError(
+                    f"Cannot change {root.label} from {recorded['locks']} locks while "
+                    f"{tokens.holder_of(token)} works in it. Stop all workers first."
+                )
+        if marker != recorded:
+            root.commit([Put(MARKER, documents.to_bytes(marker))], fence)
+        return marker
+
     mounts.forget()
-    folder = DiskFolder(path)
-    marker = read_marker(folder)
-    if marker != _wanted(path, marker, locks, seconds):
-        with folder.lock(_LOCK) as via:
-            recorded = read_marker(folder)
-            marker = _wanted(path, recorded, locks, seconds)
-            if marker != recorded:
-                if recorded and recorded["locks"] != marker["locks"]:
-                    _refuse_if_in_use(folder, recorded["locks"])
-                meta.write_json(folder, MARKER, marker, via)
-    assert marker is not None
-    check_mount(path, marker)
-    return DiskFolder(path, marker["lease"])
+    marker = read(root)
+    if marker is None or marker != _wanted(root.label, marker, locks, seconds):
+        marker = root.transact(_LOCK, record)
+    check_mount(root.label, marker)
+    return float(marker["lease"])
 
 
 def _wanted(
@@ -70,7 +82,7 @@ def _wanted(
     if recorded is not None and locks is None:
         return recorded
     safe = mounts.flock_excludes(path)
-    marker: dict[str, Any] = {"format": VERSION, "locks": "native", "lease": 0}
+    marker: dict[str, Any] = {"format": _VERSION, "locks": "native", "lease": 0}
     if locks == "soft" or (locks is None and not safe):
         seconds = seconds or (recorded or {}).get("lease") or liveness.DEFAULT_LEASE
         return {**marker, "locks": "soft", "lease": seconds}
@@ -81,9 +93,8 @@ def _wanted(
     return {**marker, "trusted": trusted} if trusted else marker
 
 
-def check_mount(path: str, marker: dict[str, Any] | None = None) -> None:
+def check_mount(path: str, marker: dict[str, Any] | None) -> None:
     """Each worker checks for itself: the same root may be local to one host and not to another."""
-    marker = marker or read_marker(DiskFolder(path))
     if marker is None:
         raise MisuseError(f"There is no store at {path} on this host. Workers must share the root.")
     if marker["locks"] == "native" and not mounts.flock_excludes(path):
@@ -94,14 +105,4 @@ def check_mount(path: str, marker: dict[str, Any] | None = None) -> None:
                 f"{path} uses native locks, but this {kind} mount's flock may not keep out other "
                 f"hosts. Stop all workers, then switch once with Store({path!r}, locks='soft'). "
                 "If you know that flock works here, pass locks='native' instead."
-            )
-
-
-def _refuse_if_in_use(root: DiskFolder, recorded: str) -> None:
-    for folder in experiment_folders(root):
-        leases = leases_of(folder)
-        for token in filter(leases.is_held, leases.names()):
-            raise MisuseError(
-                f"Cannot change {root.path} from {recorded} locks while "
-                f"{liveness.holder_of(token)} works in it. Stop all workers first."
             )

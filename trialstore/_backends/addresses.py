@@ -1,0 +1,55 @@
+"""From what a user typed to a folder of the right back end."""
+
+import os
+from collections.abc import Callable, Iterable
+
+from trialstore._backends.base import MARKER, Folder
+from trialstore._backends.posix import marker
+from trialstore._backends.posix.folder import PosixFolder
+from trialstore._errors import MisuseError
+from trialstore._units import Duration
+
+Address = str | os.PathLike[str]
+
+
+def absolute(path: Address) -> str:
+    """Resolved now, so that a later chdir changes nothing."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise MisuseError(f"Expected a path, not {path!r}.")
+    return os.path.realpath(os.path.expanduser(path))
+
+
+def folder_at(address: Address) -> Folder:
+    return PosixFolder(absolute(address))
+
+
+def open_root(
+    address: Address,
+    locks: str | None,
+    lease: Duration | None,
+    workers: Callable[[Folder], Iterable[str]],
+) -> Folder:
+    """Open or create a root. `workers` lists the tokens of those who are at work in one."""
+    path = absolute(address)
+    return PosixFolder(path, marker.settle_locks(PosixFolder(path), locks, lease, workers))
+
+
+def within(root: Folder, folder: Folder) -> Folder:
+    """`folder`, set up as its root's marker says. Raises CorruptStateError; creates nothing."""
+    recorded = marker.read(root)
+    return PosixFolder(folder.label, recorded["lease"] if recorded else None)
+
+
+def root_of(folder: Folder) -> Folder | None:
+    while folder.stat(MARKER) is None:
+        if (parent := folder.parent()).label == folder.label:
+            return None
+        folder = parent
+    return folder
+
+
+def find(address: str) -> Folder:
+    """As `folder_at`, but a symlink that leads from a root to another disk stays in that root."""
+    real, typed = folder_at(address), PosixFolder(os.path.abspath(os.path.expanduser(address)))
+    leaves_root = root_of(real) is None and root_of(typed) is not None
+    return typed if leaves_root and not os.path.isfile(real.label) else real

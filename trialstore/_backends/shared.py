@@ -1,0 +1,33 @@
+"""Shared files: the tensors and the ranks' parts that lie beside a state, named by checksum."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from trialstore._backends.base import Folder
+from trialstore._format.header import Header, Source, damaged, read_header
+
+STATE_SUFFIX, FOLDER_SUFFIX = ".state", ".shared"
+POOL = "shared"  # in an experiment's bookkeeping: where a back end may index them for writers
+_FILE = re.compile(r"[0-9a-f]{32}\.safetensors")
+
+
+def folder_name(state_file: str) -> str:
+    return state_file.removesuffix(STATE_SUFFIX) + FOLDER_SUFFIX
+
+
+def file_name(checksum: str) -> str:
+    return f"{checksum}.safetensors"
+
+
+def names_in(folder: Folder) -> list[str]:
+    return [name for name in folder.names() if _FILE.fullmatch(name)]
+
+
+@contextmanager
+def open_file(folder: Folder, checksum: str) -> Iterator[tuple[Source, Header]]:
+    with folder.open(file_name(checksum)) as source:
+        header = read_header(source)
+        if header.checksum != checksum:
+            raise damaged(source, "it holds another tensor than its name says")
+        yield source, header

@@ -1,0 +1,156 @@
+"""Find out what a PATH is, and which checkpoint it means. Nothing here writes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from trialstore._backends import addresses
+from trialstore._backends.base import Folder
+from trialstore._cli import output
+from trialstore._errors import MisuseError, StateNotFoundError
+from trialstore._gc import scan
+from trialstore._gc.scan import ExperimentScan, TreeScan, TrialScan
+from trialstore._storage import states
+from trialstore._store.experiment_dir import ExperimentDir, is_experiment
+from trialstore._store.trial_dir import TrialDir, is_trial
+
+# A copy is a folder of states in no experiment, such as a trial's that was copied out.
+Level = Literal["root", "task", "experiment", "trial", "copy"]
+
+
+class Choice(NamedTuple):
+    folder: Folder
+    file: str
+    trial: TrialDir | None  # None for a file that is no trial's checkpoint
+
+    @property
+    def label(self) -> str:
+        return f"{self.folder.label}/{self.file}"
+
+
+def as_trial(folder: Folder) -> TrialDir:
+    return TrialDir(ExperimentDir(folder.parent()), folder.name)
+
+
+@dataclass(frozen=True)
+class Location:
+    level: Level
+    folder: Folder
+    root: Folder | None
+    file: str | None = None
+    is_exact: bool = True  # False if PATH is some other folder within this one
+
+    @property
+    def label(self) -> str:
+        return self.folder.child(self.file).label if self.file else self.folder.label
+
+    def _opened(self) -> Folder:
+        return self.folder if self.root is None else addresses.within(self.root, self.folder)
+
+    def whole_folder(self) -> Location:
+        if self.file is not None:
+            raise MisuseError(f"{self.label} is a file. Name a root or a folder in one.")
+        return self
+
+    def to_change(self) -> Location:
+        """A command that writes never goes beyond the PATH that it was given."""
+        if self.level == "copy":
+            raise MisuseError(f"{self.label} is in no experiment, so nothing collects it.")
+        if not self.is_exact:
+            raise MisuseError(
+                f"To change the {self.level} {self.folder.label}, name that folder itself."
+            )
+        if self.root is not None:
+            self.root.check_root()
+        return self
+
+    def look(self) -> TreeScan | ExperimentScan:
+        """For a trial, a scan of it alone."""
+        if self.level in ("root", "task"):
+            return scan.scan_tree(self._opened(), is_root=self.level == "root")
+        if self.level == "experiment":
+            return scan.scan_experiment(ExperimentDir(self._opened()))
+        trial = as_trial(self._opened())
+        if self.level == "trial":
+            found = scan.scan_experiment(trial.experiment).narrow(trial.id)
+        else:
+            alone = scan.scan_trial(trial)
+            found = ExperimentScan(trial.experiment, None, [alone] if alone else [])
+        if not found.trials:
+            raise StateNotFoundError(f"{self.folder.label} holds no trial.")
+        return found
+
+    def experiments(self) -> list[ExperimentScan]:
+        return self.look().experiments()
+
+    def best(self) -> tuple[ExperimentScan, TrialScan, int]:
+        """Of the experiment, or of the only one in a root or task."""
+        found = self.experiments()
+        if len(found) != 1:
+            example = f", such as {found[0].dir.folder.label}" if found else ""
+            raise MisuseError(
+                f"{self.folder.label} holds {len(found)} experiments. Name one{example}."
+            )
+        if (best := found[0].best) is None:
+            raise StateNotFoundError(
+                f"{found[0].dir.folder.label} has no best: no kept checkpoint has a value. "
+                "Name a trial's folder."
+            )
+        return found[0], next(t for t in found[0].trials if t.dir is best[0]), best[1]
+
+    def checkpoint(self, step: int | None) -> Choice:
+        """Without a step: the file itself, a trial's newest, or an experiment's best."""
+        if self.file is not None:
+            if step not in (None, states.step_of(self.file)):
+                raise MisuseError(f"{self.label} is one file. For --step, name a trial's folder.")
+            folder = self._opened()
+            is_checkpoint = self.level == "trial" and states.step_of(self.file) is not None
+            return Choice(folder, self.file, as_trial(folder) if is_checkpoint else None)
+        if self.level in ("trial", "copy"):
+            trial = as_trial(self._opened())
+        else:
+            _, scanned, best = self.best()
+            trial, step = scanned.dir, best if step is None else step
+        return Choice(trial.folder, states.step_file(kept_step(trial, trial.steps(), step)), trial)
+
+
+def kept_step(trial: TrialDir, steps: list[int], step: int | None) -> int:
+    if not steps:
+        raise StateNotFoundError(f"{trial.folder.label} has no checkpoints.")
+    if step is not None and step not in steps:
+        label, kept = trial.folder.label, output.number(steps)
+        raise StateNotFoundError(f"{label} has no checkpoint at step {step}, only at {kept}.")
+    return steps[-1] if step is None else step
+
+
+def _level_of(folder: Folder, root: Folder | None) -> Level | None:
+    top = root and root.label
+    if folder.label == top:
+        return "root"
+    if is_experiment(folder):
+        return "experiment"
+    holds_states = is_trial(folder.names())
+    if folder.parent().label == top and (not holds_states or scan.leads_to_trials(folder, True)):
+        return "task"
+    if holds_states:
+        return "trial" if is_experiment(folder.parent()) else "copy"
+    return None
+
+
+def locate(given: str) -> Location:
+    named = addresses.find(given)
+    if (found := named.resolve().stat()) is None:
+        raise StateNotFoundError(f"{given} does not exist.")
+    if not found.is_folder:
+        if not named.name.endswith(states.SUFFIX):
+            raise MisuseError(f"{given} is neither a folder of a store nor a {states.SUFFIX} file.")
+        root = addresses.root_of(folder := named.parent())
+        in_trial = _level_of(folder, root) == "trial"
+        return Location("trial" if in_trial else "copy", folder, root, named.name)
+    root, folder = addresses.root_of(named), named
+    while (level := _level_of(folder, root)) is None:
+        if root is None:
+            raise MisuseError(f"{given} is not a store's root, nor a folder in one.")
+        folder = folder.parent()
+    return Location(level, folder, root, is_exact=folder is named)

@@ -1,0 +1,101 @@
+"""Tell a file's format by its first bytes, and check a foreign one as far as needs no torch."""
+
+import io
+import json
+import zipfile
+from enum import Enum, auto
+from typing import Any
+
+from trialstore._format.header import KEY, MAX_HEADER, Source, damaged, is_state, read_bytes
+
+ZIP_MAGIC = b"PK\x03\x04"
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+
+
+class FileKind(Enum):
+    STATE = auto()
+    SAFETENSORS = auto()
+    ZIP = auto()
+    LEGACY_TORCH = auto()
+    UNKNOWN = auto()
+
+
+def kind_of(source: Source) -> FileKind:
+    if is_state(source):
+        return FileKind.STATE
+    start = bytes(read_bytes(source, 0, 32))
+    # Before zip and pickle: a safetensors file starts with a length, which can look like either.
+    if start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= MAX_HEADER:
+        return FileKind.SAFETENSORS
+    if start.startswith(ZIP_MAGIC):
+        return FileKind.ZIP
+    if start.startswith(b"\x80") and _LEGACY_MAGIC in start:
+        return FileKind.LEGACY_TORCH
+    return FileKind.UNKNOWN
+
+
+def check_safetensors(source: Source) -> list[str]:
+    """Check the header and the length, and return the tensors' names in order."""
+    length = int.from_bytes(read_bytes(source, 0, 8), "little")
+    if 8 + length > source.size:
+        raise damaged(source, f"it is truncated: a header of {length} bytes in {source.size}")
+    try:
+        fields = json.loads(read_bytes(source, 8, length))
+        metadata = fields.pop("__metadata__", None) or {}
+        was_ours = any(key.startswith(f"{KEY}.") for key in metadata)
+        end = 8 + length + max((each["data_offsets"][1] for each in fields.values()), default=0)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise damaged(source, f"it is not valid safetensors ({error})") from error
+    if was_ours:
+        raise damaged(source, "another tool has rewritten it, so its checksums no longer hold")
+    if end != source.size:
+        fault = "truncated" if source.size < end else "too long"
+        raise damaged(source, f"it is {fault}: {source.size} bytes, where it should be {end}")
+    return list(fields)
+
+
+def open_zip(source: Source) -> zipfile.ZipFile:
+    try:
+        return zipfile.ZipFile(as_file(source))
+    except Exception as error:
+        raise damaged(source, "it is truncated, or its zip directory is broken") from error
+
+
+def check_crcs(source: Source, archive: zipfile.ZipFile) -> bool:
+    """False if there are none. torch writes them unless told not to, but never looks at them."""
+    if not any(record.CRC for record in archive.infolist()):
+        return False
+    try:
+        bad = archive.testzip()
+    except Exception as error:
+        raise damaged(source, f"its zip records are broken ({error})") from error
+    if bad is not None:
+        raise damaged(source, f"its record {bad} does not match its CRC")
+    return True
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, source: Source) -> None:
+        self._source, self._position = source, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self._position, self._source.size)[whence]
+        if position < 0:
+            raise OSError("seek before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._source.read_into(memoryview(buffer).cast("B"), self._position)
+        self._position += count
+        return count
+
+
+def as_file(source: Source) -> io.BufferedReader:
+    return io.BufferedReader(_Stream(source))

@@ -1,0 +1,131 @@
+"""A run's hold on its trial and on the stop signals, from the claim to the final status.
+
+The status is written, and the trial is free, before any signal is passed on.
+"""
+
+from __future__ import annotations
+
+import errno
+import logging
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from trialstore._errors import LockTimeoutError, OwnershipLostError, warn
+from trialstore._run.hooks import Hooks
+from trialstore._signals import Protected, StopSignals
+from trialstore._store.claim import Claim
+from trialstore._store.record import Cause, Outcome, Status
+from trialstore._store.trial_dir import TrialDir
+from trialstore._torch.distributed import Ranks
+
+_log = logging.getLogger("trialstore")
+_threads: dict[Owner, int] = {}
+
+
+class Owner:
+    """`claim` is None on every rank but the first."""
+
+    def __init__(self, trial: TrialDir, hooks: Hooks, ranks: Ranks) -> None:
+        self.claim: Claim | None = None
+        self._trial, self._hooks, self._ranks = trial, hooks, ranks
+        self._disk_failed = False
+        notice = f"trial {trial.id} will stop at the end of this step"
+        self._signals = StopSignals(notice if hooks.gives_notice else "", self._note_preemption)
+
+    def _note_preemption(self) -> None:
+        if self.claim is not None:
+            self.claim.note_preemption()
+
+    def acquire(self) -> None:
+        self._ranks.lead(self._acquire)
+        _threads[self] = threading.get_ident()
+        if len(set(_threads.values())) > 1:
+            warn(
+                "Several trials run on threads of this process and share its RNGs, so their "
+                "resumes are not exact. Use processes for that."
+            )
+
+    def _acquire(self) -> None:
+        with Protected():
+            self.claim = self._hooks.claim(self._trial)
+
+    def _claimed(self) -> Claim:
+        assert self.claim is not None
+        return self.claim
+
+    def wants_stop(self) -> bool:
+        return bool(self._signals.received) or self._hooks.wants_stop()
+
+    def record_params(self) -> None:
+        if self.claim is not None and self._hooks.add_params(self.claim.record):
+            self.claim.update(self._hooks.add_params)
+
+    def record_info(self) -> dict[str, Any]:
+        """What a checkpoint carries of the record, so that a lost one can be rebuilt."""
+        if self.claim is None:
+            return {}
+        self._hooks.add_params(record := self.claim.record)
+        search = record.search and record.search.to_json()
+        return {"params": record.params, "parent": record.parent, "search": search}
+
+    def has_concluded(self, step: int) -> bool:
+        """Whether an earlier run came to its end at `step`, or past it."""
+        return self._ranks.lead(lambda: self._claimed().record.concluded >= step)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """An OSError from this block is the store's, not the trial's."""
+        try:
+            yield
+        except OSError:
+            self._disk_failed = True
+            raise
+
+    def release(self, outcome: Outcome) -> None:
+        # Collective, so that no rank goes on, or dies of its signal, before the record is written.
+        self._ranks.lead(lambda: self._hooks.release(self._claimed(), outcome))
+
+    def release_after(
+        self, error: BaseException, outcome: Outcome | None, save_post_mortem: Callable[[], object]
+    ) -> None:
+        """`outcome` is one that was already decided. Nothing in here may hide `error`."""
+        if self.claim is None or isinstance(error, OwnershipLostError):
+            return
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        if outcome is None and self._is_to_blame(error):
+            details = "".join(traceback.format_exception(error))
+            outcome = Outcome(Status.FAILED, Cause.ERROR, summary, details)
+            with _logging_failure(f"save the post-mortem state of trial {self._trial.id}"):
+                save_post_mortem()
+        outcome = outcome or Outcome(Status.INTERRUPTED, Cause.ERROR, summary)
+        with _logging_failure(f"record that trial {self._trial.id} is {outcome.status}"):
+            self._hooks.release(self.claim, outcome)
+
+    def _is_to_blame(self, error: BaseException) -> bool:
+        """The machine's faults are not the trial's: it resumes once they are mended."""
+        return isinstance(error, Exception) and not (
+            self._signals.received
+            or isinstance(error, LockTimeoutError)
+            or (isinstance(error, OSError) and self._disk_failed)
+            or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+        )
+
+    def close(self, what: str) -> None:
+        """Let go, and pass on any signals, as having stopped `what`."""
+        try:
+            _threads.pop(self, None)
+            if self.claim is not None:
+                self.claim.close()
+        finally:
+            self._signals.pass_on(what)
+
+
+@contextmanager
+def _logging_failure(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        _log.warning("Could not %s: %s", what, error)

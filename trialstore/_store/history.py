@@ -1,0 +1,140 @@
+"""A trial's reported values, stored so that a late step costs what an early one does.
+
+A checkpoint carries only the values after step `folded`. Those before lie in segments, each named
+by its last step, which are written before any checkpoint that counts on them.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from trialstore._backends.base import Folder
+from trialstore._errors import CorruptStateError
+from trialstore._format import documents
+
+FOLDER = "steps.history"
+LONGEST_TAIL = 50
+_VERSION = 1
+_SEGMENT = re.compile(r"([0-9]{6}|[1-9][0-9]{6,})\.json")
+
+
+def number_json(value: float) -> float | str:
+    return value if math.isfinite(value) else str(value)
+
+
+@dataclass
+class Progress:
+    """Both dicts are in the order of their steps."""
+
+    step: int = 0
+    history: dict[int, float] = field(default_factory=dict)
+    metrics: dict[int, dict[str, float]] = field(default_factory=dict)
+
+    @property
+    def value(self) -> float | None:
+        return next(reversed(self.history.values()), None)
+
+    def ranked(self, steps: Iterable[int], sign: int) -> list[int]:
+        """Those of `steps` that can be best, best first. A later step has to beat an earlier."""
+        valued = (s for s in steps if not math.isnan(self.history.get(s, math.nan)))
+        return sorted(valued, key=lambda step: (sign * self.history[step], step))
+
+    def between(self, after: int, last: int) -> Progress:
+        """By look-ups alone, so another thread may be adding later steps."""
+        steps = range(after + 1, last + 1)
+        return Progress(
+            last,
+            {step: self.history[step] for step in steps if step in self.history},
+            {step: self.metrics[step] for step in steps if step in self.metrics},
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "history": {str(step): number_json(value) for step, value in self.history.items()},
+            "metrics": {
+                str(step): {name: number_json(value) for name, value in values.items()}
+                for step, values in self.metrics.items()
+            },
+        }
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Progress:
+        history, metrics = fields["history"], fields["metrics"]
+        return cls(
+            int(fields["step"]),
+            {int(step): float(history[step]) for step in sorted(history, key=int)},
+            {
+                int(step): {name: float(value) for name, value in metrics[step].items()}
+                for step in sorted(metrics, key=int)
+            },
+        )
+
+
+def folded(info: dict[str, Any]) -> int:
+    """Of a checkpoint. One of format 1 carries its whole history."""
+    return int(info.get("folded", 0))
+
+
+def segment_file(last: int) -> str:
+    return f"{last:06d}.json"
+
+
+def segments_of(trial: Folder) -> list[int]:
+    """The last step of each, in order."""
+    matches = map(_SEGMENT.fullmatch, trial.child(FOLDER).names())
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def pack_segment(progress: Progress, after: int, last: int) -> bytes:
+    fields = {"format": _VERSION, "after": after, **progress.between(after, last).to_json()}
+    return documents.to_bytes({**fields, "checksum": documents.checksum(fields)})
+
+
+def read_segment(trial: Folder, last: int) -> tuple[int, Progress]:
+    """The step that it follows, and its values."""
+    folder, name = trial.child(FOLDER), segment_file(last)
+    raw, label = folder.read(name), f"{folder.label}/{name}"
+    try:
+        fields = json.loads(raw)
+        # First, so that a damaged version number is not taken for a newer one.
+        if fields["checksum"] != documents.checksum(fields):
+            raise ValueError("it does not match its checksum")
+        documents.check_version(fields, label, _VERSION)
+        after, part = int(fields["after"]), Progress.from_json(fields)
+        if not 0 <= after < part.step == last:
+            raise ValueError("it holds other steps than its name says")
+    except (*documents.MALFORMED, RecursionError) as error:
+        raise CorruptStateError(f"{label} is damaged: {error}.") from error
+    return after, part
+
+
+class Gap(NamedTuple):
+    """The steps of a segment that is missing or damaged."""
+
+    after: int
+    last: int
+
+
+def read(trial: Folder, info: dict[str, Any], known: Progress) -> tuple[Progress, list[Gap]]:
+    """The whole history up to a checkpoint. What `known` has fills the gaps."""
+    parts, gaps, last = [Progress.from_json(info)], [], folded(info)
+    while last > 0:
+        try:
+            after, part = read_segment(trial, last)
+        except (FileNotFoundError, CorruptStateError):
+            after = max((each for each in segments_of(trial) if each < last), default=0)
+            part = known.between(after, last)
+            gaps.append(Gap(after, last))
+        parts.append(part)
+        last = after
+    whole = Progress(parts[0].step)
+    for part in reversed(parts):
+        whole.history.update(part.history)
+        whole.metrics.update(part.metrics)
+    return whole, gaps

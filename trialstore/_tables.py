@@ -1,0 +1,15 @@
+"""Plain-text tables. Rich's own take seconds for thousands of rows, and cut cells to fit a pipe."""
+
+from collections.abc import Collection, Sequence
+
+from rich.cells import cell_len
+
+
+def table(rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> str:
+    """Columns are set to the right, but for those in `left`."""
+    columns = []
+    for index, cells in enumerate(zip(*rows, strict=True)):
+        widths = list(map(cell_len, cells))
+        widest, pad = max(widths), str.ljust if index in left else str.rjust
+        columns.append([pad(c, widest + len(c) - w) for c, w in zip(cells, widths, strict=True)])
+    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
