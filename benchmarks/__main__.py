@@ -15,6 +15,7 @@ NAMES = [
     "memory",
     "sharing",
     "pauses",
+    "history",
     "overhead",
     "search",
     "scale",

@@ -185,8 +185,10 @@ def _deliver_one(signum: int) -> None:
 class Protected:
     """Hold signals for the length of a ``with`` block, then deliver each one.
 
-    By default: SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGHUP and SIGCHLD. It nests. Off the main
-    thread, where Python runs no handlers, it does nothing.
+    It nests. Off the main thread, where Python runs no handlers, it does nothing.
+
+    Args:
+        signals: By default SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGHUP and SIGCHLD.
     """
 
     def __init__(self, signals: Iterable[int] = HELD_SIGNALS) -> None:

@@ -17,6 +17,8 @@ import xxhash
 
 import trialstore
 from tests.helpers.sameness import exactly
+from tests.helpers.stocked import flip
+from tests.helpers.training import Box
 from trialstore import CorruptStateError, FormatVersionError, UnsupportedStateError
 from trialstore._format import header
 
@@ -139,6 +141,8 @@ def test_a_sound_file_that_cannot_be_loaded_here_is_not_called_damaged(path):
         {"tensor": {"dtype": "F33"}},
         {"tree": "[" * 101 + "]" * 101},
         {"tree": "[" * 100_000 + "]" * 100_000},
+        {"sections": "[8]"},
+        {"sections": "[20,-4]"},
         {"shared": '{"folder":"..","tensors":{"v":"a"}}'},
     ],
 )
@@ -205,3 +209,37 @@ def test_a_checkpoints_info_may_hold_an_infinite_parameter():
     info = {"params": {"clip": float("inf")}}
     data = container.to_bytes(encode.encode(None, allow_pickle=False, info=info))
     assert header.read_header(header.BytesSource("a", data)).info == info
+
+
+def _checkpoint_of_two_objects(root):
+    with trialstore.Store(root).experiment("t", "e").trial(0).run() as run:
+        run.track(a=Box([torch.ones(300_000), torch.ones(3).bool()]), b=Box(torch.arange(9.0)))
+        list(run.steps(1))
+    return run.trial.checkpoints()[0]
+
+
+def test_a_checkpoint_has_a_checksum_for_each_section_and_is_still_safetensors(tmp_path):
+    path = _checkpoint_of_two_objects(tmp_path).path
+    fields, data = split(path.read_bytes())
+    ours, digits = fields["__metadata__"], ""
+    for size in json.loads(ours["trialstore.sections"]):
+        blocks = (data[start : min(size, start + 2**20)] for start in range(0, size, 2**20))
+        digits += xxhash.xxh3_128_hexdigest(b"".join(map(xxhash.xxh3_128_digest, blocks)))
+        data = data[size:]
+    assert (ours["trialstore.version"], ours["trialstore.data"], data) == ("2", digits, b"")
+    assert safetensors.torch.load_file(path)["b.value"].tolist() == list(range(9))
+
+
+def test_a_restore_reads_and_checks_only_the_objects_that_it_is_asked_for(tmp_path):
+    checkpoint, box = _checkpoint_of_two_objects(tmp_path), Box()
+    fields, data = split(checkpoint.path.read_bytes())
+    flip(checkpoint.path, fields["a.value.1"]["data_offsets"][0] - len(data))
+    checkpoint.restore(b=box)
+    for read in (checkpoint.load, lambda: checkpoint.restore(a=box)):
+        with pytest.raises(CorruptStateError, match="checksum"):
+            read()
+    assert box.value.tolist() == list(range(9))
+
+
+def test_a_plain_state_stays_version_1(path):
+    assert split(path.read_bytes())[0]["__metadata__"]["trialstore.version"] == "1"

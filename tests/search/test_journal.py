@@ -15,6 +15,7 @@ from optuna.storages.journal import JournalFileBackend
 import trialstore
 from tests.helpers.processes import call
 from tests.helpers.searching import assert_agree, bowl, experiment_at, search
+from tests.helpers.stocked import cli_json
 from trialstore._backends.posix.folder import PosixFolder
 from trialstore._search.journal import Journal
 
@@ -75,6 +76,29 @@ def test_a_whole_last_record_that_is_damaged_is_not_taken_for_a_torn_one(experim
     with pytest.raises(trialstore.CorruptStateError, match="damaged at line"):
         search(bowl, experiment, n_trials=4)
     assert journal(experiment).read_bytes() == damaged
+
+
+def test_a_changed_line_that_is_still_json_is_damage(experiment):
+    path = journal(experiment)
+    path.write_bytes(path.read_bytes().replace(b'"step":1', b'"step":7', 1))
+    assert cli_json("verify", experiment.path, code=1)["damaged"][0]["path"] == str(path)
+    with pytest.raises(trialstore.CorruptStateError, match="damaged at line"):
+        trialstore.open_study(experiment)
+
+
+def test_lines_that_optuna_itself_wrote_are_believed(experiment):
+    as_optuna_opens_it(experiment).set_user_attr("by", "Optuna")
+    assert trialstore.open_study(experiment).user_attrs == {"by": "Optuna"}
+
+
+def test_a_reader_notices_a_journal_that_was_made_anew_however_long_it_is(experiment):
+    study = trialstore.open_study(experiment)
+    journal(experiment).unlink()
+    search(bowl, experiment, n_trials=9)
+    before = journal(experiment).read_bytes()
+    with pytest.raises(trialstore.CorruptStateError, match="replaced"):
+        study.set_user_attr("late", True)
+    assert journal(experiment).read_bytes() == before
 
 
 def _die_in_mid_record(folder):

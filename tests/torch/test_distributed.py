@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +12,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import trialstore
+from tests.fixtures import make_ranks
 from tests.helpers import processes
+from tests.helpers.stocked import cli_json, flip
 from tests.helpers.training import assert_same, descend, experiment_at, mlp, seed
 
 
@@ -52,6 +55,8 @@ def _resume_at_each_step(root):
 def _assert_resumed_exactly(root):
     whole, paused = map(experiment_at(root).trial, ("whole", "paused"))
     assert_same(paused.load(), whole.load())
+    (mine,), (theirs,) = (each.path.glob("step-000003.shared/*") for each in (paused, whole))
+    assert mine.read_bytes() == theirs.read_bytes()  # rank 1's part
     assert list(whole.load()["model"]) == list(mlp().state_dict())
     assert len(set(whole.storage.meta.load().values())) == 2
 
@@ -83,6 +88,30 @@ def test_two_ranks_resume_bit_exactly_each_with_its_own_randomness(tmp_path):
         run.track(model=model, optimizer=optimizer, noise=torch.Generator())
         list(run.steps(3))
     assert_same(model.state_dict(), trial.load()["model"])
+
+
+def _go_on_from_format_1(root):
+    state = make_ranks.train(root, make_ranks.STEPS + 2)
+    assert state["total"] == make_ranks.total(dist.get_rank(), make_ranks.STEPS + 2)
+
+
+def test_a_long_run_of_format_1_goes_on_with_each_ranks_own_state(tmp_path):
+    shutil.copytree(Path(make_ranks.__file__).with_name("store-1-ranks"), tmp_path / "root")
+    assert _two_ranks(tmp_path, _go_on_from_format_1) == [0, 0]
+    trial = trialstore.Store(tmp_path / "root").experiment("task", "ranks").trial(0)
+    (trial.path / "meta.json").unlink()
+    with pytest.warns(trialstore.TrialStoreWarning, match="rebuilt"):
+        assert trial.history == {step: -step for step in range(1, make_ranks.STEPS + 3)}
+
+
+def test_a_damaged_part_is_its_checkpoints_damage(tmp_path):
+    assert _two_ranks(tmp_path, _resume_at_each_step) == [0, 0]
+    trial = experiment_at(tmp_path / "root").trial("whole")
+    flip(next(trial.path.glob("step-000003.shared/*")))
+    findings = cli_json("verify", trial.path, code=1)["damaged"]
+    assert str(trial.path / "step-000003.state") in [finding["path"] for finding in findings]
+    with pytest.raises(trialstore.CorruptStateError, match="its shared file"):
+        trial.load()
 
 
 def test_it_works_under_torchrun(tmp_path):

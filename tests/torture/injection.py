@@ -13,7 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import trialstore
+from tests.fixtures import make_store
 from tests.helpers.processes import finish
+from tests.helpers.searching import assert_agree
 from tests.torture.harness import (
     ALLOCATING,
     CHANGING,
@@ -25,6 +27,12 @@ from tests.torture.harness import (
     scaled,
 )
 from tests.torture.subjects import Model, check_checkpoints, state_of, version_of
+from trialstore._cli.paths import locate
+from trialstore._cli.verification import verify
+from trialstore._store.history import LONGEST_TAIL
+
+# A kill or a full disk at a call that changes nothing is the same as one at the next that does.
+FAULTS = {"EIO": None, "ENOSPC": ALLOCATING, "kill -9": CHANGING}
 
 
 def train(trial, last, on_step=None):
@@ -147,8 +155,58 @@ class Collection(Save):
         require(best == 3 and not (done == "again" and (dead or spare)), "not collected")
 
 
+class Segment(Retention):
+    name = "history segment"
+
+    def set_up(self, root):
+        store = trialstore.Store(root, locks=self.locks)
+        train(trial := store.experiment("task", "faults", save_every=3600).trial(0), LONGEST_TAIL)
+        trial.checkpoints()[0].pin()
+
+    def act(self, root, experiment):
+        train(experiment.trial(0), LONGEST_TAIL + 1)
+
+    def check(self, root, done):
+        super().check(root, done)
+        trial = self.experiment(root).trial(0)
+        require(trial.step >= LONGEST_TAIL + done, "acknowledged and lost")
+        require(trial.history == {s: -s for s in range(1, trial.step + 1)}, "wrong values")
+        require(not verify(locate(str(root)), lambda *_: None).damaged, "damage")
+
+
+class Upgrade(Save):
+    """The released store's search goes on, with the trial that was killed in it."""
+
+    name = "upgrade from format 1"
+
+    def experiment(self, root):
+        return trialstore.Store(root, locks=self.locks).experiment("task", "search")
+
+    def set_up(self, root):
+        shutil.copytree(Path(__file__).parents[1] / "fixtures" / "store-1", root)
+        # Its maker is on another host, so only the time shows that it is dead.
+        for lease in root.glob("*/*/.trialstore/leases/*"):
+            os.utime(lease, (0, 0))
+
+    def act(self, root, experiment):
+        make_store.search(make_store.objective, experiment, 4, max_retries=99)
+
+    def check(self, root, done):
+        experiment = self.experiment(root)
+        for id, rate, least in [(0, 2, 2), (1, 5, 4), (2, 1, 2), (3, 9, 4 if done else 1)]:
+            trial = experiment.trial(id)
+            require(trial.step >= least and trial.params == {"rate": rate}, "lost", trial)
+            curve = {step: -rate * step for step in range(1, trial.step + 1)}
+            require(trial.history == curve, "wrong values", trial)
+            require(trial.load()["model"]["weight"] == curve[trial.step], "wrong values", trial)
+        require(experiment.trial(0).storage.meta.load() == {"by": "me"}, "lost metadata")
+        require(not verify(locate(str(root)), lambda *_: None).damaged, "damage")
+        if done:
+            assert_agree(experiment, trialstore.open_study(experiment))
+
+
 def operations(locks):
-    kinds = [Takeover, Fork, Collection]
+    kinds = [Takeover, Fork, Collection, Segment]
     return [kind(locks, background) for kind in (Save, Retention) for background in (0, 1)] + [
         kind(locks) for kind in kinds
     ]
@@ -220,16 +278,15 @@ def _inject(operation, root, fault, position):
         operation.check(root, True)
 
 
-def _sweep(operation, row, folder, scale, random):
+def _sweep(operation, row, folder, scale, random, faults=FAULTS):
     template, root, calls = folder / "template", folder / "root", []
     shutil.rmtree(template, ignore_errors=True)
     operation.set_up(template)
     _copy(template, root)
     _act(operation, root, lambda name, path: calls.append((name, path)))
-    # A kill or a full disk at a call that changes nothing is the same as one at the next that does.
     cases = [
         (fault, position)
-        for fault, names in [("EIO", None), ("ENOSPC", ALLOCATING), ("kill -9", CHANGING)]
+        for fault, names in faults.items()
         for position, (name, _) in enumerate(calls)
         if names is None or name in names
     ]
@@ -249,3 +306,6 @@ def run(folder, scale, seed):
             for operation in pair:
                 _sweep(operation, row, Path(at).resolve(), scale, generator(seed, name))
             yield row
+        row, kills = Row("kill -9 at each call", Upgrade.name), {"kill -9": CHANGING}
+        _sweep(Upgrade("native"), row, Path(at).resolve(), scale, generator(seed, "upgrade"), kills)
+        yield row

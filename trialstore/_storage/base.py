@@ -56,10 +56,28 @@ class BaseStorage(ABC):
 
     @abstractmethod
     def save(self, name: Name, state: Any) -> bool:
-        """Store a snapshot of `state`. On disk it is durable when this returns True."""
+        """Store a snapshot of `state`. On disk it is durable when this returns True.
+
+        Args:
+            name: One file's name, without its suffix. It replaces a state of that name.
+            state: Tensors, arrays, numbers, strings and the like, in any nesting of containers.
+
+        Raises:
+            UnsupportedStateError: A value could not be loaded again. The message has its key path.
+        """
 
     def save_async(self, name: Name, state: Any, callback: Callback | None = None) -> Future[bool]:
-        """Return once the snapshot is taken. `callback` runs when it is durable."""
+        """As `save`, but return once the snapshot is taken. Saves commit in order.
+
+        Args:
+            name: As for `save`.
+            state: As for `save`.
+            callback: It runs on the writing thread once the state is durable, and gets the name if
+                it takes an argument that has no default.
+
+        Returns:
+            A future for True, or for the write's error.
+        """
         done = bind_callback(callback, name)
         self.save(name, state)
         future = Save(repr(self))
@@ -68,7 +86,16 @@ class BaseStorage(ABC):
 
     @abstractmethod
     def load(self, name: Name, device: Device | None = None) -> Any:
-        """The caller's own copy, on the CPU unless a device is given."""
+        """The caller's own copy of a state.
+
+        Args:
+            name: As it was saved.
+            device: Where to put the tensors. By default, on the CPU.
+
+        Raises:
+            StateNotFoundError: There is no such state.
+            CorruptStateError: It is damaged.
+        """
 
     def safe_load(self, name: Name, device: Device | None = None) -> Any:
         """Like `load`, but None if the state is missing. Damage still raises."""
@@ -78,7 +105,8 @@ class BaseStorage(ABC):
             return None
 
     @abstractmethod
-    def exists(self, name: Name) -> bool: ...
+    def exists(self, name: Name) -> bool:
+        """Whether a state or raw entry has that name."""
 
     def exits(self, name: Name) -> bool:
         """Another spelling of `exists`."""
@@ -86,19 +114,19 @@ class BaseStorage(ABC):
 
     @abstractmethod
     def names(self) -> list[str]:
-        """Sorted."""
+        """The states' names, sorted."""
 
     @abstractmethod
     def remove(self, name: Name) -> bool:
-        """False if there was nothing to remove."""
+        """Delete a state. False if there was nothing to remove."""
 
     @abstractmethod
     def rename(self, old: Name, new: Name) -> None:
-        """Replaces `new` if it exists."""
+        """Give a state another name. It replaces `new` if that exists."""
 
     @abstractmethod
     def copyfile(self, source: Name, target: Name) -> None:
-        """The copy counts as saved now."""
+        """Copy a state, replacing `target`. The copy counts as saved now."""
 
     @abstractmethod
     def set_base(self, folder: str | os.PathLike[str]) -> None:

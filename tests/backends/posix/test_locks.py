@@ -1,10 +1,12 @@
 """Which locks a root gets, and what becomes of their holders."""
 
+import fcntl
 import json
 import os
 import shutil
 import signal
 
+import filelock
 import pytest
 
 import trialstore
@@ -198,6 +200,18 @@ def test_a_slow_holder_keeps_what_it_has_and_a_timeout_names_it(
     (tmp_path / "go").touch()
     assert finish(holder) == 0
     assert (trial.status, trial.storage.meta.load()) == ("complete", {"by": "first"})
+
+
+@pytest.mark.parametrize("name", ["0/.trialstore-meta.lock", ".trialstore/guard.lock"])
+def test_a_native_lock_is_the_flock_that_every_release_takes(tmp_path, monkeypatch, name):
+    trial = train(experiment_at(tmp_path).trial(0), [1])
+    path = trial.path.parent / name
+    monkeypatch.setattr(locks, "TIMEOUT", 0.01)
+    with path.open("a") as theirs, pytest.raises(LockTimeoutError, match=name):
+        fcntl.flock(theirs, fcntl.LOCK_EX)
+        train(trial, [1, 2])
+    with locks.locked(str(path), 0), pytest.raises(filelock.Timeout):
+        filelock.FileLock(path).acquire(blocking=False)
 
 
 def take_over(trial):

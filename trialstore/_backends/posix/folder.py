@@ -195,10 +195,11 @@ class _Batch:
             with atomic.blaming(file.label, self._fence):
                 snapshot = dedup.share(snapshot, put.unchanging, self._pool, staged)
                 atomic.make_folder(file.parent().label)
-            if links.stat() is None:
-                atomic.rename(staged.label, links.label, self._fence)
-            for name in shared.names_in(staged):  # the folder was there, with other files in it
-                atomic.rename(f"{staged.label}/{name}", f"{links.label}/{name}", self._fence)
+            with self._landing(file.label):
+                if links.stat() is None:
+                    atomic.rename(staged.label, links.label, self._fence)
+                for name in shared.names_in(staged):  # the folder was there, with other files
+                    atomic.rename(f"{staged.label}/{name}", f"{links.label}/{name}", self._fence)
         finally:
             with suppress(OSError):
                 dedup.unlink(staged, self._pool, None)
