@@ -31,6 +31,8 @@ from trialstore._storage.storages import FileStateStorage, InMemoryStorage, load
 
 if TYPE_CHECKING:
     from trialstore._run.steps import Steps
+    from trialstore._search.check.check_resume import check_resume
+    from trialstore._search.check.report import ResumeCheck
     from trialstore._search.journal import open_study
     from trialstore._search.optimize import optimize
     from trialstore._search.resumable import resumable
@@ -47,7 +49,9 @@ _LAZY = {
     "ASHA": "schedulers.asha",
     "PBT": "schedulers.pbt",
     "LoadReport": "_torch.weights",
+    "ResumeCheck": "_search.check.report",
     "Steps": "_run.steps",
+    "check_resume": "_search.check.check_resume",
     "load_weights": "_torch.weights",
     "open_study": "_search.journal",
     "optimize": "_search.optimize",
@@ -78,6 +82,7 @@ __all__ = [
     "OwnershipLostError",
     "Protected",
     "RestoreError",
+    "ResumeCheck",
     "Run",
     "StateNotFoundError",
     "StateStorage",
@@ -90,6 +95,7 @@ __all__ = [
     "UnsupportedStateError",
     "Usage",
     "Verdict",
+    "check_resume",
     "load",
     "load_weights",
     "open_study",

@@ -228,7 +228,8 @@ def test_a_rate_that_is_a_tensor_forks_too(trials):
 
 def test_a_resume_that_is_no_fork_keeps_the_saved_rate(trials):
     _rates(trials("a"), 1, lr=0.1)
-    assert _rates(trials("a"), 2, lr=0.5) == [0.1]
+    with pytest.warns(TrialStoreWarning, match="optimizer's lr is 0.5, not 0.1"):
+        assert _rates(trials("a"), 2, lr=0.5) == [0.1]
 
 
 def test_a_second_owner_is_refused_and_disturbs_nothing(experiment):

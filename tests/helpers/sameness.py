@@ -18,6 +18,8 @@ def _bits(tensor):
 
 
 def _tensor(value):
+    if torch.nn.parameter.is_lazy(value):
+        return value.dtype, value.requires_grad
     about = value.dtype, value.shape, value.layout, value.requires_grad
     if value.layout is torch.sparse_coo:
         return about, value.is_coalesced(), _bits(value._indices()), _bits(value._values())

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 import trialstore
+from tests.helpers import processes
+from tests.helpers.resuming import new_trials
 from tests.helpers.training import Box, assert_same, count, descend, experiment_at, mlp, seed
-from trialstore._torch import rng
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -67,34 +68,138 @@ def test_a_trial_on_a_gpu_resumes_exactly_and_goes_on_without_one(tmp_path, back
     assert _train(trial("paused"), 4).step == 4
 
 
+def _claiming(module, device):
+    """A stand-in: it computes on the CPU, but its parameters say that they are on `device`."""
+    kind = type("Elsewhere", (torch.nn.Parameter,), {"device": torch.device(device)})
+    for name, parameter in list(module.named_parameters()):
+        setattr(module, name, kind(parameter.data))
+    return module
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Stand in for CUDA, each of whose generators is a number. Returns those that get set."""
+
+    def pretend(count, current, is_started=True):
+        restored = {}
+
+        def starting(result):
+            return lambda: result if is_started else pytest.fail("this starts CUDA")
+
+        for name, function in {
+            "is_initialized": lambda: is_started and count > 0,
+            "is_available": starting(count > 0),
+            "current_device": starting(current),
+            "get_rng_state_all": starting(list(range(count))),
+            "initial_seed": starting(77),
+            "device_count": lambda: count,
+            "set_rng_state": lambda state, device: restored.update({device: state}),
+            "manual_seed_all": lambda seed: restored.update(seed=seed),
+        }.items():
+            monkeypatch.setattr(torch.cuda, name, function)
+        return restored
+
+    return pretend
+
+
+def _idle(trial, n, model, before_loop=lambda: None):
+    with trial.run() as run:
+        before_loop()
+        run.track(model=model)
+        list(run.steps(n))
+
+
+@pytest.mark.parametrize("chosen_by", ["the current device", "the model"])
 @pytest.mark.parametrize(
     ("then", "now", "expected"),
     [
         ((2, 0), (2, 0), {0: 0, 1: 1}),
+        ((2, 1), (2, 0), {0: 1, 1: 0}),
         ((4, 3), (1, 0), {0: 3}),
         ((1, 0), (3, 2), {2: 0}),
         ((3, 1), (3, 2), {0: 0, 1: 2, 2: 1}),
         ((2, 1), (0, 0), {}),
     ],
 )
-def test_a_gpus_random_stream_follows_the_trial_to_another_gpu(monkeypatch, then, now, expected):
-    restored = {}
-
-    def pretend(count, current):
-        for name, function in {
-            "is_available": lambda: count > 0,
-            "device_count": lambda: count,
-            "current_device": lambda: current,
-            "get_rng_state_all": lambda: list(range(count)),
-            "set_rng_state": lambda state, device: restored.update({device: state}),
-        }.items():
-            monkeypatch.setattr(torch.cuda, name, function)
-
-    pretend(*then)
-    state = rng.capture()
-    pretend(*now)
-    rng.restore(state)
+def test_a_gpus_random_stream_follows_the_trial(pretend, chosen_by, then, now, expected):
+    trial = new_trials()(0)
+    for n, (gpus, own) in enumerate((then, now), 1):
+        model, by_model = torch.nn.Linear(1, 1), chosen_by == "the model" and gpus
+        restored = pretend(gpus, 0 if by_model else own)
+        _idle(trial, n, _claiming(model, f"cuda:{own}") if by_model else model, restored.clear)
     assert restored == expected
+
+
+def test_a_trial_on_the_cpu_never_starts_cuda(pretend):
+    pretend(2, 0, is_started=False)
+    count(trial := new_trials()(0), 1)
+    assert count(trial, 2) == [2]
+    assert "cuda" not in trial.load()["trialstore"]["rng"]
+
+
+def test_code_before_the_loop_that_started_cuda_gets_the_same_seed_again(pretend):
+    pretend(1, 0, is_started=False)
+    _idle(trial := new_trials()(0), 1, mlp(), lambda: pretend(1, 0))
+    restored = pretend(1, 0, is_started=False)
+    with trial.run() as run:
+        assert restored == {"seed": 77}
+        run.track(model=mlp())
+        list(run.steps(1))
+
+
+@pytest.mark.parametrize(
+    ("model", "device", "text"),
+    [
+        (torch.nn.Linear(1, 1), "mps", "mps, whose random generator is not saved"),
+        (torch.nn.Linear(1, 1), "xpu:0", "xpu, whose random generator is not saved"),
+        (torch.nn.LSTM(1, 1, 2, dropout=0.1), "cuda:0", "LSTM with dropout"),
+    ],
+)
+def test_generators_that_are_not_saved_are_named(model, device, text):
+    with pytest.warns(trialstore.TrialStoreWarning, match=text):
+        _idle(new_trials()(0), 1, _claiming(model, device))
+
+
+class WithExtraState(torch.nn.Linear):
+    def __init__(self, device):
+        super().__init__(1, 1, device=device)
+        self.scale = torch.ones(2, device=device)
+
+    def get_extra_state(self):
+        return {"scale": self.scale}
+
+    def set_extra_state(self, state):
+        self.scale = state["scale"]
+
+
+@pytest.mark.filterwarnings("ignore:.*meta parameter")
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_cuda)])
+def test_a_tensor_rate_and_extra_state_stay_live_on_their_device(device):
+    trial = new_trials()(0)
+    for place in ("cpu", device):
+        with trial.run() as run:
+            model, rate = WithExtraState(place), torch.tensor(0.1, device=place)
+            scale, optimizer = model.scale, torch.optim.SGD(model.parameters())
+            optimizer.param_groups[0]["lr"] = rate
+            run.track(model=model, optimizer=optimizer)
+            list(run.steps(1))
+    assert run.resumed and model.scale is scale and optimizer.param_groups[0]["lr"] is rate
+
+
+def _save_a_sharded_tensor(folder):
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=0, world_size=1)
+    tensor = distribute_tensor(torch.ones(2), init_device_mesh("cpu", (1,)), [Shard(0)])
+    for allow_pickle, state in ((False, tensor), (True, tensor), (True, Box(tensor))):
+        with pytest.raises(trialstore.UnsupportedStateError, match="DTensor is spread") as caught:
+            trialstore.save([state], folder / "sharded.state", allow_pickle=allow_pickle)
+        assert "allow_pickle" not in str(caught.value)
+
+
+def test_a_sharded_tensor_is_refused_even_with_pickle(tmp_path):
+    assert processes.call(_save_a_sharded_tensor, tmp_path) == 0
 
 
 def _raise(error):

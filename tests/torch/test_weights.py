@@ -117,3 +117,74 @@ def test_a_lazy_layer_takes_the_shape_of_its_weights():
 def test_swapped_arguments_are_refused():
     with pytest.raises(trialstore.MisuseError, match="Module and then a state dict"):
         load_weights(net().state_dict(), net())
+
+
+def _renaming(layer):
+    def rename(module, state, prefix, *_):
+        if f"{prefix}kernel" in state:
+            state[f"{prefix}weight"] = state.pop(f"{prefix}kernel")
+
+    layer.register_load_state_dict_pre_hook(rename)
+    return layer
+
+
+def _without(state, key):
+    return {name: value for name, value in state.items() if name != key}
+
+
+def _observer():
+    (observer := torch.ao.quantization.PerChannelMinMaxObserver())(torch.randn(3, 2))
+    return observer
+
+
+TORCH_TAKES = {
+    "a hook": (lambda: _renaming(nn.Linear(2, 2, bias=False)), lambda: {"kernel": torch.eye(2)}),
+    "an old batch norm": (
+        lambda: nn.BatchNorm1d(2),
+        lambda: _without(nn.BatchNorm1d(2).state_dict(), "num_batches_tracked"),
+    ),
+    "an old weight norm": (
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)),
+        lambda: nn.utils.weight_norm(nn.Linear(2, 2)).state_dict(),
+    ),
+    "a buffer that resizes": (
+        torch.ao.quantization.PerChannelMinMaxObserver,
+        lambda: _observer().state_dict(),
+    ),
+    "a scalar as a vector": (
+        lambda: nn.ParameterList([torch.zeros(())]),
+        lambda: {"0": torch.ones(1)},
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", TORCH_TAKES)
+def test_what_torchs_own_load_takes_is_taken(name):
+    build, weights = TORCH_TAKES[name]
+    ours, torchs, weights = build(), build(), weights()
+    torchs.load_state_dict(weights)
+    report = load_weights(ours, weights)
+    assert report.missing == report.unexpected == report.mismatched == []
+    assert_same(ours.state_dict(), torchs.state_dict())
+
+
+def test_a_strict_failure_behind_a_hook_changes_nothing_either():
+    model = nn.Sequential(_renaming(nn.Linear(2, 2)), nn.LazyLinear(1, bias=False))
+    before = copy.deepcopy(model[0].state_dict())
+    weights = {"0.kernel": torch.eye(3), "0.bias": torch.ones(2), "1.weight": torch.ones(1, 2)}
+    with pytest.raises(RestoreError, match=r"unchanged\. Mismatched: 0\.weight"):
+        load_weights(model, weights)
+    assert_same(model[0].state_dict(), before)
+    assert model[1].has_uninitialized_params()
+    assert load_weights(model, weights, strict=False).mismatched == ["0.weight"]
+    assert model[0].bias.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("key", ["embed.weight", "head.weight"])
+def test_a_tied_weight_is_needed_once(key):
+    model = nn.ModuleDict({"embed": nn.Embedding(5, 3), "head": nn.Linear(3, 5, bias=False)})
+    model.head.weight = model.embed.weight
+    assert load_weights(model, {key: torch.ones(5, 3)}).missing == []
+    assert torch.equal(model.head.weight, torch.ones(5, 3))
+    assert load_weights(model, {}, strict=False).missing == ["embed.weight", "head.weight"]

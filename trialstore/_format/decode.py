@@ -142,6 +142,13 @@ class _Decoder:
                 self._made[key] = tensor.detach().requires_grad_(), tensor
         return self._made[key][0]
 
+    def _lazy(self, node: Any, tag: str) -> Any:
+        is_parameter = node[tag] == "parameter"
+        kind: Any = (
+            torch.nn.UninitializedParameter if is_parameter else torch.nn.UninitializedBuffer
+        )
+        return kind(node["requires_grad"], CPU, _torch_dtype(node["dtype"]))
+
     def _dense(self, node: Any) -> torch.Tensor:
         tensor = self._raw.pop(node["tensor"])
         if "dtype" in node:
@@ -184,6 +191,7 @@ class _Decoder:
 
 _METHODS: dict[str, Callable[[_Decoder, Any, str], Any]] = {
     "ndarray": _Decoder._array,
+    "lazy": _Decoder._lazy,
     "pickle": _Decoder._pickle,
     **dict.fromkeys(("tensor", "sparse", "quantized"), _Decoder._tensor),
     **dict.fromkeys(("tuple", "set", "frozenset", "deque"), _Decoder._collection),

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from trialstore._errors import DeviceUnavailableError
 
@@ -73,7 +74,7 @@ def move(state: Any, device: torch.device, leave: Collection[Any] = ()) -> Any:
     results: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def change(tensor: torch.Tensor, path: Path) -> torch.Tensor:
-        if (path and path[0] in leave) or _belongs_on_cpu(tensor, path):
+        if (path and path[0] in leave) or is_lazy(tensor) or _belongs_on_cpu(tensor, path):
             return tensor
         place: Any = id(tensor)
         if tensor.layout is torch.strided and tensor.numel():

@@ -36,6 +36,10 @@ SPARSE_PARTS = {
 _NATIVE_ARRAYS = frozenset(map(np.dtype, "? u1 i1 u2 i2 f2 u4 i4 f4 u8 i8 f8".split()))  # noqa: SIM905
 _LONGEST_INLINE_BYTES = 256
 _INFINITY = float("inf")
+_SHARDED = (
+    "a {} is spread over several ranks, and each would get one rank's shard back. Sharded "
+    "training is not supported: use DistributedDataParallel, or save its full_tensor()"
+)
 
 
 class _NotPlain(Exception):
@@ -46,6 +50,15 @@ def encode(state: Any, *, allow_pickle: bool, info: dict[str, Any] | None = None
     encoder = _Encoder(allow_pickle)
     tree = header.dumps(encoder.node(state))
     return Snapshot(tree, list(encoder.pieces.values()), info or {})
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it can be saved without pickle."""
+    try:
+        _Encoder(allow_pickle=False).node(value)
+    except UnsupportedStateError:
+        return False
+    return True
 
 
 def merge(snapshot: Snapshot, more: Snapshot) -> Snapshot:
@@ -91,6 +104,8 @@ class _Encoder:
                 return {tag: convert(value)}
             except ValueError as error:
                 raise _NotPlain(f"{error}. Convert it") from None
+        if _is_sharded(value):
+            raise self._refuse(_SHARDED.format(kind.__name__))
         if isinstance(value, np.generic) and kind.__module__ == "numpy":
             array = np.asarray(value)
             data = array.tobytes().hex()
@@ -98,7 +113,9 @@ class _Encoder:
         if isinstance(value, np.dtype):
             return {"numpy.dtype": _descr(value)}
         if callable(getattr(value, "state_dict", None)) and not isinstance(value, type):
-            raise _NotPlain(f"{kind.__name__} is not plain data. Save its state_dict()")
+            why = f"{kind.__name__} is not plain data. Save its state_dict()"
+            # Pickled, it would come back as a copy, which is seldom what goes on being trained.
+            raise _NotPlain(why) if self._allow_pickle else self._refuse(f"{why}, or track it")
         raise _NotPlain(
             f"{kind.__name__} is not plain data. Turn it into dicts, lists, numbers and tensors"
         )
@@ -212,6 +229,14 @@ class _Encoder:
             node["parameter"] = True
         return node
 
+    def _lazy(self, value: torch.Tensor) -> Any:
+        """Of a lazy layer that has not run yet, so it has no shape or values."""
+        return {
+            "lazy": "parameter" if isinstance(value, torch.nn.Parameter) else "buffer",
+            "dtype": scalars.torch_name(value.dtype),
+            "requires_grad": value.requires_grad,
+        }
+
     def _plain(self, value: torch.Tensor, part: str = "") -> dict[str, Any] | None:
         """The usual tensor, in as few calls into torch as can be: they are most of a stall."""
         if not (
@@ -286,6 +311,8 @@ class _Encoder:
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, obj: Any) -> int | None:
+                if _is_sharded(obj):
+                    raise TypeError(_SHARDED.format(type(obj).__name__))
                 if type(obj) not in (torch.Tensor, torch.nn.Parameter):
                     return None
                 inside.setdefault(id(obj), obj)
@@ -312,6 +339,14 @@ def unpickle(data: bytes, inside: list[torch.Tensor]) -> Any:
             return inside[position]
 
     return Unpickler(io.BytesIO(data)).load()
+
+
+def _is_sharded(value: Any) -> bool:
+    # By name, because torch.distributed.tensor is slow to import.
+    homes = (kind.__module__ for kind in type(value).__mro__)
+    return isinstance(value, torch.Tensor) and any(
+        h.startswith("torch.distributed.") for h in homes
+    )
 
 
 def _is_unicode(text: str) -> bool:
@@ -341,6 +376,8 @@ def _descr(dtype: Any) -> Any:
 _METHODS: dict[type, Callable[[_Encoder, Any], Any]] = {
     torch.Tensor: _Encoder._tensor,
     torch.nn.Parameter: _Encoder._tensor,
+    torch.nn.UninitializedParameter: _Encoder._lazy,
+    torch.nn.UninitializedBuffer: _Encoder._lazy,
     np.ndarray: _Encoder._array,
     list: _Encoder._list,
     deque: _Encoder._deque,

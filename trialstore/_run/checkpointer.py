@@ -81,18 +81,18 @@ class Checkpointer:
             own[KEY]["extras"] = {**state[KEY]["extras"], **own[KEY]["extras"]}
             state.update(own)
 
-    def restore(self) -> None:
+    def restore(self, last_step: int | None) -> None:
         """As the loop starts. It also shows the watcher the tensors, so it sees which change."""
         self._tracker.start()
         if self.loaded is None:
-            with suppress(UnsupportedStateError):  # a lazy layer has no values yet
+            with suppress(UnsupportedStateError):  # the first save will say why
                 self._watch(self._tracker.large_modules(change_watcher.SMALLEST))
             return
         (saved, info, _), self.loaded = self.loaded, None
         origin = f"step {info['step']} of trial {self._trial.folder.label}"
         is_fork = info["trial"] != self._trial.id and self._trial.stored().parent is not None
         self._watch({name: state for name, state in saved.items() if name != KEY})
-        self._tracker.restore(saved, info, origin, is_fork)
+        self._tracker.restore(saved, info, origin, is_fork, last_step)
 
     def _watch(self, state: dict[str, Any]) -> None:
         if self._claim is not None:
@@ -140,5 +140,5 @@ class Checkpointer:
     def close(self) -> None:
         """Let go of everything that is the user's."""
         self.drain()
-        self._tracker.objects.clear()
+        self._tracker.close()
         self.loaded = None

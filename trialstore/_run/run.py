@@ -188,7 +188,7 @@ class ActiveRun:
     def start(self) -> Verdict:
         self._check_open("steps")
         self._phase = _Phase.AFTER  # and so it stays, if anything goes wrong
-        self._checkpointer.restore()
+        self._checkpointer.restore(self._last_step)
         with self._owner.writing():
             self._owner.record_params()
             return self._judge()
@@ -215,6 +215,7 @@ class ActiveRun:
                 "run.end_step() works only after run.begin_step(), and once each time."
             )
         self._phase, self._left, self._as_left = _Phase.AFTER, None, None
+        self.tracker.end_step()
         if last and not self._is_last():
             self._ended_early, self._pause_asked = Status.COMPLETE, False
         with self._owner.writing():

@@ -1,6 +1,6 @@
 """Warn about the set-ups that are known to resume inexactly."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -8,10 +8,15 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
+from trialstore._torch import rng
 
-def inexact_setups(objects: Mapping[str, Any]) -> Iterator[str]:
-    modules = [obj for obj in objects.values() if isinstance(obj, torch.nn.Module)]
-    known = {id(obj) for obj in objects.values()}
+
+def inexact_setups(
+    objects: Mapping[str, Any], members: Mapping[str, Any], held: Collection[int]
+) -> Iterator[str]:
+    """`members` has the nested ones too, and `held` the ids of the tensors in ``run.state``."""
+    modules = [obj for obj in members.values() if isinstance(obj, torch.nn.Module)]
+    known = {*held, *map(id, members.values())}
     known.update(id(parameter) for module in modules for parameter in module.parameters())
     # An object of the user's own may save an optimizer or parameters where we can't see them.
     opaque = any(
@@ -19,13 +24,15 @@ def inexact_setups(objects: Mapping[str, Any]) -> Iterator[str]:
         for obj in objects.values()
         if not isinstance(obj, torch.nn.Module | Optimizer | LRScheduler)
     )
-    for name, obj in objects.items():
+    for name, obj in members.items():
         if isinstance(obj, DataLoader) and obj.persistent_workers:
             yield (
                 f"{name} has persistent_workers=True. Its workers' random state can't be saved, "
                 "so a resumed trial will differ from an uninterrupted one."
             )
-        if opaque:
+        if isinstance(obj, torch.nn.Module):
+            yield from _unsaved_generators(name, obj)
+        if opaque or name not in objects:
             continue
         if isinstance(obj, LRScheduler) and id(getattr(obj, "optimizer", obj)) not in known:
             yield f"{name}'s optimizer is not tracked, so a resume loses the learning rate."
@@ -36,5 +43,21 @@ def inexact_setups(objects: Mapping[str, Any]) -> Iterator[str]:
                     f"{name} updates {count} parameters that are in no tracked module, so a resume "
                     "loses their values."
                 )
-    if torch.backends.cudnn.benchmark and torch.cuda.is_available():
+    if torch.backends.cudnn.benchmark and rng.uses_cuda():
         yield "With cudnn.benchmark on, each process may pick other kernels, so resumes can differ."
+
+
+def _unsaved_generators(name: str, module: torch.nn.Module) -> Iterator[str]:
+    kinds = {parameter.device.type for parameter in module.parameters()}
+    for kind in sorted(kinds - {"cpu", "cuda", "meta"}):
+        yield (
+            f"{name} is on the device {kind}, whose random generator is not saved, so dropout and "
+            "noise there differ after a resume. Call torch.manual_seed at the start of each step."
+        )
+    for layer in module.modules() if "cuda" in kinds and torch.backends.cudnn.enabled else ():
+        if isinstance(layer, torch.nn.RNNBase) and layer.dropout and layer.num_layers > 1:
+            yield (
+                f"{name} has a {type(layer).__name__} with dropout, whose random state cuDNN keeps "
+                "to itself, so a resume is not exact. Put nn.Dropout between single layers."
+            )
+            return

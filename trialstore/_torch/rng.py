@@ -2,6 +2,7 @@
 
 import random
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,29 +20,56 @@ def set_python_state(generator: Any, state: tuple[int, bytes, float | None]) -> 
     generator.setstate((version, struct.unpack(f"<{len(words) // 4}I", words), gauss))
 
 
-def capture() -> dict[str, Any]:
+def _gpus(devices: Sequence[torch.device]) -> list[int]:
+    """The GPUs that a trial trains on: those of its model, or else the current one."""
+    own = [device.index for device in devices if device.type == "cuda"]
+    return own or [torch.cuda.current_device() if uses_cuda() else 0]
+
+
+def uses_cuda() -> bool:
+    # Any other question to CUDA starts it, and a process that then forks can't use it.
+    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
+
+
+def capture(devices: Sequence[torch.device] = ()) -> dict[str, Any]:
     state: dict[str, Any] = {
         "python": python_state(random),
         "numpy": np.random.get_state(legacy=False),
         "torch": torch.get_rng_state(),
     }
-    if torch.cuda.is_available():
+    if uses_cuda():
         state["cuda"] = torch.cuda.get_rng_state_all()
-        state["cuda_device"] = torch.cuda.current_device()
+        state["cuda_devices"] = _gpus(devices)
     return state
 
 
-def restore(state: dict[str, Any]) -> None:
+def note_cuda_seed(state: dict[str, Any]) -> None:
+    """Complete a state that was captured before CUDA started, if it has started since."""
+    if "cuda" not in state and "cuda_seed" not in state and uses_cuda():
+        state["cuda_seed"] = torch.cuda.initial_seed()
+
+
+def restore(state: dict[str, Any], devices: Sequence[torch.device] = ()) -> None:
+    """torch puts off the calls to CUDA's generators until something else starts CUDA."""
     set_python_state(random, state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
-    if "cuda" in state and torch.cuda.is_available():
-        # The stream of the GPU that the trial trained on follows it to the GPU it has now.
-        then, now = state["cuda_device"], torch.cuda.current_device()
-        for device in range(torch.cuda.device_count()):
-            source = then if device == now else now if device == then else device
-            if source < len(state["cuda"]):
-                torch.cuda.set_rng_state(state["cuda"][source], device)
+    if "cuda" not in state:
+        torch.cuda.manual_seed_all(state.get("cuda_seed", torch.initial_seed()))
+        return
+    # The streams of the GPUs that the trial trained on follow it to the GPUs that it has now.
+    if "cuda_devices" in state:
+        sources = dict(zip(_gpus(devices), state["cuda_devices"], strict=False))
+    else:  # format 1
+        sources = {_gpus(())[0]: state["cuda_device"]}
+    count = torch.cuda.device_count()
+    spare = iter([gpu for gpu in sources if gpu not in sources.values()])
+    for gpu in range(count):
+        source = sources.get(gpu, gpu)
+        if gpu not in sources and gpu in sources.values():
+            source = next(spare)
+        if source < len(state["cuda"]):
+            torch.cuda.set_rng_state(state["cuda"][source], gpu)
 
 
 def derive_seed(*parts: object) -> int:

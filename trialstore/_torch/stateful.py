@@ -1,8 +1,13 @@
-"""Capture tracked objects, and restore them in an order that does not depend on the caller's."""
+"""Capture tracked objects, and restore them in an order that does not depend on the caller's.
 
-import random
+A module, optimizer, scheduler, scaler or generator that is nested in a tracked object is saved and
+restored as if it were tracked too, whether or not the outer ``state_dict()`` has it. An object and
+those nested in it are its *members*.
+"""
+
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,23 +18,23 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from trialstore._errors import RestoreError, TrialStoreError, UnsupportedStateError, warn
-from trialstore._format import devices
-from trialstore._torch import rng
-from trialstore._torch.wrappers import Names
+from trialstore._torch import attributes, modules, optimizers, references, rng, trees, wrappers
+from trialstore._torch.attributes import GENERATORS, has_state_dict
+from trialstore._torch.references import Scope
+from trialstore._torch.trees import Path
 
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 # An optimizer's state follows its parameters, and a loader draws from generators as it loads.
-_ORDER: list[Any] = [nn.Module, Optimizer, LRScheduler, object, DataLoader, _GENERATORS]
+_ORDER: list[Any] = [nn.Module, Optimizer, LRScheduler, object, DataLoader, GENERATORS]
 _LARGEST_PER_RANK = 1 << 20
-
-
-def _has_state_dict(obj: Any) -> bool:
-    return all(callable(getattr(obj, name, None)) for name in ("state_dict", "load_state_dict"))
+_REBUILD = (
+    " If its structure changes within the loop, make that change before the loop too, once it is "
+    "due: `if run.step >= 5: change()` for one made in step 5."
+)
 
 
 def check_trackable(name: str, obj: Any) -> None:
     if isinstance(obj, type) or not (
-        _has_state_dict(obj) or isinstance(obj, (*_GENERATORS, DataLoader))
+        has_state_dict(obj) or isinstance(obj, (*GENERATORS, DataLoader))
     ):
         kind = f"the class {obj.__name__}" if isinstance(obj, type) else type(obj).__name__
         raise UnsupportedStateError(
@@ -45,104 +50,251 @@ def _loader_generators(loader: Any) -> list[torch.Generator | None]:
     return [each if isinstance(each, torch.Generator) else None for each in found]
 
 
-def capture(objects: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Each object's state, and the extras that its state leaves out but an exact resume needs."""
-    states: dict[str, Any] = {}
-    extras: dict[str, Any] = {}
-    for name, obj in _in_order(objects):
-        if isinstance(obj, nn.Module):
-            names = Names(obj)
-            states[name] = names.bare(obj.state_dict())
-            in_eval = [path for path, layer in names.layers.items() if not layer.training]
-            extras[name] = {"eval": True if len(in_eval) == len(names.layers) else in_eval}
-        elif isinstance(obj, DataLoader):
-            states[name] = obj.state_dict() if _has_state_dict(obj) else {}  # type: ignore[attr-defined]
-            extras[name] = {"generators": [g and g.get_state() for g in _loader_generators(obj)]}
-        elif _has_state_dict(obj):
-            states[name] = obj.state_dict()
-        elif isinstance(obj, torch.Generator):
-            states[name] = obj.get_state()
-        elif isinstance(obj, np.random.Generator):
-            states[name] = obj.bit_generator.state
-        elif isinstance(obj, np.random.RandomState):
-            states[name] = obj.get_state(legacy=False)
-        else:
-            states[name] = rng.python_state(obj)
-    return {name: states[name] for name in objects}, extras
+def _rank(obj: Any) -> int:
+    kinds = (i for i, kind in enumerate(_ORDER) if kind is not object and isinstance(obj, kind))
+    return next(kinds, _ORDER.index(object))
 
 
-def _in_order(objects: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    def place(item: tuple[str, Any]) -> tuple[int, str]:
-        name, obj = item
-        kinds = [i for i, kind in enumerate(_ORDER) if kind is not object and isinstance(obj, kind)]
-        return kinds[0] if kinds else _ORDER.index(object), name
+def in_order(objects: Mapping[Any, Any]) -> list[tuple[Any, Any]]:
+    return sorted(objects.items(), key=lambda item: (_rank(item[1]), str(item[0])))
 
-    return sorted(objects.items(), key=place)
+
+def state_of(obj: Any) -> Any:
+    if isinstance(obj, DataLoader):
+        return obj.state_dict() if has_state_dict(wrappers.base_loader(obj)) else {}  # type: ignore[attr-defined]
+    if has_state_dict(obj):
+        return obj.state_dict()
+    if isinstance(obj, torch.Generator):
+        return obj.get_state()
+    if isinstance(obj, np.random.Generator):
+        return obj.bit_generator.state
+    if isinstance(obj, np.random.RandomState):
+        return obj.get_state(legacy=False)
+    return rng.python_state(obj)
+
+
+class _Start:
+    """What one object was like as the loop began, as far as a capture needs to know."""
+
+    def __init__(self, obj: Any) -> None:
+        self.module = modules.Start(obj) if isinstance(obj, nn.Module) else None
+        self.groups = len(obj.param_groups) if isinstance(obj, Optimizer) else 0
+        state = None
+        if not isinstance(obj, (nn.Module, Optimizer, DataLoader, *GENERATORS)):
+            state = _lenient(obj.state_dict)()
+        elif isinstance(obj, nn.Module) and modules.has_extra_state(obj):
+            state = modules.extra_states(wrappers.Names(obj).bare(_lenient(obj.state_dict)() or {}))
+        self.leaves = references.identities(state)
+
+
+class Tracked:
+    """A tracked object from the start of the loop on. `taken` is as for `attributes.Watch`."""
+
+    def __init__(self, name: str, obj: Any, taken: set[int]) -> None:
+        self.name, self.obj = name, obj
+        if isinstance(obj, DataLoader):
+            taken.update(map(id, _loader_generators(obj)))
+        self.watch = attributes.Watch(obj, taken)
+        self._starts = {path: _Start(each) for path, each in self._members().items()}
+
+    def _members(self) -> dict[Path, Any]:
+        nested = self.watch.nested.items()
+        return {(): self.obj} | {p: o for p, o in nested if attributes.resolve(self.obj, p) is o}
+
+    def members(self) -> dict[str, Any]:
+        """By name."""
+        return {trees.label(self.name, *path): obj for path, obj in self._members().items()}
+
+    def capture(self, scope: Scope) -> tuple[Any, dict[str, Any]]:
+        """Its state, and the extras that its state leaves out but an exact resume needs."""
+        raw = {path: state_of(obj) for path, obj in self._members().items()}
+        state, extra = self._capture((), self.obj, raw[()], scope)
+        nested = {}
+        for path, obj in self._members().items():
+            if path:
+                own, notes = self._capture(path, obj, raw[path], scope)
+                nested[path] = {**notes, **_unless_within(raw[()], raw[path], own, obj)}
+        found = {"nested": nested, "attributes": self.watch.capture(raw, scope)}
+        return state, {**extra, **{key: value for key, value in found.items() if value}}
+
+    def _capture(self, path: Path, obj: Any, state: Any, scope: Scope) -> tuple[Any, Any]:
+        start = self._starts[path]
+
+        def detach(state: Any) -> tuple[Any, dict[str, Any]]:
+            ids = self.watch.ids
+            return references.detach(
+                self.name, state, scope, start.leaves, ids, is_nested=bool(path)
+            )
+
+        if start.module is not None:
+            names = scope.layout(obj)
+            state = names.bare(state)
+            own, notes = detach(modules.extra_states(state))
+            state = trees.replaced(state, {(key,): value for key, value in own.items()})
+            return state, {**modules.modes(names), **start.module.changes(names, state), **notes}
+        if isinstance(obj, DataLoader):
+            return state, {"generators": [g and g.get_state() for g in _loader_generators(obj)]}
+        if isinstance(obj, Optimizer):
+            notes = optimizers.notes(obj, state, start.groups, scope)
+            is_torchs = type(obj).__module__.startswith("torch.optim.")
+            return state if is_torchs else detach(state)[0], notes
+        return (state, {}) if isinstance(obj, GENERATORS) else detach(state)
+
+
+def _unless_within(outer: Any, raw: Any, state: Any, inner: Any) -> dict[str, Any]:
+    """A nested object's state, or where the outer one has it. A second copy would cost time."""
+    if isinstance(inner, nn.Module):
+        if _addresses(raw) and _addresses(raw) <= _addresses(outer):
+            return {}
+    elif optimizers.is_standard(raw) and optimizers.is_standard(outer) and raw["state"]:
+        ours, theirs = (list(map(id, each["state"].values())) for each in (raw, outer))
+        if ours == theirs and raw.keys() == outer.keys():
+            return {"as_outer": True}
+    return {"state": state}
+
+
+def _addresses(state: Any) -> set[int]:
+    found = (t for t in trees.tensors(state).values() if not nn.parameter.is_lazy(t))
+    return {t.data_ptr() if t.layout is torch.strided else id(t) for t in found}
+
+
+def saved_members(
+    objects: Mapping[str, Any], states: Mapping[str, Any], extras: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The saved states of the members of `objects`, by name."""
+    found = {name: states[name] for name in objects}
+    for name in objects:
+        for path, inner in extras.get(name, {}).get("nested", {}).items():
+            if "state" in inner or "as_outer" in inner:
+                found[trees.label(name, *path)] = inner.get("state", states[name])
+    return found
 
 
 def restore(
     objects: Mapping[str, Any], states: Mapping[str, Any], extras: Mapping[str, Any], origin: str
 ) -> None:
-    for name, obj in _in_order(objects):
-        try:
-            _restore_one(name, obj, states[name], extras.get(name, {}))
-        except (TrialStoreError, Warning):
-            raise
-        except Exception as error:
-            raise RestoreError(f"Cannot restore {name} from {origin}: {error}") from error
+    """Load `objects` for use outside a run."""
+    Restore(objects, extras, origin).load(saved_members(objects, states, extras))
 
 
-def _restore_one(name: str, obj: Any, state: Any, extra: dict[str, Any]) -> None:
-    if isinstance(obj, nn.Module):
-        obj.load_state_dict(Names(obj).live(state))
-    elif isinstance(obj, DataLoader):
-        if _has_state_dict(obj):
-            _restore_loader(name, obj, state)
-        saved = extra.get("generators", ())
-        for generator, generator_state in zip(_loader_generators(obj), saved, strict=False):
-            if generator is not None and generator_state is not None:
-                generator.set_state(generator_state)
-    elif isinstance(obj, Optimizer):
-        _restore_optimizer(name, obj, state)
-    elif _has_state_dict(obj):
-        obj.load_state_dict(onto_devices_of(obj.state_dict, state))
-    elif isinstance(obj, torch.Generator):
-        obj.set_state(state)
-    elif isinstance(obj, np.random.Generator):
-        obj.bit_generator.state = state
-    elif isinstance(obj, np.random.RandomState):
-        obj.set_state(state)
-    else:
-        rng.set_python_state(obj, state)
+class Restore:
+    """`differences` then has what did not come back as it was saved, by object."""
+
+    def __init__(
+        self, objects: Mapping[str, Any], extras: Mapping[str, Any], origin: str, hint: bool = False
+    ) -> None:
+        self.differences: dict[str, list[str]] = {}
+        self._objects, self._extras, self._origin = objects, extras, origin
+        self._hint = _REBUILD if hint else ""
+        self._recast: set[int] = set()
+
+    def _members(self, name: str) -> Iterator[tuple[str, Any, Any]]:
+        obj, extra = self._objects[name], self._extras.get(name, {})
+        yield name, obj, extra
+        nested = {path: attributes.resolve(obj, path) for path in extra.get("nested", ())}
+        for path, inner in in_order(nested):
+            if inner is not None:
+                yield trees.label(name, *path), inner, extra["nested"][path]
+
+    def _all(self) -> list[tuple[str, Any, Any]]:
+        return [member for name in self._objects for member in self._members(name)]
+
+    def scope(self) -> Scope:
+        return Scope({label: obj for label, obj, _ in self._all()})
+
+    def load(self, states: Mapping[str, Any], is_fork: bool = False) -> None:
+        """`states` is as from `saved_members`."""
+        held = {id(o): optimizers.Held(o) for _, o, _ in self._all() if isinstance(o, Optimizer)}
+        for name, obj in in_order(self._objects):
+            label = name
+            try:
+                saved = self._extras.get(name, {}).get("attributes", {})
+                set_attributes = attributes.prepare(name, obj, saved, is_fork)
+                for label, member, extra in self._members(name):
+                    if label in states:
+                        self._load(label, member, states[label], extra, held)
+                set_attributes(self.scope())
+                self._check(name, obj, states[name])
+            except (TrialStoreError, Warning):
+                raise
+            except Exception as error:
+                message = f"Cannot restore {label} from {self._origin}: {str(error).strip()}"
+                raise RestoreError(message.removesuffix(".") + "." + self._hint) from error
+
+    def _load(self, label: str, obj: Any, state: Any, extra: Any, held: dict[int, Any]) -> None:
+        scope = self.scope()
+        if isinstance(obj, nn.Module):
+            cast = modules.restore(obj, state, extra, scope)
+            parameters = scope.layout(obj).parameters
+            self._recast.update(id(parameters[key]) for key in cast.keys() & parameters.keys())
+            if cast:
+                self.differences[label] = [f"{key} was {dtype}" for key, dtype in cast.items()]
+        elif isinstance(obj, DataLoader):
+            if has_state_dict(wrappers.base_loader(obj)):
+                _restore_loader(label, obj, state)
+            saved = extra.get("generators", ())
+            for generator, generator_state in zip(_loader_generators(obj), saved, strict=False):
+                if generator is not None and generator_state is not None:
+                    generator.set_state(generator_state)
+        elif isinstance(obj, Optimizer):
+            if not type(obj).__module__.startswith("torch.optim."):
+                state = references.attach(
+                    state, {}, _lenient(obj.state_dict), scope, links_only=True
+                )
+            before = held.get(id(obj)) or optimizers.Held(obj)
+            optimizers.restore(label, obj, state, extra, scope, before, self._recast)
+        elif isinstance(obj, torch.amp.GradScaler):
+            if state:  # one that was disabled, as on a machine without a GPU, has none
+                obj.load_state_dict(state)
+        elif has_state_dict(obj):
+            obj.load_state_dict(references.attach(state, extra, _lenient(obj.state_dict), scope))
+        elif isinstance(obj, torch.Generator):
+            obj.set_state(state)
+        elif isinstance(obj, np.random.Generator):
+            obj.bit_generator.state = state
+        elif isinstance(obj, np.random.RandomState):
+            obj.set_state(state)
+        else:
+            rng.set_python_state(obj, state)
+
+    def _check(self, name: str, obj: Any, saved: Any) -> None:
+        """Compare structure and dtypes, which reads no tensor's values."""
+        if isinstance(obj, (nn.Module, DataLoader, torch.amp.GradScaler, *GENERATORS)):
+            return  # a module has been checked as it loaded
+        arrays = torch.Tensor | np.ndarray
+        then = {p: x for p, x in trees.leaves(saved).items() if isinstance(x, arrays)}
+        now = trees.leaves(obj.state_dict()) if then else {}
+        found = []
+        for path, array in then.items():
+            if isinstance(array, torch.Tensor) and nn.parameter.is_lazy(array):
+                continue
+            if not isinstance(live := now.get(path), arrays):
+                found.append(f"{trees.label(*path)} is missing")
+            elif live.shape != array.shape:
+                found.append(f"{trees.label(*path)} had the shape {tuple(array.shape)}")
+            elif live.dtype != array.dtype and not self._recast:
+                found.append(f"{trees.label(*path)} was {array.dtype}")
+        if found:
+            self.differences[name] = found
+
+    def set_modes(self) -> None:
+        for label, obj, extra in self._all():
+            if isinstance(obj, nn.Module):
+                modules.restore_modes(label, obj, extra)
 
 
-def restore_modes(objects: Mapping[str, Any], extras: Mapping[str, Any]) -> None:
-    """Put each layer back in train or eval mode, which a state_dict does not record."""
-    for name, obj in objects.items():
-        if isinstance(obj, nn.Module) and "eval" in extras.get(name, {}):
-            in_eval = extras[name]["eval"]
-            in_eval = in_eval if in_eval is True else set(in_eval)
-            for path, layer in Names(obj).layers.items():
-                if layer.training == (in_eval is True or path in in_eval):
-                    layer.train(not layer.training)
+def _lenient(state_dict: Callable[[], Any]) -> Callable[[], Any]:
+    def call() -> Any:
+        with suppress(Exception):  # it may have no state before it has loaded one
+            return state_dict()
+        return None
 
-
-def _restore_optimizer(name: str, optimizer: Optimizer, state: Any) -> None:
-    def settings() -> set[str]:
-        return {key for group in optimizer.param_groups for key in group}
-
-    # torch takes another class's settings without a word, and fails at the next step.
-    own = settings() & set(getattr(optimizer, "defaults", ()))
-    optimizer.load_state_dict(state)
-    if lost := sorted(own - settings()):
-        warn(
-            f"The saved state of {name} lacks {type(optimizer).__name__}'s settings {lost}. If the "
-            "optimizer's class has changed, go back to the old one, or use a new experiment."
-        )
+    return call
 
 
 def _restore_loader(name: str, loader: Any, state: Any) -> None:
-    earlier = getattr(loader, "_iterator", None)
+    base = wrappers.base_loader(loader)
+    earlier = getattr(base, "_iterator", None)
     earlier = None if earlier is None else weakref.ref(earlier)
     loader.load_state_dict(state)
     if earlier is not None and earlier() is not None:
@@ -152,43 +304,24 @@ def _restore_loader(name: str, loader: Any, state: Any) -> None:
         )
     # A StatefulDataLoader draws a seed when it next makes an iterator. This has it do so now,
     # before the RNGs are restored, rather than where an uninterrupted run draws nothing.
-    loader.state_dict()
-
-
-def _tensors(value: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        return {path: value}
-    if not isinstance(value, Mapping | list | tuple):
-        return {}
-    items = value.items() if isinstance(value, Mapping) else enumerate(value)
-    return {p: t for key, item in items for p, t in _tensors(item, (*path, key)).items()}
-
-
-def onto_devices_of(present_state: Callable[[], Any], state: Any) -> Any:
-    """Modules and optimizers do this for themselves; an object that just assigns does not."""
-    if not _tensors(state):
-        return state
-    present = _tensors(present_state())
-    return devices.map_tensors(
-        state, lambda tensor, path: tensor.to(present[path].device) if path in present else tensor
-    )
+    base.state_dict()
 
 
 def generator_names(objects: Mapping[str, Any]) -> list[str]:
-    return [name for name, obj in objects.items() if isinstance(obj, (*_GENERATORS, DataLoader))]
+    return [name for name, obj in objects.items() if isinstance(obj, (*GENERATORS, DataLoader))]
 
 
 def per_rank(objects: Mapping[str, Any]) -> dict[str, Any]:
     """The objects that each rank has its own of. The rest are replicas, saved by rank 0 alone."""
 
     def is_replica(obj: Any) -> bool:
-        if isinstance(obj, (*_GENERATORS, DataLoader, torch.utils.data.Dataset)):
+        if isinstance(obj, (*GENERATORS, DataLoader, torch.utils.data.Dataset)):
             return False
         if isinstance(obj, nn.Module | Optimizer):
             return True
         if isinstance(obj, torch.utils.data.Sampler):
             return False
-        return sum(t.nbytes for t in _tensors(obj.state_dict()).values()) > _LARGEST_PER_RANK
+        return sum(t.nbytes for t in trees.tensors(obj.state_dict()).values()) > _LARGEST_PER_RANK
 
     return {name: obj for name, obj in objects.items() if not is_replica(obj)}
 
@@ -212,6 +345,6 @@ def trained_addresses(objects: Mapping[str, Any]) -> set[int]:
             found += [p for p in obj.parameters() if p.is_leaf and p.grad is not None]
         elif isinstance(obj, Optimizer):
             found += [p for p, state in obj.state.items() if state]
-            found += _tensors(list(obj.state.values())).values()
+            found += trees.tensors(list(obj.state.values())).values()
     dense = (t for t in found if isinstance(t, torch.Tensor) and t.layout is torch.strided)
     return {tensor.data_ptr() for tensor in dense}

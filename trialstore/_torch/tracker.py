@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+import torch
 
 from trialstore._errors import MisuseError, warn
 from trialstore._format.header import KEY
-from trialstore._torch import advice, fork_overrides, rng, stateful
+from trialstore._torch import advice, references, rng, settings, stateful, trees
+from trialstore._torch.fork_overrides import Overrides
+from trialstore._torch.pace import Pace, Place
+from trialstore._torch.references import Scope
+from trialstore._torch.wrappers import Names
 
 RANKS_KEY = f"{KEY}.ranks"
 
@@ -16,7 +23,10 @@ class Tracker:
         self.objects: dict[str, Any] = {}
         self.run_state: dict[str, Any] = {}
         self._entry_rng: dict[str, Any] = {}
-        self._built: dict[str, fork_overrides.Settings] = {}
+        self._built: dict[str, settings.Settings] = {}
+        self._tracked: dict[str, stateful.Tracked] = {}
+        self._paces: dict[str, Pace] = {}
+        self._state_at_start: Mapping[trees.Path, Any] = {}
 
     def enter(self, saved: dict[str, Any] | None, seed: int | None) -> None:
         """Give the code before the loop the random state that it had at the first entry."""
@@ -35,16 +45,53 @@ class Tracker:
             stateful.check_trackable(name, obj)
         self.objects.update(objects)
         if in_loop:
-            self._built.update(fork_overrides.as_built(objects))
+            self._begin(objects)
+
+    def _begin(self, objects: dict[str, Any]) -> None:
+        """Note what `objects` are like now, so that a capture can tell what training changed."""
+        new = {
+            name: obj
+            for name, obj in objects.items()
+            if name not in self._tracked or self._tracked[name].obj is not obj
+        }
+        if not new:
+            return
+        for name in new:
+            for label in self._tracked.pop(name).members() if name in self._tracked else ():
+                self._built.pop(label, None)
+        taken = set(map(id, self.objects.values()))
+        taken.update(*(each.watch.ids for each in self._tracked.values()))
+        for name, obj in stateful.in_order(new):
+            self._tracked[name] = each = stateful.Tracked(name, obj, taken)
+            self._built.update(settings.as_built(each.members()))
+
+    def _members(self) -> dict[str, Any]:
+        """The tracked objects and those nested in them, by name."""
+        found = (each.members().items() for each in self._tracked.values())
+        return {**self.objects, **{name: obj for members in found for name, obj in members}}
+
+    def _one_each(self, texts: dict[str, str]) -> Iterator[tuple[str, str]]:
+        """One for each tracked object, though several of its members may say the same."""
+        for name, each in self._tracked.items():
+            if own := [texts[label] for label in each.members() if label in texts]:
+                yield name, own[0]
 
     def start(self) -> None:
         """As the loop starts, and before any restore."""
-        for message in advice.inexact_setups(self.objects):
+        self._begin(self.objects)
+        self._state_at_start = references.identities(self.run_state)
+        rng.note_cuda_seed(self._entry_rng)
+        held = set(map(id, self._state_at_start.values()))
+        for message in advice.inexact_setups(self.objects, self._members(), held):
             warn(message)
-        self._built = fork_overrides.as_built(self.objects)
 
     def restore(
-        self, saved: dict[str, Any], info: dict[str, Any], origin: str, is_fork: bool
+        self,
+        saved: dict[str, Any],
+        info: dict[str, Any],
+        origin: str,
+        is_fork: bool,
+        last_step: int | None,
     ) -> None:
         """The objects, then `run_state`, and last the RNGs. `origin` names the checkpoint."""
         ours = saved.pop(KEY)
@@ -58,22 +105,87 @@ class Tracker:
                     "restored. Use run.step before the loop to build what a later phase needs."
                 )
         present = {name: obj for name, obj in self.objects.items() if name in saved}
+        states = stateful.saved_members(present, saved, ours["extras"])
+        restore = stateful.Restore(present, ours["extras"], origin, hint=True)
         if is_fork:
-            saved = fork_overrides.retune(present, saved, info["built"], self._built)
-        stateful.restore(present, saved, ours["extras"], origin)
-        stateful.restore_modes(present, ours["extras"])
-        counters = stateful.onto_devices_of(lambda: self.run_state, ours["state"])
+            members = {k: v for name in present for k, v in self._tracked[name].members().items()}
+            place = Place(info["step"], info.get("last_step"), last_step)
+            overrides = Overrides(members, states, info["built"], self._built, place)
+            self._paces = overrides.paces
+            states = overrides.states
+        restore.load(states, is_fork)
+        restore.set_modes()
+        scope = Scope(self._members())
+        counters = references.attach(
+            ours["state"], ours.get("state_notes", {}), lambda: self.run_state, scope
+        )
         self.run_state.clear()
         self.run_state.update(counters)
+        if is_fork:
+            overrides.finish()
+            for name, problem in self._one_each(overrides.problems):
+                warn(f"In this fork of {origin}, {name} {problem}")
+        else:
+            self._keep_saved_settings(states, info["built"], origin)
+        for name, differences in restore.differences.items():
+            if not (is_fork and isinstance(scope.objects[name], torch.nn.Module)):
+                warn(
+                    f"{name} did not come back as it is in {origin}, so this resume is not exact: "
+                    f"{trees.some(differences)}. Build it as it was at run.step, and have its "
+                    "load_state_dict() take all that its state_dict() gives."
+                )
         if ours["rng"] is not None:
-            rng.restore(ours["rng"])
+            rng.restore(ours["rng"], scope.devices)
+
+    def _keep_saved_settings(
+        self, states: dict[str, Any], old: dict[str, settings.Settings], origin: str
+    ) -> None:
+        """A resume that is no fork goes on with the saved settings, and says so."""
+        members, changes = self._members(), {}
+        for name in sorted(old.keys() & self._built.keys() & states.keys()):
+            obj, new = members[name], self._built[name]
+            if new == old[name]:
+                continue
+            if isinstance(obj, torch.optim.Optimizer) or settings.is_scheduler(obj):
+                saved = settings.flat(states[name])
+                if found := [
+                    f"{path.rpartition('/')[2] if 'param_groups/' in path else path} is {now}"
+                    f", not {then}"
+                    for path, (then, now) in settings.differences(old[name], new).items()
+                    # What is not in the state is not restored, and what equals it is no loss.
+                    if saved.get(path, now) != now
+                ]:
+                    changes[name] = found[0]
+            new.update({path: old[name][path] for path in old[name].keys() & new.keys()})
+        if changes:
+            listed = "; ".join(f"{name}'s {text}" for name, text in self._one_each(changes))
+            warn(
+                f"The objects were built with other settings than those of {origin}: {listed}. A "
+                "resume keeps the saved ones. To train on with the new ones, fork the trial."
+            )
+
+    def end_step(self) -> None:
+        """After a fork's first step, see that its schedules advanced as they were taken to."""
+        if self._paces:
+            paces, self._paces, members = self._paces, {}, self._members()
+            faults = {name: paces[name].fault(members[name]) for name in paces if name in members}
+            for name, fault in self._one_each({k: v for k, v in faults.items() if v}):
+                warn(f"In this fork, {name} {fault}")
 
     def capture(self, with_replicas: bool = True) -> dict[str, Any]:
         """A checkpoint's state. Of several ranks, only the first saves what they all have."""
+        self._begin(self.objects)  # a run can fail, and be captured, before its loop
+        scope = Scope(self._members())
+        saved, extras = {}, {}
         mine = self.objects if with_replicas else stateful.per_rank(self.objects)
-        saved, extras = stateful.capture(mine)
-        ours = {"state": self.run_state, "extras": extras, "entry_rng": self._entry_rng}
-        return {**saved, KEY: {**ours, "rng": rng.capture()}}
+        for name, _ in stateful.in_order(mine):
+            saved[name], extra = self._tracked[name].capture(scope)
+            extras.update({name: extra} if extra else {})
+        state, notes = references.detach("run.state", self.run_state, scope, self._state_at_start)
+        ours = {"state": state, "extras": extras, "entry_rng": self._entry_rng}
+        ours.update({"state_notes": notes} if notes else {})
+        ours["rng"] = rng.capture(scope.devices if rng.uses_cuda() else ())
+        return {**{name: saved[name] for name in mine}, KEY: ours}
 
     def info(self) -> dict[str, Any]:
         """What a checkpoint's header says of its objects."""
@@ -81,7 +193,13 @@ class Tracker:
 
     def large_modules(self, nbytes: int) -> dict[str, Any]:
         """The states of the modules that have a tensor of that size. It draws no random number."""
-        return stateful.capture(stateful.modules_with_tensors_of(nbytes, self.objects))[0]
+        large = stateful.modules_with_tensors_of(nbytes, self.objects)
+        return {name: Names(module).bare(module.state_dict()) for name, module in large.items()}
 
     def trained_addresses(self) -> set[int]:
-        return stateful.trained_addresses(self.objects)
+        return stateful.trained_addresses(self._members())
+
+    def close(self) -> None:
+        """Let go of everything that is the user's."""
+        self.objects.clear()
+        self._tracked.clear()

@@ -6,9 +6,11 @@ named ``module`` keeps its name.
 
 import re
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
+import torch
 from torch import nn
 
 
@@ -17,34 +19,79 @@ def _wrapped(module: nn.Module) -> str | None:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return "module"
     # By name, because torch.compile's class is private and slow to import.
-    return "_orig_mod" if "_orig_mod" in module._modules else None
+    return "_orig_mod" if "_orig_mod" in children(module) else None
 
 
 def uncompiled(key: str) -> str:
     return re.sub(r"(?<![^.])_orig_mod\.", "", key)
 
 
-def _walk(module: nn.Module, live: str, bare: str) -> Iterator[tuple[str, str, nn.Module]]:
+def unwrapped(module: nn.Module) -> nn.Module:
+    while (inner := _wrapped(module)) is not None:
+        module = getattr(module, inner)
+    return module
+
+
+def base_loader(loader: Any) -> Any:
+    """The loader inside one that accelerate has prepared, or else `loader`."""
+    return vars(loader).get("base_dataloader", loader)
+
+
+# torch's public iterators skip second names and None, and take ten times as long.
+def children(layer: nn.Module) -> Mapping[str, nn.Module | None]:
+    return layer._modules
+
+
+def parameters(layer: nn.Module) -> Mapping[str, nn.Parameter | None]:
+    return layer._parameters
+
+
+def buffers(layer: nn.Module) -> Mapping[str, torch.Tensor | None]:
+    return layer._buffers
+
+
+def unsaved_buffers(layer: nn.Module) -> dict[str, torch.Tensor | None]:
+    return {k: v for k, v in buffers(layer).items() if k in layer._non_persistent_buffers_set}
+
+
+def has_own_loading(layer: nn.Module) -> bool:
+    """Whether it may take other keys than those that it saves."""
+    is_overridden = type(layer)._load_from_state_dict is not nn.Module._load_from_state_dict
+    hooks = layer._load_state_dict_pre_hooks or layer._load_state_dict_post_hooks
+    return is_overridden or bool(hooks)
+
+
+def _walk(module: nn.Module, live: str, bare: str, found: list[tuple[str, str, nn.Module]]) -> None:
     """Each layer's prefixes. A wrapper comes just before what it wraps, with the same bare one."""
-    yield live, bare, module
+    found.append((live, bare, module))
     if (inner := _wrapped(module)) is not None:
-        yield from _walk(getattr(module, inner), f"{live}{inner}.", bare)
+        _walk(getattr(module, inner), f"{live}{inner}.", bare, found)
         return
-    # Not named_children, which skips a layer's second name.
-    for name, child in module._modules.items():
+    for name, child in children(module).items():
         if child is not None:
-            yield from _walk(child, f"{live}{name}.", f"{bare}{name}.")
+            _walk(child, f"{live}{name}.", f"{bare}{name}.", found)
 
 
 class Names:
     """Translates between a module's own keys and the bare ones that are stored."""
 
     def __init__(self, module: nn.Module) -> None:
-        found = list(_walk(module, "", ""))
+        found: list[tuple[str, str, nn.Module]] = []
+        _walk(module, "", "", found)
         self.layers = {bare[:-1]: layer for _, bare, layer in found}
         self._to_bare = {live: bare for live, bare, _ in found if live != bare}
         self._to_live = {bare: live for live, bare in self._to_bare.items()}
         self._from_uncompiled = {uncompiled(live): bare for live, bare in self._to_bare.items()}
+
+    @cached_property
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """By bare key, a tied one under each of its keys."""
+        return {
+            f"{path}.{name}" if path else name: parameter
+            for path, layer in self.layers.items()
+            for name, parameter in parameters(layer).items()
+            if parameter is not None
+        }
 
     def bare_key(self, key: str) -> str:
         """Of a key that has been through `uncompiled`."""

@@ -1,0 +1,200 @@
+"""check_resume tells an exact resume from one that is not, and both from training that varies."""
+
+import os
+import tempfile
+import threading
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import trialstore
+from tests.helpers import processes
+from tests.helpers.resuming import descend, small_model
+from trialstore._search.check import processes as checking
+
+CALLS = []
+
+
+@pytest.fixture
+def quickly(monkeypatch):
+    """Fork the processes from the tests' server, which spares each the import of torch."""
+    monkeypatch.setattr(checking, "get_context", lambda name: processes.context)
+    monkeypatch.setattr(checking, "_SLOW_TO_IMPORT", ())
+
+
+def _objective(body, steps=9):
+    """`body(run, model, optimizer)` returns the function that trains a step."""
+
+    def objective(trial, run):
+        model = small_model()
+        optimizer = torch.optim.SGD(model.parameters(), trial.suggest_float("lr", 0.01, 0.1))
+        run.track(model=model, optimizer=optimizer)
+        one_step = body(run, model, optimizer)
+        for step in run.steps(steps):
+            run.report(one_step(step))
+        return run.value
+
+    return objective
+
+
+def _plain(run, model, optimizer):
+    return lambda step: descend(model, optimizer)
+
+
+def _count_call():
+    CALLS.append(1)
+    return len(CALLS)
+
+
+def test_fresh_processes_catch_state_in_a_module_and_nothing_is_left(tmp_path, monkeypatch):
+    def objective(trial, run):
+        for _ in run.steps(9):
+            run.report(_count_call())
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(checking, "_SLOW_TO_IMPORT", ())  # which other tests have imported
+    monkeypatch.chdir(tmp_path)
+    before = torch.get_rng_state()
+    check = trialstore.check_resume(objective, steps=2)
+    assert (check.deterministic, check.exact, check.step) == (True, False, 2)
+    assert check.differences == ["run.report/value"]
+    assert "run.report/value: 2.0 against 1.0" in str(check)
+    assert os.listdir(tmp_path) == CALLS == [] and torch.equal(torch.get_rng_state(), before)
+
+
+def test_an_exact_objective_passes_with_the_params_given(quickly):
+    def body(run, model, optimizer):
+        assert optimizer.defaults["lr"] == 0.05
+        return _plain(run, model, optimizer)
+
+    with pytest.warns(trialstore.TrialStoreWarning, match="'rate'.* did not suggest"):
+        check = trialstore.check_resume(_objective(body, 3), params={"lr": 0.05, "rate": 1})
+    assert (check.deterministic, check.exact, check.step, check.differences) == (1, 1, None, [])
+    assert check and "exact: 3 steps" in str(check)
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_an_objective_that_owns_its_loop_is_checked(quickly, monkeypatch, gpus):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)  # then no process is forked
+
+    def objective(trial, run):
+        verdict, seen = run.start(), 0
+        while verdict is trialstore.Verdict.CONTINUE:
+            run.begin_step()
+            run.state["seen"] = seen = seen + 1
+            verdict = run.end_step()
+
+    check = trialstore.check_resume(objective, steps=2)
+    assert check.differences == ["run.state/seen"]
+    assert "The variable seen is 2, but 1 after a resume" in str(check)
+
+
+def _untracked_scheduler(run, model, optimizer):
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    return lambda step: (descend(model, optimizer), scheduler.step())[0]
+
+
+def _untracked_generator(run, model, optimizer):
+    noise = np.random.default_rng(0)
+    return lambda step: noise.normal()
+
+
+def _kept_iterator(run, model, optimizer):
+    batches = iter(DataLoader(torch.randn(9, 4)))
+    return lambda step: descend(model, optimizer, next(batches))
+
+
+class _Augmented(torch.utils.data.Dataset):
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, index):
+        return torch.randn(4)
+
+
+def _random_workers(run, model, optimizer):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    loader = StatefulDataLoader(_Augmented(), num_workers=1, multiprocessing_context="fork")
+    run.track(loader=loader)
+    batches = (x for _ in range(9) for x in loader)
+    return lambda step: descend(model, optimizer, next(batches))
+
+
+def _accumulating(run, model, optimizer):
+    def one_step(step):
+        model(torch.randn(4)).backward()
+        if step == 2:
+            optimizer.step()
+
+    return one_step
+
+
+def _one_off(run, model, optimizer):
+    loss = nn.HuberLoss(delta=0.01)
+
+    def one_step(step):
+        value = loss(model(torch.ones(4)), torch.ones(1))
+        loss.delta = 0.02 if step == 1 else loss.delta
+        return value
+
+    return one_step
+
+
+def _unwatched(run, model, optimizer):
+    model.large = torch.zeros(2000)
+    return lambda step: model.large.data.add_(1)[0]
+
+
+@pytest.mark.parametrize(
+    ("body", "key"),
+    [
+        (_untracked_scheduler, "optimizer/param_groups/0/lr"),
+        (_untracked_generator, "run.report/value"),
+        (_kept_iterator, "model/0.weight"),
+        (_random_workers, "model/0.weight"),
+        (_accumulating, "model/0.weight"),
+        (_one_off, "run.report/value"),
+        (_unwatched, "run.report/value"),
+    ],
+)
+def test_each_silent_set_up_is_caught(quickly, body, key):
+    check = trialstore.check_resume(_objective(body), steps=2)
+    assert (check.deterministic, check.exact, check.step) == (True, False, 2)
+    assert key in check.differences and "At step 2" in str(check)
+
+
+def test_training_that_varies_is_told_apart(quickly):
+    def body(run, model, optimizer):
+        return lambda step: run.report(clock=time.time()) or descend(model, optimizer)
+
+    check = trialstore.check_resume(_objective(body), steps=2)
+    assert (check.deterministic, check.exact, check.step) == (False, False, 1)
+    assert check.differences == ["run.report/clock"] and "All else agrees" in str(check)
+
+
+def test_a_resume_that_fails_is_a_finding(quickly):
+    def body(run, model, optimizer):
+        return lambda step: model.add_module(f"head{step}", nn.Linear(1, 1))
+
+    check = trialstore.check_resume(_objective(body), steps=2)
+    assert (check.deterministic, check.exact, check.step) == (True, False, 2)
+    assert "RestoreError" in str(check) and "run.step" in str(check)
+
+
+@pytest.mark.parametrize(
+    ("objective", "kind", "text"),
+    [
+        (lambda trial, run: 1 / 0, ZeroDivisionError, "by zero"),
+        (lambda trial, run: 1.0, trialstore.MisuseError, "trained 0"),
+        (lambda trial, run: os._exit(3), trialstore.TrialStoreError, "exit code 3"),
+        (lambda trial, run, lock=threading.Lock(): 1, trialstore.MisuseError, "pickled"),  # noqa: B008
+    ],
+)
+def test_an_objective_that_cannot_be_checked_raises(quickly, objective, kind, text):
+    with pytest.raises(kind, match=text):
+        trialstore.check_resume(objective)

@@ -1,0 +1,225 @@
+"""A fork trains with the settings that it was built with, and a plain resume says it does not."""
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler as lrs
+
+from tests.helpers.resuming import (
+    STEPS,
+    assert_resumes_exactly,
+    descend,
+    fork_and_fresh,
+    new_trials,
+    small_model,
+    train,
+)
+from tests.helpers.training import Box
+from trialstore import TrialStoreWarning
+
+
+class ToldTheEpoch:
+    """Shaped like timm's schedulers: no LRScheduler, with its own list of the starting rates."""
+
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+        self.starts = [g.setdefault("initial_lr", g["lr"]) for g in optimizer.param_groups]
+
+    def step(self, epoch):
+        for group, start in zip(self.optimizer.param_groups, self.starts, strict=True):
+            group["lr"] = start * 0.8**epoch
+
+    def state_dict(self):
+        return {key: value for key, value in vars(self).items() if key != "optimizer"}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class Decaying(ToldTheEpoch):
+    """Keeps the present rate itself, and saves all of its attributes, the optimizer too."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.rate = optimizer, optimizer.param_groups[0]["lr"]
+
+    def step(self, epoch):
+        self.optimizer.param_groups[0]["lr"] = self.rate = self.rate * 0.8
+
+    def state_dict(self):
+        return dict(vars(self))
+
+
+class Learner:
+    def __init__(self, **parts):
+        self.parts = parts
+
+    def state_dict(self):
+        return {name: part.state_dict() for name, part in self.parts.items()}
+
+    def load_state_dict(self, state):
+        for name, part in self.parts.items():
+            part.load_state_dict(state[name])
+
+
+def _accelerated(optimizer):
+    from accelerate import Accelerator
+
+    inner = lrs.CosineAnnealingLR(optimizer, 9, 1e-4)
+    optimizer, scheduler = Accelerator(cpu=True).prepare(optimizer, inner)
+    return optimizer, scheduler, lambda step: scheduler.step()
+
+
+def _nested(optimizer):
+    inner = lrs.SequentialLR(optimizer, [lrs.LinearLR(optimizer), lrs.StepLR(optimizer, 2)], [2])
+    return optimizer, Learner(inner=inner), lambda step: inner.step()
+
+
+SCHEDULES = {
+    "accelerate": _accelerated,
+    "nested": _nested,
+    "timm's kind": lambda o: (o, (scheduler := ToldTheEpoch(o)), scheduler.step),
+    "handwritten": lambda o: (o, (scheduler := Decaying(o)), scheduler.step),
+}
+
+
+@pytest.mark.parametrize("in_wrapper", [False, True])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_fork_keeps_its_new_rate(schedule, in_wrapper):
+    def script(run, lr=0.1):
+        model = small_model()
+        optimizer, scheduler, advance = SCHEDULES[schedule](
+            torch.optim.Adam(model.parameters(), lr)
+        )
+        objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+        run.track(**{"learner": Learner(**objects)} if in_wrapper else objects)
+
+        def one_step(step):
+            rate = optimizer.param_groups[0]["lr"]
+            descend(model, optimizer), advance(step)
+            return rate
+
+        return one_step
+
+    fork, fresh = fork_and_fresh(script, {"lr": 0.1}, {"lr": 0.001})
+    assert fork == pytest.approx(fresh)
+    assert_resumes_exactly(script, [3])
+
+
+def _linear(optimizer, total, warm_up=2):
+    return lrs.LambdaLR(optimizer, lambda n: min(n / warm_up, 1 - n / total))
+
+
+def _warm_then_cosine(optimizer, total):
+    warm_up = total // STEPS
+    phases = [
+        lrs.LinearLR(optimizer, total_iters=warm_up),
+        lrs.CosineAnnealingLR(optimizer, total - warm_up),
+    ]
+    return lrs.SequentialLR(optimizer, phases, [warm_up])
+
+
+PER_BATCH = {
+    "one cycle": lambda o, total: lrs.OneCycleLR(o, 0.1, total),
+    "cosine": lrs.CosineAnnealingLR,
+    "lambda": _linear,
+    "sequential": _warm_then_cosine,
+}
+
+
+def _by_batch(run, schedule, batches):
+    optimizer = torch.optim.SGD((model := small_model()).parameters(), 0.1)
+    scheduler = schedule(optimizer, STEPS * batches)
+    run.track(model=model, optimizer=optimizer, scheduler=scheduler)
+
+    def one_step(step):
+        rate = optimizer.param_groups[0]["lr"]
+        for _ in range(batches):
+            optimizer.step(), scheduler.step()
+        return rate
+
+    return one_step
+
+
+@pytest.mark.parametrize("batches", [2, 8])
+@pytest.mark.parametrize("name", PER_BATCH)
+def test_a_fork_with_another_batch_size_is_as_far_through_its_schedule(name, batches):
+    old, new = ({"schedule": PER_BATCH[name], "batches": n} for n in (4, batches))
+    fork, fresh = fork_and_fresh(_by_batch, old, new)
+    assert fork == pytest.approx(fresh)
+
+
+def test_a_fork_is_on_its_own_lambda_from_its_first_batch():
+    old, new = (
+        {"schedule": lambda o, total, n=n: _linear(o, total, n), "batches": 4} for n in (2, 40)
+    )
+    fork, fresh = fork_and_fresh(_by_batch, old, new)
+    assert fork == pytest.approx(fresh)
+
+
+def test_a_schedule_whose_place_cannot_be_told_is_named():
+    def stairs(optimizer, total):
+        return lrs.StepLR(optimizer, total // 3)
+
+    old, new = ({"schedule": stairs, "batches": n} for n in (4, 8))
+    with pytest.warns(TrialStoreWarning, match="scheduler .* 4 times a step.* 8"):
+        fork_and_fresh(_by_batch, old, new)
+
+
+def test_a_fork_keeps_the_settings_of_other_objects_and_scales_an_annealed_attribute():
+    def script(run, decay, temperature):
+        (model := nn.Identity()).temperature = temperature
+        run.track(model=model, average=(average := Box(decay)))
+
+        def one_step(step):
+            model.temperature /= 2
+            return average.value + model.temperature
+
+        return one_step
+
+    old, new = {"decay": 0.9, "temperature": 1.0}, {"decay": 0.5, "temperature": 3.0}
+    fork, fresh = fork_and_fresh(script, old, new)
+    assert fork == fresh
+
+
+def test_a_setting_that_training_has_changed_is_named():
+    def script(run, epsilon):
+        run.track(exploration=(box := Box(epsilon)))
+        return lambda step: setattr(box, "value", box.value - 0.1) or box.value
+
+    with pytest.warns(TrialStoreWarning, match="exploration was built with value=0.5"):
+        fork_and_fresh(script, {"epsilon": 1.0}, {"epsilon": 0.5})
+
+
+def test_a_plain_resume_with_other_settings_warns_each_time_and_its_fork_takes_them():
+    def script(run, total):
+        return _by_batch(run, lambda optimizer, _: lrs.CosineAnnealingLR(optimizer, total), 1)
+
+    trials = new_trials()
+    trial = train(trials(0), script, [2], total=6)
+    for _ in range(2):
+        with pytest.warns(TrialStoreWarning, match="scheduler's T_max is 9, not 6.*fork"):
+            train(trial, script, [3, 4], total=9)
+    assert trial.history[4] == train(trials(1), script, total=6).history[4]
+    fork, fresh = (train(each, script, total=9) for each in (trial.fork(2), trials(3)))
+    assert fork.history[5] == pytest.approx(fresh.history[5])
+
+
+def test_a_later_phase_that_is_rebuilt_by_the_step_is_no_other_setting():
+    def script(run):
+        optimizer = torch.optim.SGD((model := small_model()).parameters(), 0.1)
+        phase = {}
+
+        def begin(scheduler):
+            phase["scheduler"] = scheduler
+            run.track(model=model, optimizer=optimizer, scheduler=scheduler)
+
+        begin(lrs.ExponentialLR(optimizer, 0.5 if run.step >= 3 else 0.9))
+
+        def one_step(step):
+            if step == 3:
+                begin(lrs.ExponentialLR(optimizer, 0.5))
+            return (descend(model, optimizer), phase["scheduler"].step())[0]
+
+        return one_step
+
+    assert_resumes_exactly(script)

@@ -1,0 +1,1 @@
+"""Train an objective straight and with pauses, and compare."""

@@ -1,0 +1,91 @@
+"""Remember a value cheaply, so as to tell later whether it has changed, even in place."""
+
+import operator
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import nn
+
+from trialstore._torch import trees
+
+Check = Callable[[], bool]
+
+_MOST_ITEMS = 10_000  # beyond these it is data, and only its length is watched
+_SMALL_TENSOR = 1024
+_LARGEST_HASHED = 1 << 24
+
+
+class Mark:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.others: dict[trees.Path, Any] = {}  # the objects in it, which it does not look into
+        self.tensors: dict[trees.Path, torch.Tensor] = {}
+        self._checks: list[Check] = []
+        self._budget = _MOST_ITEMS
+        self._note(value, ())
+
+    @property
+    def is_mutable(self) -> bool:
+        return bool(self._checks)
+
+    def matches(self, value: Any) -> bool:
+        if value is self.value:
+            return all(check() for check in self._checks)
+        kind = type(value)
+        return kind is type(self.value) and kind in trees.SCALARS and value == self.value
+
+    def _note(self, value: Any, path: trees.Path) -> None:
+        if type(value) in trees.SCALARS or isinstance(value, nn.Parameter):
+            return
+        if isinstance(value, torch.Tensor):
+            self.tensors[path] = value
+            self._checks.append(_tensor_check(value))
+        elif isinstance(value, np.ndarray):
+            if value.flags.writeable and not isinstance(value, np.memmap):
+                digest = _digest(value)
+                self._checks.append(lambda: _digest(value) == digest)
+        elif isinstance(value, dict | list | tuple | deque | set):
+            self._note_container(value, path)
+        else:
+            self.others[path] = value
+
+    def _note_container(self, value: Any, path: trees.Path) -> None:
+        size = len(value)
+        self._budget -= size
+        if self._budget < 0 or len(path) > 8:
+            self._checks.append(lambda: len(value) == size)
+            return
+        if not isinstance(value, tuple):
+            view = dict.values if isinstance(value, dict) else iter
+            then = tuple(view(value))
+            self._checks.append(
+                lambda: len(value) == size and all(map(operator.is_, view(value), then))
+            )
+        for key, item in () if isinstance(value, set) else trees.items(value):
+            self._note(item, (*path, key))
+
+
+def _tensor_check(tensor: torch.Tensor) -> Check:
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.is_meta:
+        return lambda: True
+    # A write through `.data` leaves the version alone, so the values are compared where it's cheap.
+    if tensor.is_cpu and tensor.numel() <= _SMALL_TENSOR:
+        then = tensor.detach().clone()
+        if torch.equal(tensor, then):  # it holds no NaN
+            return lambda: tensor.is_cpu and torch.equal(tensor, then)
+
+    def stamp() -> tuple[int, int]:
+        return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+
+    first = stamp()
+    return lambda: stamp() == first
+
+
+def _digest(array: Any) -> int:
+    stride = array.nbytes // _LARGEST_HASHED
+    sample = array.flat[:: 256 * stride + 1] if stride else array
+    return xxhash.xxh3_64_intdigest(sample.tobytes())

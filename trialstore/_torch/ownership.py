@@ -1,0 +1,52 @@
+"""Tell the user's classes and attributes from a framework's bookkeeping."""
+
+import argparse
+import inspect
+import sys
+import sysconfig
+from types import CodeType, SimpleNamespace
+from weakref import WeakKeyDictionary
+
+# Their private attributes are caches, hooks and handles, which each process makes for itself.
+_FRAMEWORKS = frozenset(
+    {"torch", "torchdata", "accelerate", "transformers", "peft", "trialstore"}
+    | {"lightning", "lightning_fabric", "pytorch_lightning"}
+)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_names: WeakKeyDictionary[type, frozenset[str]] = WeakKeyDictionary()
+
+
+def package_of(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+def is_framework(kind: type) -> bool:
+    return package_of(kind) in _FRAMEWORKS
+
+
+def is_users(kind: type) -> bool:
+    """Whether it is from the user's own code. An installed one may be a logger, or a client."""
+    if kind in (SimpleNamespace, argparse.Namespace):
+        return True
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    if is_framework(kind) or file is None:
+        return not is_framework(kind) and package_of(kind) not in sys.stdlib_module_names
+    is_installed = "site-packages" in file or "dist-packages" in file
+    return kind.__module__ == "__main__" or not (is_installed or file.startswith(_STANDARD_LIBRARY))
+
+
+def private_names(kind: type) -> frozenset[str]:
+    """The names that its methods use, other than the methods that it has from a framework."""
+    if (names := _names.get(kind)) is None:
+        own = [vars(base) for base in kind.__mro__ if not is_framework(base)]
+        members = (member for namespace in own for member in namespace.values())
+        functions = (m.fset or m.fget if isinstance(m, property) else m for m in members)
+        codes = (inspect.unwrap(f) for f in functions if inspect.isfunction(f))
+        used = (_used(f.__code__) for f in codes if inspect.isfunction(f))
+        names = _names[kind] = frozenset().union(*used)
+    return names
+
+
+def _used(code: CodeType) -> set[str]:
+    names = {name for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
+    return names.union(*(_used(inner) for inner in code.co_consts if isinstance(inner, CodeType)))

@@ -1,0 +1,124 @@
+"""Record the settings that optimizers, schedulers and other objects were built with.
+
+A setting is a number or word in an object's state as the loop starts, known by its path. So no
+parameter's name has to be matched to a setting's.
+"""
+
+import functools
+import inspect
+import math
+import numbers
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
+
+from trialstore._torch.attributes import GENERATORS
+from trialstore._torch.optimizers import MACHINE_FLAGS
+
+Settings = dict[str, Any]  # JSON values by path, such as "param_groups/0/lr"
+
+_NOT_SETTINGS = ("state", "params", "param_names", *MACHINE_FLAGS)
+_PROGRESS = ("last_epoch", "_step_count", "_last_lr", "T_cur")
+_MOST = 256  # of an object of unknown kind, whose state may be data
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) or (
+        isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_meta
+    )
+
+
+def is_scheduler(obj: Any) -> bool:
+    """Of any make: it holds an optimizer or a scheduler, and no model."""
+    if isinstance(obj, LRScheduler | Optimizer | nn.Module):
+        return isinstance(obj, LRScheduler)
+    held = getattr(obj, "__dict__", {}).values()
+    drives = any(isinstance(each, Optimizer | LRScheduler) for each in held)
+    return drives and not any(isinstance(each, nn.Module) for each in held)
+
+
+def map_settings(value: Any, change: Callable[[str, Any], Any], path: str = "") -> Any:
+    if value is None or isinstance(value, str | Counter) or is_number(value):
+        return change(path[1:], value)
+    if path.count("/") > 8:
+        return value
+    if isinstance(value, dict):
+        mapped = value.copy()
+        for key, item in value.items():
+            if isinstance(key, str | int) and key not in _NOT_SETTINGS:
+                mapped[key] = map_settings(item, change, f"{path}/{key}")
+        return mapped
+    if type(value) in (list, tuple):
+        return type(value)(map_settings(v, change, f"{path}/{i}") for i, v in enumerate(value))
+    return value
+
+
+def flat(state: Any, with_tensors: bool = True) -> Settings:
+    found: Settings = {}
+
+    def note(path: str, value: Any) -> None:
+        if isinstance(value, Counter):  # MultiStepLR's milestones
+            if with_tensors:
+                found[path] = [int(x) if x == int(x) else float(x) for x in value.elements()]
+        elif isinstance(value, torch.Tensor) and not with_tensors:
+            pass
+        elif type(value) in (bool, int) or not is_number(value):
+            found[path] = value
+        elif math.isfinite(value):
+            found[path] = int(value) if isinstance(value, numbers.Integral) else float(value)
+
+    map_settings(state, note)
+    return found
+
+
+def as_built(objects: Mapping[str, Any]) -> dict[str, Settings]:
+    built: dict[str, Settings] = {}
+    for name, obj in objects.items():
+        if isinstance(obj, Optimizer):
+            built[name] = flat({"param_groups": obj.param_groups})
+        elif isinstance(obj, LRScheduler):
+            built[name] = flat(obj.state_dict()) | dict(_in_functions(obj))
+        elif not isinstance(obj, (nn.Module, DataLoader, *GENERATORS)):
+            with suppress(Exception):  # it may have no state before its first step
+                built[name] = _of_any(obj)
+    return {name: settings for name, settings in built.items() if settings}
+
+
+def _of_any(obj: Any) -> Settings:
+    found = flat(obj.state_dict(), with_tensors=False).items()
+    # An optimizer inside it has settings under its own name. Words are mostly paths.
+    kinds = (bool, int, float, str) if is_scheduler(obj) else (bool, int, float)
+    kept = [(path, v) for path, v in found if type(v) in kinds and "param_groups/" not in path]
+    return dict(sorted(kept, key=lambda item: item[0].count("/"))[:_MOST])
+
+
+def _in_functions(scheduler: LRScheduler) -> Iterator[tuple[str, int]]:
+    """The lengths that a LambdaLR's function was given, as Transformers' schedules are."""
+    for function in getattr(scheduler, "lr_lambdas", ())[:1]:
+        given: Mapping[str, Any] = {}
+        if isinstance(function, functools.partial):
+            given = function.keywords
+        elif inspect.isfunction(function):
+            with suppress(ValueError):  # a variable that is not set yet
+                given = inspect.getclosurevars(function).nonlocals
+        yield from ((f"()/{key}", value) for key, value in given.items() if type(value) is int)
+
+
+def differences(old: Settings, new: Settings) -> dict[str, tuple[Any, Any]]:
+    """Old and new, by path, leaving out what only follows from another setting."""
+
+    def base(settings: Settings, path: str) -> Any:
+        # Under a scheduler, the rate is the schedule's first value.
+        initial = path.removesuffix("lr") + "initial_lr" if path.endswith("/lr") else path
+        return settings.get(initial, settings[path])
+
+    paths = [p for p in old if p in new and not set(p.split("/")).intersection(_PROGRESS)]
+    pairs = {path: (base(old, path), base(new, path)) for path in paths}
+    return {path: pair for path, pair in pairs.items() if pair[0] != pair[1]}
