@@ -10,6 +10,7 @@ Bytes = bytes | bytearray | memoryview
 
 OURS = ".trialstore"  # every bookkeeping file and folder starts with this
 _LONGEST = 255
+_NUMBER = re.compile("([0-9]+)")
 _FORBIDDEN = re.compile(r"[/\\\x00-\x1f\x7f\ud800-\udfff]")
 
 
@@ -59,5 +60,6 @@ def as_bytes(data: str | Bytes) -> bytes:
 
 def natural(name: str) -> tuple[list[Any], str]:
     """A sort key that puts "9" before "10"."""
-    parts = re.split(r"([0-9]+)", name)
-    return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
+    parts: list[Any] = _NUMBER.split(name)
+    parts[1::2] = map(int, parts[1::2])
+    return parts, name

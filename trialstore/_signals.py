@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from signal import SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2
 from types import FrameType
 from typing import Any
@@ -39,6 +39,7 @@ class Swap:
     """Send `signals` to `receive` until closed. Off the main thread it does nothing."""
 
     def __init__(self, signals: Iterable[int], receive: Callable[[int], None]) -> None:
+        self.signals = signals
         self._receive: Callable[[int], None] | None = receive
         self.previous: dict[int, Any] = {}
         self.from_c: dict[int, Any] = {}
@@ -213,6 +214,12 @@ class Protected:
             finally:
                 if pending and pid == os.getpid():
                     deliver(pending)
+
+
+def protected_once() -> AbstractContextManager[object]:
+    """For our inner layers: asking who handles each signal costs as much as a small write."""
+    is_held = any(isinstance(s, _Hold) and s.signals == HELD_SIGNALS for s in _swaps[-1:])
+    return nullcontext() if is_held else Protected()
 
 
 class StopSignals:

@@ -9,6 +9,7 @@ from trialstore._errors import CorruptStateError
 from trialstore._format.header import too_new
 
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
+_sorted = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 _LINE_KEY = "trialstore_checksum"
 
 
@@ -27,8 +28,9 @@ def check_version(fields: dict[str, Any], label: str, newest: int) -> int:
 
 def checksum(fields: dict[str, Any], in_any_order: bool = True) -> str:
     """Of all fields but the checksum's own. Every key must be a string."""
-    fields = {key: value for key, value in fields.items() if key != "checksum"}
-    return xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=in_any_order).encode())
+    (fields := dict(fields)).pop("checksum", None)
+    text = _sorted(fields) if in_any_order else json.dumps(fields)
+    return xxhash.xxh3_128_hexdigest(text.encode())
 
 
 def _ending(start: bytes) -> bytes:

@@ -264,8 +264,8 @@ def scan_trial(directory: TrialDir) -> TrialScan | None:
     if steps and record.status in RESUMABLE:
         items[-1].protection = items[-1].protection or Protection.RESUME_POINT
     for name in sorted(rest):
-        file = name.removesuffix(shared.FOLDER_SUFFIX) + states.SUFFIX
-        if name.endswith(shared.FOLDER_SUFFIX) and (gone := states.step_of(file)) is not None:
+        stem = name.removesuffix(shared.FOLDER_SUFFIX)
+        if stem != name and (gone := states.step_of(stem + states.SUFFIX)) is not None:
             if found := _shared_files(folder, name, items):
                 items.append(Item(Kind.LITTER, folder, name, found, orphans_of=gone))
             continue

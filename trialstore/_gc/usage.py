@@ -164,7 +164,7 @@ class _Meter:
             total.add(tally)
         usage = self._usage(folder.name, total, background.buffered_bytes(folder))
         usage.breakdown.update(parts)
-        for status in filter(tallies.__contains__, Status):
+        for status in (status for status in Status if status in tallies):
             usage.by_status[status.value] = self._usage(status.value, tallies[status])
         return usage, tallies
 

@@ -16,7 +16,7 @@ from trialstore._backends.base import Append, Folder
 from trialstore._errors import CorruptStateError
 from trialstore._format import documents
 from trialstore._handles.store import Experiment, directory_of
-from trialstore._signals import Protected
+from trialstore._signals import protected_once
 from trialstore._store.experiment_dir import JOURNAL
 
 _LOCK = "study.lock"
@@ -60,7 +60,7 @@ class Journal(BaseJournalBackend):
 
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
         data = b"".join(map(documents.format_line, logs))
-        with Protected(), self._folder.lock(_LOCK):
+        with protected_once(), self._folder.lock(_LOCK):
             self._records_from(len(self._ends) - 1)
             self._folder.commit([Append(JOURNAL, data, self._ends[-1][0], durable=True)])
 

@@ -17,7 +17,7 @@ from trialstore._backends.base import Change, Delete, Fence, Move, Put
 from trialstore._errors import CorruptStateError, OwnershipLostError, TrialBusyError, warn
 from trialstore._format import header
 from trialstore._format.container import Snapshot
-from trialstore._signals import Protected
+from trialstore._signals import protected_once
 from trialstore._storage import states
 from trialstore._store import history
 from trialstore._store.history import Progress
@@ -61,7 +61,7 @@ class Claim:
             note = self._experiment.lease_note(self.lease.token, LEASE_TRIAL, trial.id)
             return before, trial.update(begin, self.lease, first=[note])
 
-        with Protected():
+        with protected_once():
             self.lease = self._experiment.leases.lease()
             try:
                 self._before, self.record = self._experiment.transact(claim)
@@ -140,7 +140,7 @@ class Claim:
             changes.append(Put(trial.at(beside, shared.file_name(checksum)), part))
         info = {**snapshot.info, **progress.between(folded, step).to_json(), "folded": folded}
         snapshot = replace(snapshot, info=info, shared_folder=beside, parts=checksums)
-        with Protected():
+        with protected_once():
             try:
                 trial.commit([*changes, Put(trial.at(file), snapshot, unchanging)], self.lease)
             except OSError:

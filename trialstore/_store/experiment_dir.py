@@ -17,7 +17,7 @@ from trialstore._backends.base import Append, Fence, Folder, Put
 from trialstore._checks import OURS, check_count, is_name, natural
 from trialstore._errors import CorruptStateError, MisuseError, warn
 from trialstore._format import documents
-from trialstore._signals import Protected
+from trialstore._signals import protected_once
 from trialstore._storage import background
 
 T = TypeVar("T")
@@ -105,13 +105,17 @@ class ExperimentDir:
             with self._blaming_a_takeover(guard):
                 return body(guard)
 
-        with Protected():
+        with protected_once():
             return self.bookkeeping.transact(_GUARD, guarded)
 
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Hold the guard for what can't be run twice, such as a call to Optuna."""
-        with Protected(), self.bookkeeping.lock(_GUARD) as guard, self._blaming_a_takeover(guard):
+        with (
+            protected_once(),
+            self.bookkeeping.lock(_GUARD) as guard,
+            self._blaming_a_takeover(guard),
+        ):
             yield
 
     @contextmanager

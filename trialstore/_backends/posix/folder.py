@@ -38,7 +38,7 @@ from trialstore._checks import OURS
 from trialstore._errors import CorruptStateError
 from trialstore._format import container
 from trialstore._format.header import FileSource, Source
-from trialstore._signals import Protected
+from trialstore._signals import protected_once
 
 T = TypeVar("T")
 
@@ -50,14 +50,14 @@ class PosixFolder(Folder):
 
     def __init__(self, path: str, lease: float | None = None) -> None:
         self.label, self.name = path, path.rpartition("/")[2]
-        self._lease = lease
+        self._lease, self._prefix = lease, path.rstrip("/") + "/"
 
     @property
     def path(self) -> Path:
         return Path(self.label)
 
     def _at(self, name: str) -> str:
-        return f"{self.label.rstrip('/')}/{name}" if name else self.label
+        return self._prefix + name if name else self.label
 
     def _lease_seconds(self) -> float:
         return liveness.lease_for(self.label) if self._lease is None else self._lease
@@ -121,7 +121,7 @@ class PosixFolder(Folder):
 
     def commit(self, changes: Sequence[Change], *fences: Fence, lock: str | None = None) -> None:
         batch = _Batch(self, fences, lock)
-        with Protected():
+        with protected_once():
             for change in changes:
                 batch.make(change)
 

@@ -15,11 +15,11 @@ def read_from(path: str, offset: int) -> bytes | None:
         if not nfs_cache.is_missing(error):
             raise
         return None if offset else b""
-    with atomic.blaming(path), open(fd, "rb") as file:
+    with atomic.blaming(path), open(fd, "rb", buffering=0) as file:
         if status.st_size <= offset:
             return b"" if status.st_size == offset else None
         file.seek(offset)
-        return file.read()
+        return file.readall()
 
 
 def _has_whole_record(path: str, offset: int) -> bool:

@@ -9,7 +9,7 @@ import fcntl
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from trialstore._backends.posix import mounts
@@ -53,7 +53,7 @@ def _bypass_cache(fd: int) -> None:
 
 def stat(path: str) -> os.stat_result | None:
     try:
-        status = retry(path, lambda: os.lstat(path))
+        status = retry(path, partial(os.lstat, path))
         if mounts.is_remote(path, status):
             if not _forget_attributes(path):
                 return None
