@@ -36,6 +36,10 @@ class DeviceUnavailableError(TrialStoreError, RuntimeError):
     """This machine has no such device."""
 
 
+class DeviceFailedError(DeviceUnavailableError):
+    """A worker's device has gone bad. That worker stops, and the others go on."""
+
+
 class RestoreError(TrialStoreError, RuntimeError):
     """A saved state does not fit the object that it is loaded into."""
 

@@ -156,3 +156,33 @@ def test_a_checkpoint_never_goes_through_the_foreign_loaders(tmp_path):
     with pytest.raises(CorruptStateError):
         trial.storage.load("step-000001")
     assert trial.storage.safe_load("step-000001.state") is None
+
+
+@pytest.mark.parametrize("second_is_zip", [False, True])
+@pytest.mark.parametrize("first_is_zip", [False, True])
+def test_a_file_of_several_saves_is_not_read_as_its_first(tmp_path, first_is_zip, second_is_zip):
+    def saved(value, is_zip):
+        torch.save(torch.full((3,), value), tmp_path / "one", _use_new_zipfile_serialization=is_zip)
+        return (tmp_path / "one").read_bytes()
+
+    (path := tmp_path / "file").write_bytes(saved(0, first_is_zip) + saved(1, second_is_zip))
+    with pytest.raises(trialstore.UnsupportedStateError, match="several saves"):
+        trialstore.load(path)
+    path.write_bytes(saved(7, first_is_zip) + bytes(100))
+    assert trialstore.load(path).tolist() == [7, 7, 7]
+
+
+def test_two_of_our_own_files_in_one_are_refused(tmp_path):
+    trialstore.save(torch.ones(3), path := tmp_path / "file")
+    path.write_bytes(path.read_bytes() * 2)
+    with pytest.raises(trialstore.CorruptStateError):
+        trialstore.load(path)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distcp_shard_is_not_taken_for_one_tensor(tmp_path):
+    from torch.distributed import checkpoint
+
+    checkpoint.save({"a": torch.zeros(3), "b": torch.ones(3)}, checkpoint_id=tmp_path, no_dist=True)
+    with pytest.raises(trialstore.UnsupportedStateError, match=r"torch\.distributed\.checkpoint"):
+        trialstore.load(*tmp_path.glob("*.distcp"))

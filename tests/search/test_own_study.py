@@ -169,16 +169,6 @@ def test_lists_and_dicts_as_choices_resume_and_mutate(experiment, scheduler):
 
 
 @pytest.mark.filterwarnings("ignore:Choices for a categorical")
-def test_tuples_in_a_stored_study_are_refused_before_training_and_lists_mend_it(experiment):
-    with pytest.raises(MisuseError, match=r"'shape'.*lists for tuples"):
-        search(_choosing([(64, 32), (8,)]), experiment, n_trials=1)
-    assert experiment.trial(0).step == 0
-    study = search(_choosing([[64, 32], [8]]), experiment, n_trials=1, retry_failed=True)
-    assert statuses(experiment) == {"complete": 1}
-    assert_agree(experiment, study)
-
-
-@pytest.mark.filterwarnings("ignore:Choices for a categorical")
 def test_a_choice_lost_with_its_in_memory_study_is_not_drawn_again(experiment):
     def objective(trial, run):
         trial.suggest_categorical("pick", [min, max])

@@ -1,5 +1,6 @@
 """A store of each released format, as git keeps it: without hard links or empty folders."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -81,3 +82,19 @@ def test_its_fork_goes_on_with_a_rate_of_its_own(store):
     with trial.run() as run:
         make_store.train(run, 3)
     check_checkpoint(trial.checkpoints()[-1], -10)
+
+
+@pytest.mark.parametrize("rewritten", [False, True], ids=["released", "present"])
+def test_a_record_with_its_keys_in_another_order_is_the_same_record(store, rewritten):
+    def described():
+        return [(t.status, t.step, t.params, t.history, t.value) for t in experiment.trials()]
+
+    (experiment,) = store.experiments()
+    for trial in experiment.trials() if rewritten else ():
+        with trial.run():
+            pass
+    before = described()
+    for path in store.root.glob("*/*/*/meta.json"):
+        text = json.dumps(json.loads(path.read_text()), sort_keys=True, indent=2)
+        path.write_text(text, newline="\r\n")
+    assert described() == before

@@ -1,6 +1,7 @@
 """From what a user typed to a folder of the right back end."""
 
 import os
+import re
 from collections.abc import Callable, Iterable
 
 from trialstore._backends.base import MARKER, Folder
@@ -11,11 +12,18 @@ from trialstore._units import Duration
 
 Address = str | os.PathLike[str]
 
+_SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]+):/", re.IGNORECASE)  # a Path has dropped one slash
+
 
 def absolute(path: Address) -> str:
     """Resolved now, so that a later chdir changes nothing."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise MisuseError(f"Expected a path, not {path!r}.")
+    if scheme := _SCHEME.match(text := os.fspath(path)):
+        raise MisuseError(
+            f"{text!r} is an address, and {scheme[1]}:// is not supported here. Mount it and give "
+            f"its path. For a folder of that name, write {'./' + text!r}."
+        )
     return os.path.realpath(os.path.expanduser(path))
 
 

@@ -16,6 +16,11 @@ Device = torch.device | str | int
 Path = tuple[Any, ...]
 
 _RECORDS = (argparse.Namespace, torch.nn.Module)
+# After one of these, every later call to CUDA in the process fails.
+_STICKY = re.compile(
+    "(CUDA|HIP) error: .*(device-side assert|illegal (memory access|instruction)|misaligned address"
+    "|launch (failure|timed out)|uncorrectable)"
+)
 _RNG_KEY = re.compile("rng|random|generator", re.IGNORECASE)
 
 
@@ -24,12 +29,30 @@ def check_device(device: Device) -> torch.device:
         resolved = torch.device(device)
         torch.zeros(1, device=resolved)
     except Exception as error:  # torch raises a different type for each kind of device
-        cause = str(error).strip().partition("\n")[0][:200]
         raise DeviceUnavailableError(
-            f"The device {str(device)!r} is not available here ({cause}). "
+            f"The device {str(device)!r} is not available here ({_first_line(error)}). "
             f"This machine has {torch.cuda.device_count()} CUDA devices."
         ) from error
     return resolved
+
+
+def fault_of(device: Device, error: BaseException | None = None) -> str | None:
+    """Why this process can use its device no more, if so. `error` is one that it has just met."""
+    if isinstance(error, RuntimeError) and _STICKY.search(str(error)):
+        return _first_line(error)
+    try:
+        torch.zeros(1, device=device)
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            torch.cuda.synchronize()
+    except torch.OutOfMemoryError:
+        pass
+    except RuntimeError as failure:
+        return _first_line(failure)
+    return None
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:200]
 
 
 def map_tensors(state: Any, change: Callable[[torch.Tensor, Path], Any]) -> Any:

@@ -8,7 +8,7 @@ import pickle
 import re
 import threading
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from trialstore._format import marks
 from trialstore._format.header import Source, damaged, read_bytes
 from trialstore._format.marks import FileKind
 
+_ZIP_END, _ZIP_END_SIZE, _ZIP_TAIL = b"PK\x05\x06", 22, 1 << 17
 _LFS_POINTER = b"version https://git-lfs"
 _safe_globals_lock = threading.Lock()  # torch keeps its list of allowed types in a global
 
@@ -28,8 +29,11 @@ def load(source: Source, allow_pickle: bool) -> Any:
         return _load_safetensors(source)
     if kind is FileKind.ZIP:
         _check_zip(source)
-    if kind in (FileKind.ZIP, FileKind.LEGACY_TORCH):
-        return _load_torch(source, allow_pickle)
+        return _load_torch(source, marks.as_file(source), allow_pickle)
+    if kind is FileKind.LEGACY_TORCH:
+        state = _load_torch(source, file := marks.as_file(source), allow_pickle)
+        _check_end(source, file.tell())
+        return state
     start = bytes(read_bytes(source, 0, 64))
     if not start:
         what = "is empty"
@@ -64,13 +68,31 @@ def _load_safetensors(source: Source) -> dict[str, torch.Tensor]:
 def _check_zip(source: Source) -> None:
     archive = marks.open_zip(source)
     names = archive.namelist()
+    marks.check_crcs(source, archive)
+    # zipfile reads the last archive in a file, and torch the first.
+    if min((record.header_offset for record in archive.infolist()), default=0):
+        raise _several_saves(source)
     if not any(name.endswith("/data.pkl") for name in names):
         raise CorruptStateError(
             f"{source.label} is an unrelated file: a zip, but not torch.save's."
         )
     if any(name.endswith("/constants.pkl") for name in names):
         raise UnsupportedStateError(f"{source.label} is a TorchScript program: use torch.jit.load.")
-    marks.check_crcs(source, archive)
+    tail = bytes(read_bytes(source, start := max(0, source.size - _ZIP_TAIL), source.size - start))
+    _check_end(source, start + tail.rfind(_ZIP_END) + _ZIP_END_SIZE + len(archive.comment))
+
+
+def _check_end(source: Source, end: int) -> None:
+    """Padding may follow a save, but nothing else."""
+    if end < source.size and bytes(read_bytes(source, end, 4096)).strip(b"\0 \r\n"):
+        raise _several_saves(source)
+
+
+def _several_saves(source: Source) -> UnsupportedStateError:
+    return UnsupportedStateError(
+        f"{source.label} holds several saves, one after another, and not one state. Read it with "
+        "what wrote it: a .distcp shard with torch.distributed.checkpoint.load, from its folder."
+    )
 
 
 def _plain_types() -> list[Any]:
@@ -89,8 +111,8 @@ def _plain_types() -> list[Any]:
     ]
 
 
-def _load_torch(source: Source, allow_pickle: bool) -> Any:
-    read = partial(torch.load, marks.as_file(source), map_location="cpu", mmap=False)
+def _load_torch(source: Source, file: IO[bytes], allow_pickle: bool) -> Any:
+    read = partial(torch.load, file, map_location="cpu", mmap=False)
     try:
         if allow_pickle:
             return read(weights_only=False)

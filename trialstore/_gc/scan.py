@@ -284,7 +284,7 @@ def scan_trial(directory: TrialDir) -> TrialScan | None:
 
 def _recognise(item: Item) -> None:
     name = item.name
-    if name == trial_dir.POST_MORTEM + states.SUFFIX:
+    if name == trial_dir.POST_MORTEM + states.SUFFIX and trial_dir.has_post_mortem(item.folder):
         item.kind = Kind.POST_MORTEM
     elif name.endswith(states.SUFFIX) and is_name(name.removesuffix(states.SUFFIX)):
         item.kind, item.protection = Kind.NAMED, Protection.SAVED_BY_NAME

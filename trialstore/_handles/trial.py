@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from trialstore._checks import check_count, check_name
 from trialstore._errors import MisuseError, RestoreError
 from trialstore._format.header import KEY
-from trialstore._handles.trial_storage import TrialStorage
+from trialstore._handles.trial_storage import TrialStorage, save_post_mortem
 from trialstore._run.hooks import Hooks
 from trialstore._run.verdict import Verdict
 from trialstore._storage import background, states
 from trialstore._storage.base import BaseStorage
 from trialstore._storage.storages import load_onto
 from trialstore._store.record import Record
-from trialstore._store.trial_dir import POST_MORTEM, TrialDir
+from trialstore._store.trial_dir import TrialDir
 
 if TYPE_CHECKING:
     import torch
@@ -110,7 +110,7 @@ class Trial:
     @property
     def params(self) -> dict[str, Any]:
         """What its search suggested, by name."""
-        return self._record().params
+        return self._record().typed_params()
 
     @property
     def history(self) -> dict[int, float]:
@@ -270,7 +270,7 @@ class Run:
     def __init__(self, trial: Trial, hooks: Hooks, distributed: bool = False) -> None:
         from trialstore._run.run import ActiveRun
 
-        post_mortem = partial(trial.storage.save, POST_MORTEM)
+        post_mortem = partial(save_post_mortem, trial.storage, directory_of(trial))
         self._active = ActiveRun(directory_of(trial), hooks, distributed, post_mortem)
         self.trial = trial
         self.device: torch.device = self._active.device

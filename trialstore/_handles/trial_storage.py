@@ -9,11 +9,12 @@ from typing import Any
 from trialstore._backends.base import Fence
 from trialstore._errors import MisuseError
 from trialstore._format.header import KEY
-from trialstore._storage import states
-from trialstore._storage.base import Name, file_name
+from trialstore._gc import scan
+from trialstore._storage import background, states
+from trialstore._storage.base import BaseStorage, Name, file_name
 from trialstore._storage.meta import BaseMetaStorage, plain_json
 from trialstore._storage.storages import FolderStorage
-from trialstore._store.trial_dir import TrialDir
+from trialstore._store.trial_dir import POST_MORTEM, TrialDir, has_post_mortem, trials_in
 
 
 class TrialStorage(FolderStorage):
@@ -38,8 +39,49 @@ class TrialStorage(FolderStorage):
             raise MisuseError(f"{name!r} is a checkpoint's name, which only a run may write.")
         return file
 
+    @contextmanager
+    def _taking_away(self, name: Name) -> Iterator[None]:
+        """Refuse a checkpoint that is pinned or best. Under the guard, as a pin is made."""
+        if (step := states.step_of(file_name(name))) is None:
+            yield
+            return
+        trial = self._trial
+        background.wait_for(trial.folder)
+        with trial.experiment.lock():
+            is_pinned = step in trial.steps() and trial.is_pinned(step)
+            if is_pinned or _is_best(trial, step):
+                raise MisuseError(
+                    f"The checkpoint {name!r} of trial {trial.id} stays, since it is "
+                    + ("pinned. Unpin it first." if is_pinned else "the experiment's best.")
+                )
+            yield
+
+    def remove(self, name: Name) -> bool:
+        with self._taking_away(name):
+            return super().remove(name)
+
+    def rename(self, old: Name, new: Name) -> None:
+        with self._taking_away(old):
+            super().rename(old, new)
+
     def set_base(self, folder: Any) -> None:
         raise MisuseError("A trial's storage stays in its folder. Open a FileStateStorage instead.")
+
+
+def _is_best(trial: TrialDir, step: int) -> bool:
+    def leads(trials: list[TrialDir]) -> bool:
+        listed = [(each, each.steps()) for each in trials]
+        standings = ((each, each.current(), steps) for each, steps in listed)
+        best = scan.best_of(standings, trial.experiment.settings().sign)
+        return best is not None and (best[0].id, best[1]) == (trial.id, step)
+
+    return leads([trial]) and leads(trials_in(trial.experiment))
+
+
+def save_post_mortem(storage: BaseStorage, trial: TrialDir, state: Any) -> None:
+    if storage.exists(POST_MORTEM) and not has_post_mortem(trial.folder):
+        raise MisuseError(f"a state of the user's is named {POST_MORTEM!r}")
+    storage.save(POST_MORTEM, state)
 
 
 class _TrialMeta(BaseMetaStorage):

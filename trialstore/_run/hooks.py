@@ -14,6 +14,7 @@ class Hooks:
     device: Any = "cpu"
     seed: int | None = None
     gives_notice = True  # of a stop signal
+    spares_idle_trials = True  # a search must conclude what it takes up, or it would do so again
 
     def claim(self, trial: TrialDir) -> Claim:
         return Claim(trial)

@@ -14,14 +14,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from trialstore._errors import LockTimeoutError, OwnershipLostError, warn
+from trialstore._format.devices import fault_of
 from trialstore._run.hooks import Hooks
 from trialstore._signals import Protected, StopSignals
 from trialstore._store.claim import Claim
-from trialstore._store.record import Cause, Outcome, Status
+from trialstore._store.record import FINISHED, Cause, Outcome, Status
 from trialstore._store.trial_dir import TrialDir
 from trialstore._torch.distributed import Ranks
 
 _log = logging.getLogger("trialstore")
+_SETTLED = FINISHED | {Status.PAUSED}
 _threads: dict[Owner, int] = {}
 
 
@@ -88,6 +90,23 @@ class Owner:
         # Collective, so that no rank goes on, or dies of its signal, before the record is written.
         self._ranks.lead(lambda: self._hooks.release(self._claimed(), outcome))
 
+    def leave_as_it_was(self, never_looped: bool, error: BaseException | None) -> bool:
+        """After a run that trained nothing, undo the claim if a new status would lose something."""
+
+        def withdraw() -> bool:
+            before = self._claimed().before
+            is_kept = before.status is Status.COMPLETE or (
+                never_looped and (before.status in _SETTLED or (before.progress.step and not error))
+            )
+            if is_kept:
+                self._claimed().withdraw()
+            return bool(is_kept)
+
+        if not self._hooks.spares_idle_trials:
+            return False
+        # After an error, the other ranks may never get here.
+        return self._ranks.lead(withdraw) if error is None else bool(self.claim and withdraw())
+
     def release_after(
         self, error: BaseException, outcome: Outcome | None, save_post_mortem: Callable[[], object]
     ) -> None:
@@ -95,7 +114,10 @@ class Owner:
         if self.claim is None or isinstance(error, OwnershipLostError):
             return
         summary = "".join(traceback.format_exception_only(error)).strip()
-        if outcome is None and self._is_to_blame(error):
+        if outcome is None and self._is_to_blame(error) and fault_of(self._hooks.device, error):
+            # Another worker can go on with it. As a death, in case the trial is what breaks them.
+            outcome = Outcome(Status.INTERRUPTED, Cause.DEVICE, f"its device failed: {summary}")
+        elif outcome is None and self._is_to_blame(error):
             details = "".join(traceback.format_exception(error))
             outcome = Outcome(Status.FAILED, Cause.ERROR, summary, details)
             with _logging_failure(f"save the post-mortem state of trial {self._trial.id}"):

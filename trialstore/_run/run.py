@@ -124,7 +124,7 @@ class ActiveRun:
                 owner.close(f"trial {self._trial.id}")
             raise
         self._committed, self._committed_at = self.progress.step, time.monotonic()
-        self._phase = _Phase.BEFORE
+        self._entered_at, self._phase = self.progress.step, _Phase.BEFORE
 
     def _check_entered(self, call: str) -> None:
         if self._phase in (_Phase.UNOPENED, _Phase.CLOSED):
@@ -302,6 +302,18 @@ class ActiveRun:
         return is_ours
 
     def _close(self, error: BaseException | None) -> None:
+        self._end_run(error)
+        if self._phase is _Phase.BEFORE and self.tracker.objects and error is None:
+            warn(
+                f"Trial {self._trial.id} tracked objects but never looped over run.steps(n), so "
+                "nothing was restored or saved."
+            )
+
+    def _end_run(self, error: BaseException | None) -> None:
+        never_looped = self._phase is _Phase.BEFORE
+        had_no_step = self.progress.step == self._entered_at and self._is_last()
+        if (never_looped or had_no_step) and self._owner.leave_as_it_was(never_looped, error):
+            return
         if error is not None and not _is_prune(error):
             self._close_on_error(error)
             return
@@ -311,11 +323,6 @@ class ActiveRun:
             self._close_on_error(failure)
             raise
         self._owner.release(outcome)
-        if self._phase is _Phase.BEFORE and self.tracker.objects and error is None:
-            warn(
-                f"Trial {self._trial.id} tracked objects but never looped over run.steps(n), so "
-                "nothing was restored or saved."
-            )
 
     def _commit_ending(self, prune: BaseException | None) -> Outcome:
         if prune is None and self._phase is _Phase.IN_STEP and self._needs_end:

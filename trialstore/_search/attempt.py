@@ -17,6 +17,7 @@ from trialstore._errors import MisuseError
 from trialstore._handles.trial import Run, Trial
 from trialstore._run.hooks import Hooks
 from trialstore._search import params, studies
+from trialstore._search.choices import TypedTrial
 from trialstore._search.coordinator import Coordinator
 from trialstore._store.claim import Claim
 from trialstore._store.history import Progress
@@ -38,6 +39,8 @@ def check_objective(objective: Any) -> None:
 
 
 class Attempt(Hooks):
+    spares_idle_trials = False
+
     def __init__(self, coordinator: Coordinator, asked: optuna.Trial, claim: Claim) -> None:
         self.coordinator, self.asked, self.claimed = coordinator, asked, claim
         self.record: Record | None = None  # as it was released
@@ -49,11 +52,16 @@ class Attempt(Hooks):
         self._study_failed = False
         self._lost = {name for name in params.unstored(claim.record) if name not in asked.params}
 
+    @property
+    def lost_its_device(self) -> bool:
+        return self.record is not None and self.record.cause is Cause.DEVICE
+
     def run(self, objective: Objective) -> None:
         try:
             self._told.update(self.coordinator.sync.all()[self.asked.number].intermediate_values)
+            typed = TypedTrial(self.asked, studies.holds_objects(self.asked.study))
             with Run(Trial(self.claimed.trial), self) as run, self._using_study():
-                self.returned = objective(self.asked, run)
+                self.returned = objective(typed, run)
         except optuna.TrialPruned:
             pass
         finally:
@@ -82,7 +90,7 @@ class Attempt(Hooks):
         if names and (self._lost or not studies.holds_objects(self.asked.study)):
             raise MisuseError(
                 f"Trial {self.claimed.trial.id} can't be resumed with its {min(names)!r}, whose "
-                "choices don't survive JSON. Use lists for tuples, and names for objects."
+                "choices don't survive JSON. Use names for objects."
             )
 
     def _report(self, progress: Progress) -> None:

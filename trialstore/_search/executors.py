@@ -5,6 +5,7 @@ Workers import this module before they can handle signals, so it imports nothing
 
 from __future__ import annotations
 
+import logging
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.resource_tracker
@@ -18,7 +19,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from trialstore._errors import MisuseError, RemoteError, TrialStoreError
+from trialstore._errors import DeviceFailedError, MisuseError, RemoteError, TrialStoreError
 from trialstore._search.terminal import erasing_the_panel
 from trialstore._signals import STOP_SIGNALS, StopSignals
 
@@ -35,6 +36,7 @@ _PATIENCE = 60.0
 class WorkerResult:
     finished: bool = False
     error: RemoteError | None = None
+    lost_its_device: bool = False
 
 
 def pack(search: Search) -> bytes:
@@ -59,6 +61,9 @@ def work(
         if isinstance(search, bytes):
             return WorkerResult(pickle.loads(search).work(index, caller, True, is_signalled))
         return WorkerResult(search.work(index, caller, False))
+    except DeviceFailedError as error:
+        logging.getLogger("trialstore").warning("%s", error)
+        return WorkerResult(error=RemoteError(error), lost_its_device=True)
     except BaseException as error:
         return WorkerResult(error=RemoteError(error))
 
@@ -81,7 +86,9 @@ class Executor(Protocol):
 
 
 def _conclude(results: list[WorkerResult]) -> bool:
-    for result in results:
+    """A lost device is an error only if it left no worker to go on."""
+    others = [result for result in results if not result.lost_its_device]
+    for result in others or results:
         if result.error is not None:
             result.error.reraise()
     return any(result.finished for result in results)
@@ -117,6 +124,8 @@ class _Replacing(ABC):
                         self._note_death(result)
                         result = WorkerResult()
                     results.append(result)
+                    if result.lost_its_device:
+                        continue
                     if result.error is not None:
                         caller.close()
                     elif is_on() and not result.finished:

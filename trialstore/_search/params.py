@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +11,7 @@ from typing import Any
 from optuna.distributions import BaseDistribution, distribution_to_json, json_to_distribution
 
 from trialstore._storage.meta import plain_json
-from trialstore._store.record import Record
+from trialstore._store.record import TUPLES, Record
 
 
 def distributions(record: Record) -> dict[str, BaseDistribution]:
@@ -18,8 +19,16 @@ def distributions(record: Record) -> dict[str, BaseDistribution]:
 
 
 def unstored(record: Record) -> set[str]:
-    """The parameters whose choices JSON refuses or changes, such as classes or tuples."""
+    """The parameters whose choices JSON refuses or changes, such as classes."""
     return set(record.params).difference(record.search_state.distributions)
+
+
+def _marked(text: str, space: BaseDistribution) -> str:
+    """Say that its lists were tuples, under a key that Optuna passes over."""
+    choices = getattr(space, "choices", ())
+    if any(isinstance(c, tuple) for c in choices) and not any(type(c) is list for c in choices):
+        return json.dumps({**json.loads(text), TUPLES: True})
+    return text
 
 
 def add_params(
@@ -32,7 +41,7 @@ def add_params(
             new[name] = repr(params[name])  # what can't be stored can still be shown
         with suppress(TypeError):
             if json_to_distribution(text := distribution_to_json(spaces[name])) == spaces[name]:
-                new[name], texts[name] = plain_json(params[name]), text
+                new[name], texts[name] = plain_json(params[name]), _marked(text, spaces[name])
     if new:
         record.params = {**record.params, **new}
         record.search = replace(record.search_state, distributions=texts)

@@ -117,7 +117,7 @@ class _Resumable:
         except BaseException as error:
             if not isinstance(error, Exception | KeyboardInterrupt):
                 self._close(asked, attempt)  # Optuna would leave it RUNNING
-            elif isinstance(error, Interrupted):
+            elif isinstance(error, Interrupted) or (attempt and attempt.lost_its_device):
                 with suppress(RuntimeError):
                     asked.study.stop()  # in case its caller catches every exception
             raise

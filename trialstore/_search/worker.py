@@ -16,8 +16,8 @@ from typing import Any
 import optuna
 import torch
 
-from trialstore._errors import Interrupted, OwnershipLostError
-from trialstore._format.devices import check_device
+from trialstore._errors import DeviceFailedError, Interrupted, OwnershipLostError
+from trialstore._format.devices import check_device, fault_of
 from trialstore._gc.collect import CollectionReport, collect
 from trialstore._gc.policy import Policy
 from trialstore._gc.scan import scan_experiment
@@ -75,6 +75,8 @@ class Search:
             device = check_device(self.devices[index % len(self.devices)])
             with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
                 return _Worker(self, device, caller, apart, is_signalled).work()
+        except DeviceFailedError:
+            raise  # the others go on, with its trial too
         except BaseException:
             with suppress(OSError):
                 self.experiment.leases.revoke(caller)
@@ -142,6 +144,8 @@ class _Worker:
             if attempt.claimed.was_replaced and not isinstance(error, Interrupted):
                 lost = f"Trial {trial} was taken over while this worker was silent."
                 raise OwnershipLostError(lost) from error
+            if attempt.lost_its_device:
+                raise self._device_failed(f"It hands trial {trial} back after: {error}") from error
             # `catch` is for the objective's faults, not the disk's.
             status = attempt.record and attempt.record.status
             is_trials_fault = (
@@ -158,6 +162,15 @@ class _Worker:
             callback(self._study, attempt.closed)  # type: ignore[arg-type]
         if self._stop_request.made and not self.must_stop():
             self._experiment.folder.commit([self._experiment.lease_note(self._caller, _WIND_DOWN)])
+        if fault := fault_of(self.device):  # the objective may have caught the error itself
+            raise self._device_failed(f"After trial {trial}, the device fails: {fault}")
+
+    def _device_failed(self, what: str) -> DeviceFailedError:
+        cause = what.splitlines()[0].rstrip(".")
+        return DeviceFailedError(
+            f"The worker on {self.device} stops. {cause}. Only a new process can use the device "
+            "again, and the search continues when it is run in one."
+        )
 
 
 class _GuardedAttempt(Attempt):

@@ -21,7 +21,7 @@ from trialstore._signals import protected_once
 from trialstore._storage import states
 from trialstore._store import history
 from trialstore._store.history import Progress
-from trialstore._store.record import Outcome, Record, SearchState, Status
+from trialstore._store.record import Cause, Outcome, Record, SearchState, Status
 from trialstore._store.trial_dir import DAMAGED, LEASE_PREEMPTED, LEASE_TRIAL, TrialDir
 
 
@@ -64,7 +64,7 @@ class Claim:
         with protected_once():
             self.lease = self._experiment.leases.lease()
             try:
-                self._before, self.record = self._experiment.transact(claim)
+                self.before, self.record = self._experiment.transact(claim)
             except BaseException:
                 self.lease.close()
                 raise
@@ -82,7 +82,7 @@ class Claim:
         """The newest sound checkpoint, and the history up to it."""
         loaded, progress, gaps = self._load_newest(), Progress(), list[history.Gap]()
         if loaded is not None:
-            progress, gaps = self.trial.history_of(loaded.info, self._before.progress)
+            progress, gaps = self.trial.history_of(loaded.info, self.before.progress)
             self._folded = history.folded(loaded.info)
         # Later segments are of steps that will be trained again, and may then report other values.
         stale = [last for last in history.segments_of(self.trial.folder) if last > self._folded]
@@ -105,7 +105,7 @@ class Claim:
                 then = f"falls back to step {earlier[-1]}" if earlier else "starts over"
                 warn(f"{error} It is set aside as {file}{DAMAGED}, and the trial {then}.")
                 self._experiment.transact(partial(self._set_aside, self.trial.at(file)))
-        if max(steps, default=0) < (reached := self._before.progress.step):
+        if max(steps, default=0) < (reached := self.before.progress.step):
             warn(
                 f"Trial {label} had reached step {reached}, but that checkpoint is gone. It goes "
                 f"on from step {loaded.info['step'] if loaded else 0}."
@@ -186,6 +186,8 @@ class Claim:
             if self.trial.catch_up(record) is None:
                 record.progress = Progress()
             record.become(outcome)
+            if outcome.cause is Cause.DEVICE:
+                record.count_death()
             if outcome.status is not Status.INTERRUPTED:
                 record.deaths = 0
             if outcome.status not in (Status.INTERRUPTED, Status.FAILED):
@@ -201,7 +203,7 @@ class Claim:
         """Let go of a trial that never got going, and undo the claim."""
 
         def undo(record: Record) -> None:
-            vars(record).update(vars(self._before), created=record.created)
+            vars(record).update(vars(self.before), created=record.created)
 
         try:
             with suppress(OSError, OwnershipLostError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -12,6 +13,11 @@ from trialstore._format import documents
 from trialstore._store.history import Progress, number_json
 
 VERSION = 2
+TUPLES = "tuples"  # in a distribution's JSON: its lists were tuples
+_FORMAT_1_ORDER = (
+    *("format", "status", "saved", "params", "result", "reason", "traceback", "created", "parent"),
+    *("concluded", "owner", "supervisor", "deaths", "died_at", "search", "step", "history"),
+)
 
 
 class Status(str, Enum):
@@ -51,6 +57,7 @@ class Cause(str, Enum):
     STOP = "stop"  # a signal, a timeout or another worker's error
     ERROR = "error"
     DEATH = "death"
+    DEVICE = "device"  # its process can use it no more
     COLLECTION = "collection"
     REBUILT = "rebuilt"  # its record was lost
 
@@ -131,6 +138,12 @@ class Record:
             return self.progress.value
         return self.result[0] if len(self.result) == 1 else tuple(self.result)
 
+    def typed_params(self) -> dict[str, Any]:
+        """With tuples for the lists that JSON made of them."""
+        spaces = self.search_state.distributions
+        names = [name for name in self.params if TUPLES in json.loads(spaces.get(name, "{}"))]
+        return {**self.params, **{name: _as_tuples(self.params[name]) for name in names}}
+
     @property
     def search_state(self) -> SearchState:
         """Empty for a trial that is no part of a search."""
@@ -152,6 +165,11 @@ class Record:
             raise AssertionError(f"A trial that is {self.status} can't become {outcome.status}.")
         vars(self).update(vars(outcome), owner=None, supervisor=None)
 
+    def count_death(self, is_to_blame: bool = True) -> None:
+        if self.died_at != self.progress.step:
+            self.deaths, self.died_at = 0, self.progress.step
+        self.deaths += is_to_blame
+
     def begin_run(self, owner: str, supervisor: str | None = None) -> None:
         self.become(Outcome(Status.RUNNING))
         self.owner, self.supervisor = owner, supervisor
@@ -169,9 +187,9 @@ class Record:
         """Raises one of `documents.MALFORMED` for a malformed record."""
         version = documents.check_version(fields, label, VERSION)
         # A wrong digit is still JSON. Whoever edits a record by hand deletes its checksum.
-        if (checksum := fields.get("checksum")) and checksum != documents.checksum(
-            fields, in_any_order=version > 1
-        ):
+        checksum = fields.get("checksum")
+        is_checked = checksum and not (version == 1 and _is_rewritten_format_1(fields))
+        if is_checked and checksum != documents.checksum(fields, in_any_order=version > 1):
             raise ValueError("its record does not match its checksum")
         fields = fields if version > 1 else _from_format_1(fields)
         status = Status(fields["status"])
@@ -201,6 +219,16 @@ class Record:
             died_at=int(fields["died_at"]),
             search=None if search is None else SearchState.from_json(search),
         )
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
+def _is_rewritten_format_1(fields: dict[str, Any]) -> bool:
+    """Its checksum went by the order of its keys, which a tool changes and damage does not."""
+    order = [key for key in fields if key in _FORMAT_1_ORDER]
+    return order != [key for key in _FORMAT_1_ORDER if key in fields]
 
 
 def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:

@@ -14,8 +14,8 @@ from functools import partial
 from typing import Any
 
 from trialstore._backends import shared
-from trialstore._backends.base import Change, Delete, Fence, Lease, NewFolder, Put
-from trialstore._errors import CorruptStateError, StateNotFoundError, warn
+from trialstore._backends.base import Change, Delete, Fence, Folder, Lease, NewFolder, Put
+from trialstore._errors import CorruptStateError, StateNotFoundError, TrialStoreError, warn
 from trialstore._format import documents
 from trialstore._format.header import KEY
 from trialstore._storage import meta, states
@@ -41,6 +41,15 @@ def steps_in(names: Iterable[str]) -> list[int]:
 
 def is_trial(names: Iterable[str]) -> bool:
     return any(name == meta.FILE or name.endswith(states.SUFFIX) for name in names)
+
+
+def has_post_mortem(folder: Folder) -> bool:
+    """Whether the state of that name is a failed run's. The user may have saved one too."""
+    try:
+        about = states.describe(folder, POST_MORTEM + states.SUFFIX)
+    except (TrialStoreError, OSError):
+        return False
+    return '"entry_rng"' in about.tree and "step" not in about.info
 
 
 def trials_in(experiment: ExperimentDir) -> list[TrialDir]:
@@ -240,9 +249,7 @@ class TrialDir:
                 record.progress = Progress()  # a rung can be passed before the first checkpoint
             if record.status is Status.RUNNING:  # unless it has just had to be rebuilt
                 record.become(OWNER_DIED)
-            if record.died_at != record.progress.step:
-                record.deaths, record.died_at = 0, record.progress.step
-            record.deaths += to_blame
+            record.count_death(to_blame)
 
         return self.update(note_death)
 

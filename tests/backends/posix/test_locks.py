@@ -275,3 +275,14 @@ def test_a_fuse_mount_that_wants_direct_reads_aligned_is_read_through_its_cache(
     monkeypatch.setattr(mounts, "is_remote", lambda path, status: True)
     monkeypatch.setattr(mounts, "is_fuse", lambda path, status: True)
     assert trialstore.load(tmp_path / "a.state") == {"a": 1}
+
+
+def test_a_mount_whose_flock_excludes_nobody_is_noticed(tmp_path, monkeypatch):
+    trialstore.Store(tmp_path / "old")
+    with monkeypatch.context() as patch:
+        patch.setattr(fcntl, "flock", lambda *_: None)
+        with pytest.raises(MisuseError, match="locks='soft'"):
+            trialstore.Store(tmp_path / "old")
+        trialstore.Store(tmp_path / "new")
+    mounts.forget()
+    assert json.loads((tmp_path / "new" / ".trialstore.json").read_text())["locks"] == "soft"

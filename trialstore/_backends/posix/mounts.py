@@ -9,6 +9,7 @@ import os
 import re
 import stat
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -122,12 +123,13 @@ def _answers(second: int) -> dict[int, tuple[Mount, bool]]:
 
 
 def _has_flock(path: str) -> bool:
+    """Whether a lock keeps out a second descriptor. Some mounts grant every lock."""
+    folder = path if os.path.isdir(path) else os.path.dirname(path)
     try:
-        fd = os.open(path if os.path.isdir(path) else os.path.dirname(path), os.O_RDONLY)
-        try:
-            fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        finally:
-            os.close(fd)
+        with ExitStack() as stack:
+            for kind in (fcntl.LOCK_SH, fcntl.LOCK_EX):
+                stack.callback(os.close, fd := os.open(folder, os.O_RDONLY))
+                fcntl.flock(fd, kind | fcntl.LOCK_NB)
     except OSError as error:
         return error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-    return True
+    return False

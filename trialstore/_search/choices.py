@@ -1,0 +1,89 @@
+"""Hand the objective the very choices that it offered, whatever JSON makes of them on the way.
+
+A study and a record know a choice by a stand-in that JSON can hold. The objective offers its
+choices anew at each entry, so the stand-in's place among them is enough to find the real one.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import optuna
+
+from trialstore._errors import warn
+
+
+class _Tuple(tuple[Any, ...]):
+    """Equal to the list that it comes back as, or Optuna would see another search space."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | tuple) and list(self) == list(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
+
+class _Name(str):
+    """Of an enum's member, and equal to that, as a grid or a queued trial may give it."""
+
+    def __eq__(self, other: object) -> bool:
+        return str.__eq__(self, other.name if isinstance(other, enum.Enum) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
+def _stand_in(choice: Any, keeps_objects: bool) -> Any:
+    if isinstance(choice, np.generic):
+        return choice.item()
+    if isinstance(choice, list | tuple):
+        items = (_stand_in(item, keeps_objects) for item in choice)
+        return _Tuple(items) if isinstance(choice, tuple) else list(items)
+    if isinstance(choice, dict):
+        return {key: _stand_in(item, keeps_objects) for key, item in choice.items()}
+    if isinstance(choice, enum.Enum) and not (
+        keeps_objects or isinstance(choice, str | int | float)
+    ):
+        return _Name(choice.name)
+    return choice
+
+
+class TypedTrial(optuna.Trial):
+    """The Optuna trial that an objective gets. `keeps_objects` is for a study in memory."""
+
+    __slots__ = ("_chosen", "_keeps_objects")
+
+    def __init__(self, asked: optuna.Trial, keeps_objects: bool) -> None:
+        # One state for both: Optuna's constructor would show the trial to the sampler again.
+        self.__dict__ = asked.__dict__
+        self._chosen: dict[str, Any] = {}
+        self._keeps_objects = keeps_objects
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return {**super().params, **self._chosen}
+
+    def suggest_float(self, *args: Any, **kwargs: Any) -> float:
+        return float(super().suggest_float(*args, **kwargs))  # a queued one may be an int
+
+    def suggest_categorical(self, name: str, choices: Sequence[Any]) -> Any:
+        offered = list(choices)
+        stand_ins = [_stand_in(choice, self._keeps_objects) for choice in offered]
+        value = super().suggest_categorical(name, stand_ins)
+        # NaN is not equal to itself.
+        equal = [i for i, each in enumerate(stand_ins) if each is value or each == value]
+        equal = equal or [i for i, each in enumerate(stand_ins) if each != each]
+        if len({type(offered[i]) for i in equal}) > 1:
+            warn(
+                f"The choices {[offered[i] for i in equal]} of {name!r} are equal, so a study "
+                "can't tell them apart, and the first stands for all. Use names for them."
+            )
+        self._chosen[name] = offered[equal[0]]
+        return self._chosen[name]
