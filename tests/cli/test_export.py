@@ -135,3 +135,10 @@ def test_a_failed_export_leaves_the_old_file_and_nothing_else(trial, out, monkey
     monkeypatch.setattr(os, "fsync", full)
     assert "No space" in cli("export", "runs", out, code=2).err
     assert sorted(os.listdir()) == [out, "runs"] and pathlib.Path(out).read_text() == "old"
+
+
+@pytest.mark.parametrize("out", LOADERS)
+def test_a_lazy_layer_that_has_not_run_is_left_out_and_named(out):
+    trialstore.save({"a": torch.ones(1), "b": torch.nn.UninitializedParameter()}, "lazy.state")
+    assert "Left out" in cli("export", "lazy.state", out).out
+    assert list(LOADERS[out](out)) == ["a"]

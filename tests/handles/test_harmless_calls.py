@@ -7,12 +7,12 @@ import pytest
 
 from tests.helpers.searching import search
 from tests.helpers.training import count, kept
-from trialstore import MisuseError
+from trialstore import MisuseError, Store
 
 
 @pytest.fixture
-def experiment(store):
-    return store.experiment("t", "e")
+def experiment(tmp_path):
+    return Store(tmp_path).experiment("t", "e")
 
 
 def _described(trial):

@@ -1,5 +1,7 @@
 """A fork trains with the settings that it was built with, and a plain resume says it does not."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -202,6 +204,15 @@ def test_a_plain_resume_with_other_settings_warns_each_time_and_its_fork_takes_t
     assert trial.history[4] == train(trials(1), script, total=6).history[4]
     fork, fresh = (train(each, script, total=9) for each in (trial.fork(2), trials(3)))
     assert fork.history[5] == pytest.approx(fresh.history[5])
+
+
+def test_a_plain_resume_with_another_schedule_function_warns():
+    def script(run, total):
+        function = partial(lambda n, total: 1 - n / total, total=total)
+        return _by_batch(run, lambda optimizer, _: lrs.LambdaLR(optimizer, function), 1)
+
+    with pytest.warns(TrialStoreWarning, match="scheduler's function has total=9, and had 6"):
+        train(train(new_trials()(0), script, [2], total=6), script, total=9)
 
 
 def test_a_later_phase_that_is_rebuilt_by_the_step_is_no_other_setting():

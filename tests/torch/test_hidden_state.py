@@ -18,6 +18,7 @@ import trialstore
 from tests.helpers.resuming import assert_resumes_exactly, descend, new_trials, small_model, train
 from tests.helpers.training import Box
 from trialstore import TrialStoreWarning, UnsupportedStateError
+from trialstore._torch import marks
 
 
 class Phase(enum.Enum):
@@ -152,6 +153,18 @@ def test_an_average_that_began_as_the_models_own_tensors_is_not_restored_into_th
         return one_step
 
     assert_resumes_exactly(script)
+
+
+def test_a_large_module_inside_an_object_is_saved_once_it_has_changed(monkeypatch):
+    monkeypatch.setattr(marks, "LARGEST", 10)
+
+    def script(run):
+        (box := Box()).teacher, box.average = nn.Linear(4, 4), nn.Linear(4, 4)
+        run.track(box=box)
+        return lambda step: box.average.weight.data.add_(step > 1).sum()
+
+    nested = assert_resumes_exactly(script).load()["trialstore"]["extras"]["box"]["nested"]
+    assert [path for path in nested if "state" in nested[path]] == [("average",)]
 
 
 def test_a_samplers_epoch_and_a_data_sets_generator_come_back_but_not_its_cache():

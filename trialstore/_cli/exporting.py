@@ -175,7 +175,9 @@ def _for_torch(value: Any, path: _Path, changes: _Changes) -> Any:
 def _flatten(value: Any, path: _Path, changes: _Changes) -> Iterator[tuple[_Path, torch.Tensor]]:
     if isinstance(value, np.ndarray) and (tensor := _from_numpy(value)) is not None:
         value = tensor
-    if isinstance(value, torch.Tensor):
+    if torch.nn.parameter.is_lazy(value):
+        changes.add("Left out a lazy layer's tensor, which has no values yet", path)
+    elif isinstance(value, torch.Tensor):
         if (storable := _storable(value.detach(), path, changes)) is not None:
             yield path, storable
     elif isinstance(value, Mapping | argparse.Namespace):

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from trialstore._errors import warn
 from trialstore._format import encode
 from trialstore._torch import ownership, references, trees, wrappers
-from trialstore._torch.marks import Mark
+from trialstore._torch.marks import LARGEST, Mark
 from trialstore._torch.references import Scope
 from trialstore._torch.trees import LIVE, Path
 
@@ -37,7 +37,6 @@ _SAVED_OTHERWISE: dict[type, tuple[str, ...]] = {
 }
 _MODULES_OWN = frozenset(vars(nn.Module()))
 _DEEPEST = 6
-_LARGEST = 64 << 20  # a larger attribute may well have been left out on purpose
 _ABSENT = Mark(object())
 
 
@@ -220,7 +219,7 @@ def _entry(holder: _Holder, changed: dict[str, Any], scope: Scope) -> dict[str, 
             holder.marks.get(name, _ABSENT).value
         ):
             members[name] = value.value
-        elif _size(value, scope) > _LARGEST:
+        elif _size(value, scope) > LARGEST:
             lost[name] = getattr(value, "grad_fn", None) is None  # or else it is an activation
         elif encode.is_plain(plain := _without_graph(value, scope)):
             values[name] = plain

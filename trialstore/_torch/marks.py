@@ -14,6 +14,7 @@ from trialstore._torch import trees
 
 Check = Callable[[], bool]
 
+LARGEST = 64 << 20  # what is larger may well have been left out of a state dict on purpose
 _MOST_ITEMS = 10_000  # beyond these it is data, and only its length is watched
 _SMALL_TENSOR = 1024
 _LARGEST_HASHED = 1 << 24
@@ -78,11 +79,12 @@ def _tensor_check(tensor: torch.Tensor) -> Check:
         if torch.equal(tensor, then):  # it holds no NaN
             return lambda: tensor.is_cpu and torch.equal(tensor, then)
 
-    def stamp() -> tuple[int, int]:
-        return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+    first = stamp(tensor)
+    return lambda: stamp(tensor) == first
 
-    first = stamp()
-    return lambda: stamp() == first
+
+def stamp(tensor: torch.Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
 
 
 def _digest(array: Any) -> int:

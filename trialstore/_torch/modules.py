@@ -1,6 +1,6 @@
 """Capture and restore a module, with what its state dict does not say."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -8,7 +8,8 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from trialstore._errors import warn
-from trialstore._torch import references, trees, wrappers
+from trialstore._format import encode, tensors
+from trialstore._torch import marks, references, trees, wrappers
 from trialstore._torch.references import Scope
 from trialstore._torch.wrappers import Names
 
@@ -29,6 +30,35 @@ def extra_states(state: Mapping[str, Any]) -> dict[str, Any]:
 def has_extra_state(module: nn.Module) -> bool:
     kinds = {type(layer) for layer in Names(module).layers.values()}
     return any(kind.get_extra_state is not nn.Module.get_extra_state for kind in kinds)
+
+
+def left_out(module: nn.Module) -> Callable[[], bool]:
+    """For one inside a tracked object, such as a teacher: tells whether to do without its state.
+
+    That is so if it can't be stored, or is large and has not changed.
+    """
+    state = module.state_dict()
+    if not encode.is_plain(state):
+        return lambda: True
+    dense = [
+        t for t in trees.tensors(state).values() if type(t) is torch.Tensor and not t.is_sparse
+    ]
+    if sum(tensor.nbytes for tensor in dense) <= marks.LARGEST:
+        return lambda: False
+
+    def stamps() -> list[Any]:
+        own = [
+            t for t in (*module.parameters(), *module.buffers()) if not (is_lazy(t) or t.is_sparse)
+        ]
+        # An average is often written through `.data`, which only its values show.
+        probes = [
+            tensors.sample(t.detach(), 256)
+            for t in (*own[:1], *own[-1:], max(own, key=torch.numel))
+        ]
+        return [*map(marks.stamp, own), *probes]
+
+    first = stamps()
+    return lambda: stamps() == first
 
 
 class Start:

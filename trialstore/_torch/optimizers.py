@@ -11,6 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from trialstore._errors import warn
+from trialstore._format import encode
 from trialstore._torch import references, trees
 from trialstore._torch.references import Scope
 
@@ -53,7 +54,7 @@ def notes(optimizer: Optimizer, state: Any, groups_at_start: int, scope: Scope) 
         mine = {index: own[p] for index, p in enumerate(_parameters(optimizer)) if p in own}
         is_keyed = any(map(trees.is_keyed_by_tensors, trees.leaves(state).values()))
         if not is_keyed and any(path[-1] not in keys for path in trees.tensors(mine)):
-            found["own_state"] = mine
+            found.update({"own_state": mine} if encode.is_plain(mine) else {})
     return found
 
 

@@ -24,6 +24,7 @@ from trialstore._torch.optimizers import MACHINE_FLAGS
 
 Settings = dict[str, Any]  # JSON values by path, such as "param_groups/0/lr"
 
+KEYWORD = "partial/"  # starts the path of an argument to a schedule's function
 _NOT_SETTINGS = ("state", "params", "param_names", *MACHINE_FLAGS)
 _PROGRESS = ("last_epoch", "_step_count", "_last_lr", "T_cur")
 _MOST = 256  # of an object of unknown kind, whose state may be data
@@ -108,7 +109,8 @@ def _in_functions(scheduler: LRScheduler) -> Iterator[tuple[str, int]]:
         elif inspect.isfunction(function):
             with suppress(ValueError):  # a variable that is not set yet
                 given = inspect.getclosurevars(function).nonlocals
-        yield from ((f"()/{key}", value) for key, value in given.items() if type(value) is int)
+        kind = KEYWORD if isinstance(function, functools.partial) else "closure/"
+        yield from ((kind + key, value) for key, value in given.items() if type(value) is int)
 
 
 def differences(old: Settings, new: Settings) -> dict[str, tuple[Any, Any]]:

@@ -25,6 +25,7 @@ from trialstore._torch.trees import Path
 
 # An optimizer's state follows its parameters, and a loader draws from generators as it loads.
 _ORDER: list[Any] = [nn.Module, Optimizer, LRScheduler, object, DataLoader, GENERATORS]
+_DATA = DataLoader, torch.utils.data.Dataset, torch.utils.data.Sampler
 _LARGEST_PER_RANK = 1 << 20
 _REBUILD = (
     " If its structure changes within the loop, make that change before the loop too, once it is "
@@ -76,7 +77,9 @@ def state_of(obj: Any) -> Any:
 class _Start:
     """What one object was like as the loop began, as far as a capture needs to know."""
 
-    def __init__(self, obj: Any) -> None:
+    def __init__(self, obj: Any, is_nested: bool) -> None:
+        is_inner_module = is_nested and isinstance(obj, nn.Module)
+        self.is_left_out = modules.left_out(obj) if is_inner_module else lambda: False
         self.module = modules.Start(obj) if isinstance(obj, nn.Module) else None
         self.groups = len(obj.param_groups) if isinstance(obj, Optimizer) else 0
         state = None
@@ -95,7 +98,7 @@ class Tracked:
         if isinstance(obj, DataLoader):
             taken.update(map(id, _loader_generators(obj)))
         self.watch = attributes.Watch(obj, taken)
-        self._starts = {path: _Start(each) for path, each in self._members().items()}
+        self._starts = {path: _Start(each, bool(path)) for path, each in self._members().items()}
 
     def _members(self) -> dict[Path, Any]:
         nested = self.watch.nested.items()
@@ -112,8 +115,9 @@ class Tracked:
         nested = {}
         for path, obj in self._members().items():
             if path:
-                own, notes = self._capture(path, obj, raw[path], scope)
-                nested[path] = {**notes, **_unless_within(raw[()], raw[path], own, obj)}
+                own, nested[path] = self._capture(path, obj, raw[path], scope)
+                if not self._starts[path].is_left_out():
+                    nested[path].update(_unless_within(raw[()], raw[path], own, obj))
         found = {"nested": nested, "attributes": self.watch.capture(raw, scope)}
         return state, {**extra, **{key: value for key, value in found.items() if value}}
 
@@ -259,12 +263,13 @@ class Restore:
 
     def _check(self, name: str, obj: Any, saved: Any) -> None:
         """Compare structure and dtypes, which reads no tensor's values."""
-        if isinstance(obj, (nn.Module, DataLoader, torch.amp.GradScaler, *GENERATORS)):
-            return  # a module has been checked as it loaded
+        if isinstance(obj, (nn.Module, torch.amp.GradScaler, *GENERATORS, *_DATA)):
+            return  # a module was checked as it loaded, and data take their state only at iter()
         arrays = torch.Tensor | np.ndarray
         then = {p: x for p, x in trees.leaves(saved).items() if isinstance(x, arrays)}
-        now = trees.leaves(obj.state_dict()) if then else {}
-        found = []
+        now = trees.leaves(state := obj.state_dict())
+        are_dicts = isinstance(saved, dict) and isinstance(state, dict)
+        found = [f"{key} is missing" for key in saved if key not in state] if are_dicts else []
         for path, array in then.items():
             if isinstance(array, torch.Tensor) and nn.parameter.is_lazy(array):
                 continue

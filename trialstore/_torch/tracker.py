@@ -156,7 +156,15 @@ class Tracker:
                     if saved.get(path, now) != now
                 ]:
                     changes[name] = found[0]
-            new.update({path: old[name][path] for path in old[name].keys() & new.keys()})
+            for path in sorted(old[name].keys() & new.keys()):
+                if not path.startswith(settings.KEYWORD):
+                    new[path] = old[name][path]
+                elif new[path] != old[name][path]:
+                    warn(
+                        f"{name}'s function has {path.removeprefix(settings.KEYWORD)}={new[path]}, "
+                        f"and had {old[name][path]} at {origin}. A function is not saved, so the "
+                        "schedule changes here."
+                    )
         if changes:
             listed = "; ".join(f"{name}'s {text}" for name, text in self._one_each(changes))
             warn(
