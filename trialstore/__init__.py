@@ -38,7 +38,10 @@ if TYPE_CHECKING:
     from trialstore._search.resumable import resumable
     from trialstore._torch.weights import LoadReport, load_weights
     from trialstore.schedulers.asha import ASHA
+    from trialstore.schedulers.base import Fork, Resume, Retire, Scheduler, Start
+    from trialstore.schedulers.freeze_thaw import FreezeThaw
     from trialstore.schedulers.pbt import PBT
+    from trialstore.schedulers.views import SearchView, TrialView
 
 __version__ = "0.1.0"
 
@@ -48,6 +51,14 @@ StateStorage = FileStateStorage
 _LAZY = {
     "ASHA": "schedulers.asha",
     "PBT": "schedulers.pbt",
+    "Fork": "schedulers.base",
+    "FreezeThaw": "schedulers.freeze_thaw",
+    "Resume": "schedulers.base",
+    "Retire": "schedulers.base",
+    "Scheduler": "schedulers.base",
+    "SearchView": "schedulers.views",
+    "Start": "schedulers.base",
+    "TrialView": "schedulers.views",
     "LoadReport": "_torch.weights",
     "ResumeCheck": "_search.check.report",
     "Steps": "_run.steps",
@@ -71,7 +82,9 @@ __all__ = [
     "Experiment",
     "FileMetaStorage",
     "FileStateStorage",
+    "Fork",
     "FormatVersionError",
+    "FreezeThaw",
     "InMemoryMetaStorage",
     "InMemoryStorage",
     "Interrupted",
@@ -82,8 +95,13 @@ __all__ = [
     "OwnershipLostError",
     "Protected",
     "RestoreError",
+    "Resume",
     "ResumeCheck",
+    "Retire",
     "Run",
+    "Scheduler",
+    "SearchView",
+    "Start",
     "StateNotFoundError",
     "StateStorage",
     "Steps",
@@ -92,6 +110,7 @@ __all__ = [
     "TrialBusyError",
     "TrialStoreError",
     "TrialStoreWarning",
+    "TrialView",
     "UnsupportedStateError",
     "Usage",
     "Verdict",

@@ -280,11 +280,11 @@ def _two_trials(folder):
 def test_a_worker_replaced_at_a_rung_forgets_what_it_could_not_write(tmp_path, monkeypatch):
     judge = Coordinator.judge
 
-    def after_a_takeover(coordinator, owner, progress):
+    def after_a_takeover(coordinator, owner, progress, last_step):
         if (owner.trial.id, progress.step) == ("1", 1):
             coordinator.experiment.leases.revoke(owner.lease.token)
             assert call(_two_trials, tmp_path) == 0
-        return judge(coordinator, owner, progress)
+        return judge(coordinator, owner, progress, last_step)
 
     monkeypatch.setattr(Coordinator, "judge", after_a_takeover)
     _two_trials(tmp_path)

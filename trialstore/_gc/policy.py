@@ -22,6 +22,8 @@ class Policy:
     include_paused: bool = False
     # A search's own budget leaves out what is running, and keeps a trial that it can finish.
     for_search: bool = False
+    finalist: str | None = None  # that trial, if the search has chosen it
+    prospects: Sequence[str] = ()  # those that wait for its scheduler, likeliest to resume first
 
     @classmethod
     def parse(cls, ttl: Duration | None, max_bytes: Size | None, include_paused: bool) -> Policy:
@@ -92,6 +94,9 @@ def _candidates(experiment: ExperimentScan, policy: Policy) -> Iterable[Candidat
         for trial in experiment.trials
     }
     finalist = _finalist(experiment) if policy.for_search else None
+    finalist = finalist and (policy.finalist or finalist)
+    # Before all other resume points, which are of trials that will go on.
+    waiting = {trial: -place for place, trial in enumerate(policy.prospects)}
     for item in experiment.items:
         if item.kind is Kind.LITTER:
             yield Candidate((0,), "litter", item, None)
@@ -101,7 +106,9 @@ def _candidates(experiment: ExperimentScan, policy: Policy) -> Iterable[Candidat
         for item in trial.items:
             if item.protection is Protection.RESUME_POINT:
                 if policy.include_paused and trial.dir.id != finalist:
-                    yield Candidate((5, rank), "a resume point", item, trial)
+                    yield Candidate(
+                        (5, waiting.get(trial.dir.id, rank)), "a resume point", item, trial
+                    )
             elif item.protection is not None or item.kind is Kind.OTHER:
                 continue
             elif item.kind is Kind.LITTER:

@@ -13,6 +13,7 @@ from trialstore._store.trial_dir import TrialDir
 class Hooks:
     device: Any = "cpu"
     seed: int | None = None
+    last_step: int | None = None  # the run sets it, if its loop says how long it is
     gives_notice = True  # of a stop signal
     spares_idle_trials = True  # a search must conclude what it takes up, or it would do so again
 

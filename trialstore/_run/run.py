@@ -174,6 +174,7 @@ class ActiveRun:
         if self._has_loop:
             raise MisuseError(_ONE_LOOP)
         self._has_loop, self._last_step = True, n
+        self._hooks.last_step = n
         return 0 if n is None or self._is_last() else n - self.progress.step
 
     def _is_last(self) -> bool:

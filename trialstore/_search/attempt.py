@@ -19,6 +19,7 @@ from trialstore._run.hooks import Hooks
 from trialstore._search import params, studies
 from trialstore._search.choices import TypedTrial
 from trialstore._search.coordinator import Coordinator
+from trialstore._search.schedule import SchedulerFault
 from trialstore._store.claim import Claim
 from trialstore._store.history import Progress
 from trialstore._store.record import Cause, Outcome, Record, Status
@@ -45,6 +46,7 @@ class Attempt(Hooks):
         self.coordinator, self.asked, self.claimed = coordinator, asked, claim
         self.record: Record | None = None  # as it was released
         self.returned: Any = None
+        self._fault: SchedulerFault | None = None
         self._objectives = len(asked.study.directions)
         self._told: set[int] = set()  # the steps whose values Optuna had from earlier attempts
         self._judged = 0
@@ -66,6 +68,8 @@ class Attempt(Hooks):
             pass
         finally:
             self.claimed.close()
+        if self._fault is not None:
+            raise self._fault
 
     @contextmanager
     def _using_study(self) -> Iterator[None]:
@@ -104,15 +108,23 @@ class Attempt(Hooks):
 
     def judge(self, progress: Progress, is_last: bool) -> Outcome | None:
         self._check_params()
-        if self._objectives > 1:
-            return None
-        self._report(progress)
+        if self._objectives == 1:
+            self._report(progress)
         if is_last:
             return None
-        if self.coordinator.plan is not None:
-            if (rung := self.coordinator.judge(self.claimed, progress)) is None:
-                return None
-            return Outcome(Status.PAUSED, Cause.SCHEDULER, f"it waits at the rung of step {rung}")
+        if (
+            self._objectives == 1
+            and self.coordinator.schedule is None
+            and (pruned := self._prune(progress))
+        ):
+            return pruned
+        try:
+            return self.coordinator.judge(self.claimed, progress, self.last_step)
+        except SchedulerFault as fault:
+            self._fault = fault  # raised from here, it would fail the trial
+            return Outcome(Status.PAUSED, Cause.SCHEDULER, "its scheduler failed")
+
+    def _prune(self, progress: Progress) -> Outcome | None:
         if progress.step in progress.history and self.asked.should_prune():
             pruner = type(self.asked.study.pruner).__name__
             return Outcome(Status.PRUNED, Cause.SCHEDULER, f"{pruner} pruned it")
@@ -121,7 +133,7 @@ class Attempt(Hooks):
     def release(self, claim: Claim, outcome: Outcome) -> None:
         def amend(record: Record) -> None:
             self.add_params(record)
-            self.coordinator.note_rungs(claim.trial.id, record)
+            self.coordinator.note_release(record)
 
         self.record = claim.release(self._final(outcome), amend)
 

@@ -1,13 +1,15 @@
-"""Decide who runs what. Each worker has a coordinator, and uses it only under the guard.
+"""Decide who runs what. Each worker has a coordinator, and uses it under the guard.
 
-A scheduler's actions make trials ready; a worker takes up only what is ready. Each action is one
+A scheduler's decisions make trials ready; a worker takes up only what is ready. Each is one
 durable change to one record.
 """
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,13 +21,26 @@ from trialstore._errors import CorruptStateError, warn
 from trialstore._handles.store import ATTEMPT_ATTR
 from trialstore._search.index import Index
 from trialstore._search.params import add_params
+from trialstore._search.schedule import Schedule, SchedulerFault
+from trialstore._search.step_budget import StepBudget
 from trialstore._search.study_sync import StudySync, unguarded_askers
 from trialstore._store.claim import Claim
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.history import Progress
-from trialstore._store.record import TRANSITIONS, Cause, Outcome, Record, SearchState, Status
+from trialstore._store.record import (
+    EVERY_RUNG,
+    TRANSITIONS,
+    Cause,
+    Outcome,
+    Record,
+    SearchState,
+    Status,
+)
 from trialstore._store.trial_dir import TrialDir, is_trial
-from trialstore.schedulers.base import Action, Fork, Plan, Promote, TrialView
+from trialstore.schedulers.base import Decision, Fork, Resume, Retire
+from trialstore.schedulers.views import SearchView
+
+_OUT_OF_STEPS = Outcome(Status.PAUSED, Cause.BUDGET, "the step budget has no step left for it")
 
 
 def warn_failed(trial: str, record: Record) -> None:
@@ -42,9 +57,17 @@ class Coordinator:
         experiment: ExperimentDir,
         study: optuna.Study,
         max_retries: int,
-        plan: Plan | None = None,
+        schedule: Schedule | None = None,
+        n_trials: float = math.inf,
+        step_budget: int | None = None,
     ) -> None:
-        self.experiment, self.plan, self.sync = experiment, plan, StudySync(study, experiment)
+        self.experiment, self.sync = experiment, StudySync(study, experiment)
+        self.schedule, self._n_trials, self._budget = schedule, n_trials, None
+        if step_budget is not None:
+            self._budget = StepBudget(step_budget, experiment.settings().sign, schedule is not None)
+        self._question: SearchView | None = None  # what `ask` needs a decision on
+        self._has_decided = False  # since the last `ask`
+        self._successors: dict[str, str] = {}  # forks, by the trial that has yet to give way
         self.index = Index(experiment, TrialDir.settle, self._observe)
         self._study, self._max_retries = study, max_retries
         self._created: int | None = 0  # None once the sampler is reseeded
@@ -53,11 +76,15 @@ class Coordinator:
             self.index.saw_id(self.sync.trial_of(attempt) or "")
 
     def _observe(self, trial: str, record: Record | None) -> None:
-        if self.plan is not None:
-            self.plan.observe(trial, None if record is None else TrialView.of(trial, record))
+        if self._budget is not None:
+            self._budget.observe(trial, record)
+        if self.schedule is not None:
+            self.schedule.standings.observe(trial, record)
+            if record is not None and record.search_state.replaces is not None:
+                self._successors[record.search_state.replaces] = trial
 
-    def _pending_rung(self, trial: str, record: Record) -> int | None:
-        return None if self.plan is None else self.plan.pending(TrialView.of(trial, record))
+    def _pending_rung(self, record: Record) -> int | None:
+        return None if self.schedule is None else self.schedule.rungs.pending(record)
 
     def _dir(self, trial: str) -> TrialDir:
         return TrialDir(self.experiment, trial)
@@ -91,15 +118,15 @@ class Coordinator:
                 self._add_attempt(trial, state)
             if record.status is Status.FAILED and retry_failed:
                 self._update(trial, _retry)
-            elif self._waits_for_a_call(trial, record):
+            elif self._waits_for_a_call(record):
                 self._update(trial, lambda record: _note(record, ready=True))
         self.index.refresh()
 
-    def _waits_for_a_call(self, trial: str, record: Record) -> bool:
+    def _waits_for_a_call(self, record: Record) -> bool:
         """It paused itself, or another scheduler left it where this one has no rung."""
         if record.status is not Status.PAUSED or record.is_ready:
             return False
-        is_stranded = self.plan is not None and self._pending_rung(trial, record) is None
+        is_stranded = self.schedule is not None and self._pending_rung(record) is None
         return record.paused_itself or is_stranded
 
     def _recover(self, trial: str, last: FrozenTrial) -> None:
@@ -180,32 +207,68 @@ class Coordinator:
                 if trial not in queued:
                     self._add_attempt(trial)
 
-    def ask(self, n_trials: int) -> optuna.Trial | None:
-        """The next Optuna trial to run, if there is anything to run."""
+    def ask(self) -> optuna.Trial | None:
+        """The next Optuna trial to run. With None, see whether `decide` brings another."""
+        self._question = None
         self.sweep()
-        all_started = len(self.index.configurations) >= n_trials
-        while self._enqueue_next(all_started):
+        while self._enqueue_next(has_room := self._has_room()):
             asked = self._study.ask()
-            if not all_started or ATTEMPT_ATTR in asked.user_attrs:
+            if has_room or ATTEMPT_ATTR in asked.user_attrs:
                 return asked
             # Optuna hands out the oldest, so the user's surplus has to go behind a resume.
             self.sync.put_back(asked.number)
         return None
 
-    def _enqueue_next(self, all_started: bool) -> bool:
+    def decide(self) -> bool:
+        """Outside the guard: get the decision that `ask` lacked, and say if it lacked one."""
+        if self.schedule is None or self._question is None:
+            return False
+        self.schedule.decide(self._question)
+        self._has_decided = True
+        return True
+
+    def _is_ending(self) -> bool:
+        return self._budget is not None and self._budget.is_ending()
+
+    def _has_room(self) -> bool:
+        return len(self.index.configurations) < self._n_trials and not self._is_ending()
+
+    def _can_start(self) -> bool:
+        return self._has_room() and not self.sync.is_exhausted()
+
+    def _view(self, schedule: Schedule, can_start: bool) -> SearchView:
+        steps_left = None if self._budget is None else max(0, self._budget.left)
+        return schedule.standings.view(can_start, steps_left)
+
+    def _enqueue_next(self, has_room: bool) -> bool:
+        is_recent, self._has_decided = self._has_decided, False
         waiting = self.sync.all(TrialState.WAITING)
-        if any(not all_started or self.sync.trial_of(attempt) for attempt in waiting):
+        if any(has_room or self.sync.trial_of(attempt) for attempt in waiting):
             return True
-        all_started = all_started or self.sync.is_exhausted()
+        self._retire_replaced()
+        if self._budget is not None and self._budget.is_ending():
+            return self._enqueue_finalist(self._budget)
         while not self.index.ready:
-            action = self.plan.next(all_started, not self.index.running) if self.plan else None
-            if action is not None:
-                self._carry_out(action)
-            elif all_started:
+            can_start, decision = self._can_start(), None
+            if self.schedule is not None:
+                if not self.schedule.stands(
+                    view := self._view(self.schedule, can_start), is_recent
+                ):
+                    self._question = view
+                    return False
+                decision, is_recent = self.schedule.decision, False
+            if decision is None and not can_start:
                 return False
-            else:
-                self._create(self._new_id())
+            self._carry_out(decision)
         self._add_attempt(self._ready()[0])
+        return True
+
+    def _enqueue_finalist(self, budget: StepBudget) -> bool:
+        trial = budget.finalist()
+        if trial is None or trial in self.index.running:
+            return False
+        self._promote(trial, EVERY_RUNG)
+        self._add_attempt(trial)
         return True
 
     def _new_id(self) -> str:
@@ -217,44 +280,61 @@ class Coordinator:
     def _count_as_ours(self) -> None:
         self._created = None if self._created is None else self._created + 1
 
-    def _create(self, trial: str) -> None:
-        self._update(trial, _note)
+    def _create(self, trial: str, proposed: Mapping[str, Any] | None = None) -> None:
+        self._update(trial, lambda record: _note(record, proposed=proposed or {}))
         self._count_as_ours()
 
-    def _carry_out(self, action: Action) -> None:
-        if isinstance(action, Fork):
-            self._fork(action)
-        elif isinstance(action, Promote):
-            self._promote(action.trial, action.past)
+    def _carry_out(self, decision: Decision | None) -> None:
+        if isinstance(decision, Fork):
+            self._fork(decision)
+        elif isinstance(decision, Resume):
+            self._promote(decision.trial, EVERY_RUNG if decision.to_end else None)
+        elif isinstance(decision, Retire):
+            self._retire(decision.trial, decision.reason)
         else:
-            self._become(action.trial, Outcome(Status.PRUNED, Cause.SCHEDULER, action.reason))
+            is_free = decision is not None and not self.sync.is_enumerating
+            self._create(self._new_id(), decision.params if decision and is_free else None)
 
-    def _promote(self, trial: str, past: int) -> None:
+    def _retire(self, trial: str, reason: str) -> None:
+        self._become(trial, Outcome(Status.PRUNED, Cause.SCHEDULER, reason))
+
+    def _retire_replaced(self) -> None:
+        """A fork is made before the trial that it replaces is retired, so a crash loses neither."""
+        while self._successors:
+            weak, fork = self._successors.popitem()
+            if weak in self.index.records and self.index.records[weak].is_held:
+                self._retire(weak, f"it gave way to trial {fork}")
+
+    def _promote(self, trial: str, past: int | None = None) -> None:
+        """By default, past the rung at which it waits."""
+
         def promote(record: Record) -> None:
-            _note(record, cleared=past)
+            _note(record, cleared=past or self._pending_rung(record))
             # If its value passed several rungs, it now waits at the next.
-            _note(record, ready=self._pending_rung(trial, record) is None)
-            self.note_rungs(trial, record)
+            _note(record, ready=self._pending_rung(record) is None)
+            self.note_rungs(record)
 
         self._update(trial, promote)
 
     def _fork(self, fork: Fork) -> None:
         parent, child = self.index.records[fork.parent], self._new_id()
+        rung, params = self._pending_rung(parent) or 0, {**parent.params, **fork.params}
         search = SearchState(
             parent.search_state.distributions,
             ready=True,
-            cleared=fork.rung,
+            cleared=rung,
             replaces=fork.replaces,
-            since=fork.rung,
+            since=rung,
         )
         try:
-            record = self._dir(fork.parent).fork(parent.progress.step, child, fork.params, search)
+            record = self._dir(fork.parent).fork(parent.progress.step, child, params, search)
         except (CorruptStateError, FileNotFoundError) as error:
             warn(f"Trial {fork.replaces} goes on, as trial {fork.parent} can't be forked: {error}")
-            self._promote(fork.replaces, fork.rung)
+            self._promote(fork.replaces)
             return
         self._count_as_ours()
         self.index.note(child, record)
+        self._retire_replaced()
 
     def claim(self, asked: optuna.Trial, supervisor: str | None, token: str | None) -> Claim | None:
         """Claim the trial behind an Optuna trial just asked for, unless it is not ready to run.
@@ -281,6 +361,7 @@ class Coordinator:
         if isinstance(self._study.sampler, optuna.samplers.QMCSampler) and not asked.params:
             _ = asked.relative_params  # it draws the next index without a lock of its own
         search = replace(record.search_state, attempt=asked.number, ready=False)
+        search = replace(search, allowed=self._allow(trial, record, in_loop=False))
         claim = Claim(self._dir(trial), supervisor, search)
         try:
             if token is None:
@@ -292,32 +373,65 @@ class Coordinator:
 
     # Judging a running trial
 
-    def judge(self, claim: Claim, progress: Progress) -> int | None:
-        """Take a running trial past the rungs that it has earned. Returns the one it waits at."""
-        trial, record = claim.trial.id, replace(claim.record, progress=progress)
-        if self.plan is None or self._pending_rung(trial, record) is None:
+    def _allow(self, trial: str, record: Record, in_loop: bool) -> int:
+        if self._budget is None:
+            return 0
+        cleared = record.search_state.cleared
+        rung = EVERY_RUNG if self.schedule is None else self.schedule.rungs.after(cleared)
+        return self._budget.allow(trial, rung, in_loop)
+
+    def judge(self, claim: Claim, progress: Progress, last_step: int | None) -> Outcome | None:
+        """Take a running trial past the rungs that it has earned, or say why it has to pause."""
+        trial, before = claim.trial.id, claim.record.search_state
+        record = replace(claim.record, progress=progress, last_step=last_step)
+        needs_steps = self._budget is not None and progress.step >= before.allowed
+        if self._pending_rung(record) is None and not needs_steps:
             return None
         record.progress = progress.between(0, progress.step)  # the run goes on changing its own
+        record.become(Outcome(Status.PAUSED, Cause.SCHEDULER))  # as it is if it doesn't go on
 
-        def clear(stored: Record) -> None:
-            stored.progress = record.progress
-            _note(stored, cleared=record.search_state.cleared)
-            self.note_rungs(trial, stored)
+        def note() -> None:
+            _note(record, ready=self._pending_rung(record) is None)
+            self.index.note(trial, replace(record))
 
-        with self.experiment.lock():
-            self.index.refresh()
-            self._observe(trial, record)
-            while (rung := self._pending_rung(trial, record)) and self.plan.passes(trial, rung):
-                _note(record, cleared=rung)
-                self._observe(trial, record)
-            if record.search_state.cleared != claim.record.search_state.cleared:
-                claim.update(clear)
-        return rung
+        def go_on(stored: Record) -> None:
+            stored.progress, stored.last_step = record.progress, last_step
+            _note(stored, cleared=record.search_state.cleared, allowed=allowed)
+            self.note_rungs(stored)
 
-    def note_rungs(self, trial: str, record: Record) -> None:
-        if self.plan is not None:
-            ranks = self.plan.ranks(TrialView.of(trial, record))
-            reached = [rung for rung, _ in ranks if rung > record.search_state.since]
+        while self.schedule is not None and (rung := self._pending_rung(record)) is not None:
+            with self.experiment.lock():
+                self.index.refresh()
+                note()
+                view = self._view(self.schedule, self._can_start())
+            if self._budget is not None and self._budget.is_ending():
+                resume = Resume(trial, to_end=True) if self._budget.finalist() == trial else None
+            else:
+                resume = self.schedule.passes(trial, view)
+            if resume is None:
+                break
+            _note(record, cleared=EVERY_RUNG if resume.to_end else rung)
+        rung, allowed = self._pending_rung(record), progress.step
+        if rung is None or record.search_state.cleared != before.cleared:
+            with self.experiment.lock():
+                if self._budget is not None and rung is None:
+                    self.index.refresh()
+                    note()
+                    allowed = self._allow(trial, record, in_loop=True)
+                self.index.note(trial, claim.update(go_on))
+        if rung is not None:
+            return Outcome(Status.PAUSED, Cause.SCHEDULER, f"it waits at the rung of step {rung}")
+        return _OUT_OF_STEPS if self._budget is not None and allowed <= progress.step else None
+
+    def note_release(self, record: Record) -> None:
+        _note(record, ready=record.cause is Cause.BUDGET)
+        with suppress(SchedulerFault):  # `judge` has met it too, and the trial must be let go
+            self.note_rungs(record)
+
+    def note_rungs(self, record: Record) -> None:
+        if self.schedule is not None:
+            values = self.schedule.rungs.values(record)
+            reached = [rung for rung, _ in values if rung > record.search_state.since]
             if record.status is Status.COMPLETE:  # its last step was never judged
                 reached = [rung for rung in reached if rung < record.progress.step]
             _note(record, rungs=tuple(reached))

@@ -26,6 +26,7 @@ from trialstore._signals import StopSignals
 from trialstore._torch import rng
 from trialstore._units import Duration, Size, format_size, parse_duration, parse_size
 from trialstore.schedulers.base import Scheduler
+from trialstore.schedulers.pbt import PBT
 
 
 class _InProcess:
@@ -44,7 +45,8 @@ def optimize(
     objective: Objective,
     experiment: Experiment,
     *,
-    n_trials: int,
+    n_trials: int | None = None,
+    step_budget: int | None = None,
     n_jobs: int = 1,
     scheduler: Scheduler | None = None,
     study: optuna.Study | None = None,
@@ -58,15 +60,17 @@ def optimize(
     retry_failed: bool = False,
     progress: bool = True,
 ) -> optuna.Study:
-    """Run ``objective(trial, run)`` until the experiment has had `n_trials` configurations.
+    """Run ``objective(trial, run)`` until `n_trials` or `step_budget` is used up.
 
-    The count is over all workers, hosts and restarts, so calling this again continues the search.
+    Both count over all workers, hosts and restarts, so calling this again continues the search.
     It returns when no trial is running anywhere, or after `timeout`, at the end of a step.
 
     Args:
         objective: It gets an Optuna trial and a `Run`, and returns the trial's value.
         experiment: Where the trials are kept.
         n_trials: The experiment's total of configurations. Resumes and forks don't count.
+        step_budget: The experiment's total of steps, without those that a kill lost or a fork
+            inherited. The last of them complete the best trial, and the others stay paused.
         n_jobs: Worker processes; -1 is one for each core. With 1, trials run in this process.
         scheduler: Chooses what to pause and resume, in place of the study's pruner.
         study: Your own study. By default, ``open_study(experiment)`` with TPE.
@@ -92,10 +96,17 @@ def optimize(
     directory = directory_of(experiment)
     check_objective(objective)
     deadline = math.inf if timeout is None else time.monotonic() + parse_duration(timeout)
-    n_trials = check_count(n_trials, "n_trials", 0)
+    n_trials = None if n_trials is None else check_count(n_trials, "n_trials", 0)
+    step_budget = None if step_budget is None else check_count(step_budget, "step_budget", 0)
+    if n_trials is None and isinstance(scheduler, PBT):
+        raise MisuseError("PBT needs n_trials, which is the size of its population.")
+    if n_trials is None and step_budget is None:
+        raise MisuseError("Give n_trials, step_budget or both, to say when the search ends.")
     seed = None if seed is None else check_count(seed, "seed", 0)
     if scheduler is not None and not isinstance(scheduler, Scheduler):
-        raise MisuseError(f"scheduler is trialstore.ASHA(...) or PBT(...), not {scheduler!r}.")
+        raise MisuseError(
+            f"scheduler is a trialstore.Scheduler, such as ASHA(), not {scheduler!r}."
+        )
     if devices is not None and (not isinstance(devices, list | tuple | range) or not devices):
         raise MisuseError(f"devices is a list such as ['cuda:0', 'cuda:1'], not {devices!r}.")
     catch = tuple(catch) if isinstance(catch, Iterable) else (catch,)
@@ -113,6 +124,7 @@ def optimize(
         experiment=directory,
         study=study,
         n_trials=n_trials,
+        step_budget=step_budget,
         scheduler=scheduler,
         catch=catch,
         callbacks=callbacks,
@@ -170,7 +182,7 @@ class _Call:
                 with experiment.lock():
                     coordinator.open(retry_failed)
                 if shown is not None:
-                    stack.enter_context(showing(shown, search.n_trials))
+                    stack.enter_context(showing(shown, search.n_trials, search.step_budget))
                 try:
                     while not signals.received and time.monotonic() < self._deadline:
                         if self._one_round(signals):

@@ -19,6 +19,7 @@ from trialstore._errors import TrialStoreError
 from trialstore._handles.store import Experiment, directory_of
 from trialstore._search import terminal
 from trialstore._search.index import Index
+from trialstore._search.step_budget import steps_trained
 from trialstore._store.record import Record, Status
 from trialstore._store.trial_dir import TrialDir
 from trialstore._units import format_size
@@ -28,8 +29,10 @@ _MOST_RUNGS = 8
 
 
 class _Watcher:
-    def __init__(self, experiment: Experiment, n_trials: int) -> None:
-        self._experiment, self._n_trials = experiment, n_trials
+    def __init__(
+        self, experiment: Experiment, n_trials: int | None, step_budget: int | None
+    ) -> None:
+        self._experiment, self._n_trials, self._step_budget = experiment, n_trials, step_budget
         self._sign = directory_of(experiment).settings().sign
         self._index = Index(
             directory_of(experiment), partial(TrialDir.current, repair=False), self._observe
@@ -66,6 +69,9 @@ class _Watcher:
         """Measuring walks every folder, so it gets a fiftieth of the time at most."""
         return time.monotonic() >= self._measure_at
 
+    def _steps(self) -> int:
+        return sum(map(steps_trained, self._index.records.values()))
+
     def _facts(self) -> dict[str, str]:
         records = self._index.records.values()
         statuses = Counter(record.status for record in records)
@@ -73,9 +79,11 @@ class _Watcher:
         rungs = Counter(rung for record in records for rung in record.search_state.rungs)
         shown = sorted(rungs.items())[-_MOST_RUNGS:]
         best = self._best and f"{self._sign * self._best[0]:.6g} (trial {self._best[1]})"
-        started = f"{len(self._index.configurations)}/{self._n_trials}"
+        started = str(len(self._index.configurations))
+        started += "" if self._n_trials is None else f"/{self._n_trials}"
         facts = {
             "trials": f"{started} ({counts})" if counts else started,
+            "steps": "" if self._step_budget is None else f"{self._steps()}/{self._step_budget}",
             "rungs": ", ".join(f"{count} at step {rung}" for rung, count in shown),
             "best": best or "",
             "size": self._size,
@@ -96,8 +104,12 @@ class _Watcher:
 
         grid = Table.grid(padding=(0, 2))
         grid.add_column(style="bold")
-        started = len(self._index.configurations)
-        bar = ProgressBar(max(self._n_trials, 1), started, width=40)
+        limits = (
+            (len(self._index.configurations), self._n_trials),
+            (self._steps(), self._step_budget),
+        )
+        share = max(used / max(total, 1) for used, total in limits if total is not None)
+        bar = ProgressBar(1, share, width=40)
         grid.add_row(Text(f"{self._experiment.task}/{self._experiment.name}"), bar)
         for name, text in self._facts().items():
             grid.add_row(name, Text(text))
@@ -108,8 +120,10 @@ class _Watcher:
 
 
 @contextmanager
-def showing(experiment: Experiment, n_trials: int) -> Iterator[None]:
-    watcher, done = _Watcher(experiment, n_trials), threading.Event()
+def showing(
+    experiment: Experiment, n_trials: int | None, step_budget: int | None
+) -> Iterator[None]:
+    watcher, done = _Watcher(experiment, n_trials, step_budget), threading.Event()
     stream, is_live = sys.stderr, terminal.can_redraw(sys.stderr)
 
     def show(last: bool = False) -> None:

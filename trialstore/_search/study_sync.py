@@ -80,13 +80,13 @@ class StudySync:
             spaces, params = source.distributions | spaces, source.params | params
         # Optuna runs a queued value that is out of its range, but won't take it in a new trial.
         outside = {
-            name: params[name] for name in params if not _contains(spaces[name], params[name])
+            name: params[name] for name in params if not contains(spaces[name], params[name])
         }
         curve = {**(last.intermediate_values if last else {}), **record.progress.history}
         curve = {step: value for step, value in curve.items() if step <= record.progress.step}
         system_attrs = dict(last.system_attrs) if last else {}
-        if outside:
-            system_attrs["fixed_params"] = {**system_attrs.get("fixed_params", {}), **outside}
+        if fixed := {**record.search_state.proposed, **outside}:
+            system_attrs["fixed_params"] = {**system_attrs.get("fixed_params", {}), **fixed}
         self.study.add_trial(
             optuna.trial.create_trial(
                 state=state,
@@ -142,6 +142,12 @@ class StudySync:
             return True
         return time.monotonic() - since > _GRACE
 
+    @property
+    def is_enumerating(self) -> bool:
+        """Whether the sampler goes through a fixed set of configurations."""
+        samplers = optuna.samplers
+        return isinstance(self.study.sampler, samplers.GridSampler | samplers.BruteForceSampler)
+
     def is_exhausted(self) -> bool:
         """Whether the sampler has no configuration left that is not taken."""
         sampler = self.study.sampler
@@ -156,7 +162,7 @@ class StudySync:
         return sampler.is_exhausted(self.study)
 
 
-def _contains(space: Any, value: Any) -> bool:
+def contains(space: Any, value: Any) -> bool:
     try:
         optuna.trial.create_trial(
             state=TrialState.WAITING, params={"": value}, distributions={"": space}

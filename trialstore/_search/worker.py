@@ -7,32 +7,37 @@ and how it notices that its caller was killed.
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import optuna
 import torch
 
-from trialstore._errors import DeviceFailedError, Interrupted, OwnershipLostError
+from trialstore._errors import DeviceFailedError, Interrupted, MisuseError, OwnershipLostError
 from trialstore._format.devices import check_device, fault_of
 from trialstore._gc.collect import CollectionReport, collect
 from trialstore._gc.policy import Policy
-from trialstore._gc.scan import scan_experiment
+from trialstore._gc.scan import ExperimentScan, scan_experiment
+from trialstore._gc.usage import unique_bytes
 from trialstore._search import studies
 from trialstore._search.attempt import Attempt, Objective
 from trialstore._search.coordinator import Coordinator, warn_failed
+from trialstore._search.schedule import Schedule, SchedulerFault
+from trialstore._search.step_budget import StepBudget
 from trialstore._store.claim import Claim
 from trialstore._store.experiment_dir import ExperimentDir
-from trialstore._store.record import Outcome, Status
+from trialstore._store.record import FINISHED, Outcome, Record, Status
 from trialstore._torch import rng
-from trialstore.schedulers.base import Scheduler, new_plan
+from trialstore.schedulers.base import Scheduler
 
 Callback = Callable[[optuna.Study, optuna.trial.FrozenTrial], object]
 
 _WIND_DOWN = "wind-down"  # a note in the caller's lease: finish the trials under way, start none
+_MOST_STEPLESS = 100
 _log = logging.getLogger("trialstore")
 
 
@@ -43,7 +48,8 @@ class Search:
     objective: Objective
     experiment: ExperimentDir
     study: optuna.Study
-    n_trials: int
+    n_trials: int | None
+    step_budget: int | None
     scheduler: Scheduler | None
     catch: tuple[type[BaseException], ...]
     callbacks: Sequence[Callback]
@@ -52,16 +58,41 @@ class Search:
     seed: object
     devices: Sequence[Any]
 
-    def coordinator(self) -> Coordinator:
+    def _schedule(self) -> Schedule | None:
         sign = self.experiment.settings().sign
-        plan = new_plan(self.scheduler, sign, self.seed) if self.scheduler else None
-        return Coordinator(self.experiment, self.study, self.max_retries, plan)
+        return None if self.scheduler is None else Schedule(self.scheduler, sign, self.seed)
+
+    def coordinator(self) -> Coordinator:
+        limits = math.inf if self.n_trials is None else self.n_trials, self.step_budget
+        return Coordinator(self.experiment, self.study, self.max_retries, self._schedule(), *limits)
 
     def hold_to_budget(self) -> CollectionReport | None:
         if self.max_bytes is None:
             return None
+        scanned = scan_experiment(self.experiment)
         policy = Policy(max_bytes=self.max_bytes, include_paused=True, for_search=True)
-        return collect([scan_experiment(self.experiment)], [], policy)
+        if unique_bytes(scanned.all_items()) > self.max_bytes:
+            policy = self._with_prospects(policy, scanned)
+        return collect([scanned], [], policy)
+
+    def _with_prospects(self, policy: Policy, scanned: ExperimentScan) -> Policy:
+        """From the scan's records, since on a full disk the guard may be out of reach."""
+        records = {t.dir.id: t.record for t in scanned.trials if t.record.search is not None}
+        schedule, steps_left = self._schedule(), None
+        if self.step_budget is not None:
+            budget = StepBudget(self.step_budget, scanned.sign, schedule is not None)
+            for trial, record in records.items():
+                budget.observe(trial, record)
+            policy, steps_left = replace(policy, finalist=budget.finalist()), max(0, budget.left)
+        if schedule is None:
+            return policy
+        for trial, record in records.items():
+            schedule.standings.observe(trial, record)
+        started = sum(record.parent is None for record in records.values())
+        view = schedule.standings.view(self.n_trials is None or started < self.n_trials, steps_left)
+        return replace(
+            policy, prospects=[t for t in schedule.prospects(view) if t != policy.finalist]
+        )
 
     def work(
         self, index: int, caller: str, apart: bool, is_signalled: Callable[[], bool] = bool
@@ -96,6 +127,7 @@ class _Worker:
         self._experiment, self._caller, self._is_signalled = search.experiment, caller, is_signalled
         self.supervisor = caller if apart else None
         self._study, self._stop_request = studies.borrow(search.study)
+        self._stepless = 0  # attempts in a row that ended their trial without a step
 
     def must_stop(self) -> bool:
         return self._is_signalled() or not self._experiment.leases.is_held(self._caller)
@@ -109,6 +141,8 @@ class _Worker:
                 if (attempt := self._take_up()) is not None:
                     self._run(attempt)
                     nap = 0.01
+                elif self.coordinator.decide():
+                    continue
                 elif self.coordinator.index.running:
                     # It may die, or give the scheduler reason to resume another.
                     time.sleep(nap)
@@ -127,7 +161,7 @@ class _Worker:
         attempt = None
         with ExitStack() as undo:  # leaving the guard delivers signals, whose handlers may raise
             with self._experiment.lock():
-                while (asked := self.coordinator.ask(self.search.n_trials)) is not None:
+                while (asked := self.coordinator.ask()) is not None:
                     if (claim := self.coordinator.claim(asked, self.supervisor, None)) is not None:
                         undo.callback(claim.withdraw)
                         attempt = _GuardedAttempt(self, asked, claim)
@@ -151,7 +185,7 @@ class _Worker:
             is_trials_fault = (
                 status not in (None, Status.INTERRUPTED) and attempt.closed is not None
             )
-            if isinstance(error, Interrupted) or not is_trials_fault:
+            if isinstance(error, Interrupted | SchedulerFault) or not is_trials_fault:
                 raise
             if not isinstance(error, search.catch):
                 raise
@@ -164,6 +198,8 @@ class _Worker:
             self._experiment.folder.commit([self._experiment.lease_note(self._caller, _WIND_DOWN)])
         if fault := fault_of(self.device):  # the objective may have caught the error itself
             raise self._device_failed(f"After trial {trial}, the device fails: {fault}")
+        if search.n_trials is None and attempt.record is not None:
+            self._check_spending(attempt.record)
 
     def _device_failed(self, what: str) -> DeviceFailedError:
         cause = what.splitlines()[0].rstrip(".")
@@ -171,6 +207,14 @@ class _Worker:
             f"The worker on {self.device} stops. {cause}. Only a new process can use the device "
             "again, and the search continues when it is run in one."
         )
+
+    def _check_spending(self, record: Record) -> None:
+        self._stepless = 0 if record.progress.step else self._stepless + (record.status in FINISHED)
+        if self._stepless >= _MOST_STEPLESS:
+            raise MisuseError(
+                f"{_MOST_STEPLESS} trials in a row ended before their first step, so step_budget "
+                "would never be spent. Loop over run.steps(n) in the objective, or give n_trials."
+            )
 
 
 class _GuardedAttempt(Attempt):

@@ -18,6 +18,7 @@ _FORMAT_1_ORDER = (
     *("format", "status", "saved", "params", "result", "reason", "traceback", "created", "parent"),
     *("concluded", "owner", "supervisor", "deaths", "died_at", "search", "step", "history"),
 )
+EVERY_RUNG = 2**53  # what a trial has cleared that is to run to its end
 
 
 class Status(str, Enum):
@@ -54,6 +55,7 @@ class Cause(str, Enum):
 
     OBJECTIVE = "objective"  # it called run.pause(), or raised TrialPruned
     SCHEDULER = "scheduler"  # or the study's pruner
+    BUDGET = "budget"  # the search had no step left for it
     STOP = "stop"  # a signal, a timeout or another worker's error
     ERROR = "error"
     DEATH = "death"
@@ -89,9 +91,12 @@ class SearchState:
     cleared: int = 0  # the highest rung that it may pass
     replaces: str | None = None  # for a scheduler's fork, the trial that gave way to it
     since: int = 0  # and the rung at which it was made
+    allowed: int = 0  # under a step budget, the step up to which its owner may train
+    proposed: Mapping[str, Any] = field(default_factory=dict)  # a scheduler's parameters for it
 
     def to_json(self) -> dict[str, Any]:
         fields = {**vars(self), "distributions": dict(self.distributions)}
+        fields["proposed"] = dict(self.proposed)
         fields["link"] = fields.pop("attempt")
         return fields
 
@@ -106,6 +111,8 @@ class SearchState:
             cleared=int(fields.get("cleared", 0)),
             replaces=None if replaces is None else str(replaces),
             since=int(fields.get("since", 0)),
+            allowed=int(fields.get("allowed", 0)),
+            proposed=dict(fields.get("proposed", {})),
         )
 
 
@@ -155,6 +162,11 @@ class Record:
         if self.status is Status.PAUSED:
             return self.search_state.ready
         return self.status in (Status.NEW, Status.INTERRUPTED)
+
+    @property
+    def is_held(self) -> bool:
+        """Whether it is paused until a scheduler says otherwise."""
+        return self.status is Status.PAUSED and not (self.paused_itself or self.is_ready)
 
     @property
     def paused_itself(self) -> bool:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left, insort
-from collections import defaultdict
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 
 from trialstore._checks import check_count
 from trialstore._store import ranking
-from trialstore.schedulers.base import EVERY_RUNG, Action, Plan, Promote, Rank, Scheduler, TrialView
+from trialstore._store.record import Status
+from trialstore.schedulers.base import Resume, Scheduler
+from trialstore.schedulers.views import SearchView, TrialView
 
 
 @dataclass(frozen=True)
@@ -31,57 +34,25 @@ class ASHA(Scheduler):
         check_count(self.min_steps, "min_steps", 1)
         check_count(self.reduction_factor, "reduction_factor", 2)
 
-    def _plan(self, sign: int, seed: object) -> Plan:
-        return _Ladder(sign, int(self.min_steps), int(self.reduction_factor))
+    def rungs(self) -> Iterator[int]:
+        return (int(self.min_steps) * int(self.reduction_factor) ** power for power in count())
+
+    def goes_on(self, trial: TrialView, search: SearchView) -> bool:
+        rung = trial.waits_at
+        if rung is None or math.isnan(trial.rung_values[rung]):
+            return False
+        return search.place(trial, rung) < len(search.reached[rung]) // self.reduction_factor
+
+    def decide(self, search: SearchView) -> Resume | None:
+        for rung in sorted(search.waiting, reverse=True):
+            if self.goes_on(best := search.waiting[rung][0], search):
+                return Resume(best.id)
+        return None if search.can_start or search.running else _finalist(search)
 
 
-class _Ladder(Plan):
-    def __init__(self, sign: int, first: int, factor: int) -> None:
-        super().__init__(sign)
-        self._first, self._factor = first, factor
-        # Sorted and kept up to date, so that a decision costs the same however large the search.
-        self._reached: dict[int, list[Rank]] = defaultdict(list)
-        self._waiting: dict[int, list[Rank]] = defaultdict(list)
-        self._entries: dict[str, list[tuple[list[Rank], Rank]]] = {}
-        self._ranks: dict[str, dict[int, Rank]] = {}
-        self._views: dict[str, TrialView] = {}
-
-    def rung_after(self, step: int) -> int:
-        rung = self._first
-        while rung <= step:
-            rung *= self._factor
-        return rung
-
-    def observe(self, trial: str, view: TrialView | None) -> None:
-        for ordered, rank in self._entries.pop(trial, ()):
-            del ordered[bisect_left(ordered, rank)]
-        if view is None:
-            self._views.pop(trial, None)
-            return
-        ranks = self._ranks[trial] = dict(self.ranks(view))
-        entries = [(self._reached[rung], rank) for rung, rank in ranks.items()]
-        if (rung := self.waits_at(view)) in ranks:
-            entries.append((self._waiting[rung], ranks[rung]))
-        for ordered, rank in entries:
-            insort(ordered, rank)
-        self._entries[trial], self._views[trial] = entries, view
-
-    def passes(self, trial: str, rung: int) -> bool:
-        rank, reached = self._ranks[trial][rung], self._reached[rung]
-        return not rank[0] and bisect_left(reached, rank) < len(reached) // self._factor
-
-    def next(self, all_started: bool, idle: bool) -> Action | None:
-        for rung, waiting in sorted(self._waiting.items(), reverse=True):
-            if waiting and self.passes(trial := waiting[0][-1], rung):
-                return Promote(trial, rung)
-        return self._finalist() if all_started and idle else None
-
-    def _finalist(self) -> Action | None:
-        """A search must end with a complete trial, or the study has no best."""
-        standings = (
-            ranking.Standing(v.id, v.status, v.step, v.value) for v in self._views.values()
-        )
-        trial = ranking.finalist(standings, self._sign)
-        if trial is None or self.waits_at(self._views[trial]) is None:
-            return None
-        return Promote(trial, EVERY_RUNG)
+def _finalist(search: SearchView) -> Resume | None:
+    """A search must end with a complete trial, or the study has no best."""
+    standings = (ranking.Standing(t.id, Status(t.status), t.step, t.value) for t in search.trials)
+    finalist = ranking.finalist(standings, search.sign)
+    waiting = (t for t in search.trials if t.id == finalist and t.waits_at)
+    return next((Resume(trial.id, to_end=True) for trial in waiting), None)

@@ -1,4 +1,4 @@
-"""The private protocol between schedulers and workers. Schedulers decide, and do no I/O.
+"""`Scheduler`, and what it may decide. Schedulers do no I/O.
 
 Every decision follows from the trials' records alone, so any worker can make the next one, and
 a crash between two of them loses nothing.
@@ -8,117 +8,105 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from types import MappingProxyType
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from trialstore._store.record import Record, SearchState, Status
+from trialstore.schedulers.views import SearchView, TrialView
 
 
 @dataclass(frozen=True)
-class TrialView:
-    """What a scheduler may know of a trial."""
+class Start:
+    """Start a new configuration.
 
-    id: str
-    status: Status
-    step: int
-    value: float | None  # the last that it reported
-    history: Mapping[int, float]
-    last_reported: int  # the step of `value`, or 0
-    params: Mapping[str, Any]
-    is_held: bool  # it is paused until a scheduler says otherwise
-    search: SearchState
+    Attributes:
+        params: As for ``study.enqueue_trial``. The study's sampler draws the others.
+    """
 
-    @classmethod
-    def of(cls, trial: str, record: Record) -> TrialView:
-        progress = record.progress
-        return cls(
-            id=trial,
-            status=record.status,
-            step=progress.step,
-            value=progress.value,
-            history=MappingProxyType(progress.history),
-            last_reported=next(reversed(progress.history), 0),
-            params=MappingProxyType(record.params),
-            is_held=record.status is Status.PAUSED
-            and not (record.paused_itself or record.is_ready),
-            search=record.search_state,
-        )
-
-
-EVERY_RUNG = 2**53
+    params: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Promote:
+class Resume:
+    """Let a waiting trial past its rung.
+
+    Attributes:
+        trial: Its id.
+        to_end: Whether it passes every later rung too.
+    """
+
     trial: str
-    past: int
+    to_end: bool = False
 
 
 @dataclass(frozen=True)
 class Fork:
+    """Prune one waiting trial, and go on in its place from the checkpoint of another.
+
+    Attributes:
+        parent: The id of the trial to go on from.
+        replaces: The id of the trial to prune.
+        params: Those in which the fork differs from its parent.
+    """
+
     parent: str
     replaces: str
-    rung: int
-    params: dict[str, Any]
+    params: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Retire:
+    """Prune a waiting trial.
+
+    Attributes:
+        trial: Its id.
+        reason: Becomes its `Trial.reason`.
+    """
+
     trial: str
-    reason: str
+    reason: str = "the scheduler retired it"
 
 
-Action = Promote | Fork | Retire
-Rank = tuple[bool, float, int, str]
-
-
-class Plan(ABC):
-    """One worker's view of the search, as one scheduler sees it."""
-
-    def __init__(self, sign: int) -> None:
-        self._sign = sign
-
-    @abstractmethod
-    def rung_after(self, step: int) -> int: ...
-
-    @abstractmethod
-    def observe(self, trial: str, view: TrialView | None) -> None:
-        """A trial has changed, or with None is gone."""
-
-    @abstractmethod
-    def passes(self, trial: str, rung: int) -> bool:
-        """Whether a running trial that has just reached `rung` goes on without a pause."""
-
-    @abstractmethod
-    def next(self, all_started: bool, idle: bool) -> Action | None:
-        """What to do before starting a new trial. `idle` says that none is running."""
-
-    def pending(self, view: TrialView) -> int | None:
-        """The lowest rung that the trial has reached with a value, and has not cleared."""
-        rung = self.rung_after(view.search.cleared)
-        return rung if view.last_reported >= rung else None
-
-    def waits_at(self, view: TrialView) -> int | None:
-        return self.pending(view) if view.is_held else None
-
-    def ranks(self, view: TrialView) -> Iterator[tuple[int, Rank]]:
-        """Its place at each rung it has come to, by the first value at or past it. NaN is last."""
-        rung, cleared, trial = self.rung_after(0), view.search.cleared, view.id
-        for step, value in view.history.items():
-            while step >= rung:
-                is_nan = math.isnan(value)
-                yield rung, (is_nan, 0 if is_nan else self._sign * value, len(trial), trial)
-                if rung > cleared:
-                    return
-                rung = self.rung_after(rung)
+Decision = Start | Resume | Fork | Retire
 
 
 class Scheduler(ABC):
+    """Chooses what a search trains next. A subclass has `rungs` and `decide`.
+
+    Each worker has its own copy, and a decision is dropped if another worker overtakes it. So go
+    by the view alone, and remember nothing between calls. No lock is held during a call.
+    """
+
     @abstractmethod
-    def _plan(self, sign: int, seed: object) -> Plan: ...
+    def rungs(self) -> Iterable[int]:
+        """The steps at which a trial waits for a decision, in rising order. They need not end."""
 
+    @abstractmethod
+    def decide(self, search: SearchView) -> Start | Resume | Fork | Retire | None:
+        """What a free worker does next.
 
-def new_plan(scheduler: Scheduler, sign: int, seed: object) -> Plan:
-    return scheduler._plan(sign, seed)  # noqa: SLF001
+        Returns:
+            A decision, or None to leave the waiting trials as they are. The worker then starts a
+            configuration of the sampler's if it can. If not, it waits for the running trials, and
+            without any the search ends.
+        """
+
+    def goes_on(self, trial: TrialView, search: SearchView) -> bool | None:
+        """Whether a trial that has just reached its rung passes it without a pause.
+
+        Returns:
+            By default None, which asks `decide`: the trial goes on if that would resume it.
+        """
+        return None
+
+    def prospects(self, search: SearchView) -> Sequence[str]:
+        """The ids of the waiting trials, the likeliest to be resumed first.
+
+        `max_bytes` evicts from the other end. By default, they go by their place at their rung.
+        """
+        order = []
+        for rung, waiting in search.waiting.items():
+            for trial in waiting:
+                share = (search.place(trial, rung) + 0.5) / len(search.reached[rung])
+                order.append((math.isnan(trial.rung_values[rung]), share, -rung, trial.id))
+        return [trial for *_, trial in sorted(order)]

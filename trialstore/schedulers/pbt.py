@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
-from optuna.distributions import CategoricalDistribution, IntDistribution, json_to_distribution
+from optuna.distributions import CategoricalDistribution, IntDistribution
 
 from trialstore._checks import check_count
 from trialstore._errors import MisuseError
 from trialstore._store.record import FINISHED, Status
-from trialstore.schedulers.base import (
-    Action,
-    Fork,
-    Plan,
-    Promote,
-    Rank,
-    Retire,
-    Scheduler,
-    TrialView,
-)
+from trialstore.schedulers.base import Fork, Resume, Retire, Scheduler
+from trialstore.schedulers.views import SearchView, TrialView, rank_at
 
 _FACTORS = (0.8, 1.2)
 
@@ -45,8 +39,51 @@ class PBT(Scheduler):
             raise MisuseError(f"mutate is a list of parameters' names, not {self.mutate!r}.")
         object.__setattr__(self, "mutate", tuple(sorted(names)))
 
-    def _plan(self, sign: int, seed: object) -> Plan:
-        return _Population(sign, int(self.interval), self.mutate, seed)
+    def rungs(self) -> Iterator[int]:
+        return count(int(self.interval), int(self.interval))
+
+    def goes_on(self, trial: TrialView, search: SearchView) -> bool:
+        return False
+
+    def decide(self, search: SearchView) -> Fork | Resume | Retire | None:
+        if search.can_start or not search.waiting:
+            return None
+        rung = min(search.waiting)
+        living = (trial for trial in search.trials if Status(trial.status) not in FINISHED)
+        if any(trial.passed < rung and trial.waits_at != rung for trial in living):
+            return None
+        # Forks come before any promotion, while their parents still stand at the rung.
+        if fork := self._next_fork(search, rung):
+            return fork
+        best = search.waiting[rung][0]
+        is_nan = math.isnan(best.rung_values[rung])
+        return Retire(best.id, "its value was NaN") if is_nan else Resume(best.id)
+
+    def _next_fork(self, search: SearchView, rung: int) -> Fork | None:
+        ranking = [trial for trial in search.reached[rung] if trial.forked_at < rung]
+        quarter, rank = max(1, len(ranking) // 4), rank_at(rung, search.sign)
+        strong = [t for t in search.waiting[rung] if not rank(t)[0]][:quarter]
+        for place, weak in enumerate(ranking):
+            is_weak = weak.waits_at == rung and (place >= len(ranking) - quarter or rank(weak)[0])
+            if is_weak and (better := [t for t in strong if rank(t)[:2] < rank(weak)[:2]]):
+                chance = random.Random(f"{search.seed}/{weak.id}/{rung}")
+                parent = chance.choice(better)
+                return Fork(parent.id, weak.id, self._perturbed(parent, search, chance))
+        return None
+
+    def _perturbed(
+        self, parent: TrialView, search: SearchView, chance: random.Random
+    ) -> dict[str, Any]:
+        known = {name for trial in search.trials for name in trial.distributions}
+        if unknown := [name for name in self.mutate if name not in known]:
+            raise MisuseError(
+                f"PBT is to mutate {unknown}, but the trials have only {sorted(known)} to mutate."
+            )
+        return {
+            name: perturb(parent.params[name], parent.distributions[name], chance)
+            for name in self.mutate
+            if name in parent.distributions
+        }
 
 
 def perturb(value: Any, space: Any, chance: random.Random) -> Any:
@@ -63,71 +100,3 @@ def perturb(value: Any, space: Any, chance: random.Random) -> Any:
         if changed != value:
             return int(changed) if isinstance(space, IntDistribution) else float(changed)
     return value
-
-
-class _Population(Plan):
-    def __init__(self, sign: int, interval: int, mutate: Sequence[str], seed: object) -> None:
-        super().__init__(sign)
-        self._interval, self._mutate, self._seed = interval, mutate, seed
-        self._views: dict[str, TrialView] = {}
-        self._ranks: dict[str, dict[int, Rank]] = {}
-
-    def rung_after(self, step: int) -> int:
-        return step - step % self._interval + self._interval
-
-    def observe(self, trial: str, view: TrialView | None) -> None:
-        self._views.pop(trial, None)
-        if view is not None:
-            self._views[trial], self._ranks[trial] = view, dict(self.ranks(view))
-
-    def passes(self, trial: str, rung: int) -> bool:
-        return False
-
-    def next(self, all_started: bool, idle: bool) -> Action | None:
-        views = self._views
-        living = {t: v for t, v in views.items() if v.status not in FINISHED}
-        # A fork is made before the trial that it replaces is retired, so a crash loses neither.
-        for trial, view in views.items():
-            weak = view.search.replaces
-            if weak in living and living[weak].status is Status.PAUSED:
-                return Retire(weak, f"it gave way to trial {trial}")
-        waits = {t: rung for t, v in living.items() if (rung := self.waits_at(v)) is not None}
-        if not all_started or not waits:
-            return None
-        rung = min(waits.values())
-        waiting = {trial for trial in waits if waits[trial] == rung}
-        if any(v.search.cleared < rung and t not in waiting for t, v in living.items()):
-            return None
-        ranking = sorted(
-            self._ranks[trial][rung]
-            for trial, view in views.items()
-            if rung in self._ranks[trial] and view.search.since < rung
-        )
-        # Forks come before any promotion, while their parents still stand at the rung.
-        if fork := self._next_fork(rung, ranking, waiting):
-            return fork
-        is_nan, _, _, trial = min(self._ranks[trial][rung] for trial in waiting)
-        return Retire(trial, "its value was NaN") if is_nan else Promote(trial, rung)
-
-    def _next_fork(self, rung: int, ranking: list[Rank], waiting: set[str]) -> Fork | None:
-        quarter = max(1, len(ranking) // 4)
-        strong = [rank for rank in ranking if rank[-1] in waiting and not rank[0]][:quarter]
-        for place, weak in enumerate(ranking):
-            better = [rank for rank in strong if rank[:2] < weak[:2]]
-            if weak[-1] in waiting and better and (weak[0] or place >= len(ranking) - quarter):
-                chance = random.Random(f"{self._seed}/{weak[-1]}/{rung}")
-                parent = chance.choice(better)[-1]
-                return Fork(parent, weak[-1], rung, self._perturbed(self._views[parent], chance))
-        return None
-
-    def _perturbed(self, parent: TrialView, chance: random.Random) -> dict[str, Any]:
-        views = self._views.values()
-        known = {name for view in views for name in view.search.distributions}
-        if unknown := [name for name in self._mutate if name not in known]:
-            raise MisuseError(
-                f"PBT is to mutate {unknown}, but the trials have only {sorted(known)} to mutate."
-            )
-        params, spaces = dict(parent.params), parent.search.distributions
-        for name in filter(spaces.__contains__, self._mutate):
-            params[name] = perturb(params[name], json_to_distribution(spaces[name]), chance)
-        return params

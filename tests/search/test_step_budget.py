@@ -1,0 +1,121 @@
+import math
+
+import joblib
+import optuna
+import pytest
+
+import trialstore
+from tests.helpers.processes import call
+from tests.helpers.searching import Logged, assert_agree, bowl, experiment_at, search, statuses
+from trialstore import ASHA, PBT, FreezeThaw, MisuseError, Verdict
+
+SEARCHES = [
+    {},
+    {"scheduler": ASHA()},
+    {"scheduler": FreezeThaw()},
+    {"scheduler": PBT(2, ["x"]), "n_trials": 6},
+]
+each_search = pytest.mark.parametrize("options", SEARCHES, ids=["none", "asha", "thaw", "pbt"])
+
+
+@pytest.fixture
+def experiment():
+    return trialstore.Store.in_memory().experiment("t", "e", save_every=3600)
+
+
+def spent(experiment):
+    return sum(t.step - (t.ancestry[0][1] if t.ancestry else 0) for t in experiment.trials())
+
+
+@pytest.mark.filterwarnings("ignore:Several trials run on threads")
+@each_search
+@pytest.mark.parametrize("n_jobs", [1, 3])
+def test_a_search_spends_its_budget_and_completes_a_trial(tmp_path, experiment, options, n_jobs):
+    objective = Logged(tmp_path)
+    for budget in (9, 9, 31):
+        with joblib.parallel_config("threading"):
+            study = search(objective, experiment, step_budget=budget, n_jobs=n_jobs, **options)
+        assert spent(experiment) == objective.trained().total() == budget
+        assert statuses(experiment)["complete"] >= 1
+        assert statuses(experiment).keys() <= {"complete", "paused", "pruned"}
+        assert_agree(experiment, study)
+
+
+@pytest.mark.parametrize("budget", [0, 5])
+def test_a_budget_too_small_for_one_trial_leaves_it_to_a_larger_one(experiment, budget):
+    search(bowl, experiment, step_budget=budget)
+    assert [(t.status, t.step) for t in experiment.trials()] == [("paused", 5)][:budget]
+    search(bowl, experiment, n_trials=1)
+    assert statuses(experiment) == {"complete": 1}
+
+
+def test_the_last_steps_go_to_a_trial_that_beats_the_complete_one(experiment):
+    def objective(trial, run):
+        for _ in run.steps(9):
+            run.report(-1 if run.trial.id == "3" else int(run.trial.id))
+        return run.value
+
+    search(objective, experiment, n_trials=3, scheduler=ASHA())
+    study = search(objective, experiment, step_budget=spent(experiment) + 10, scheduler=ASHA())
+    assert study.best_value == -1
+
+
+def test_the_search_ends_at_the_first_of_its_two_limits(experiment):
+    search(bowl, experiment, n_trials=2, step_budget=100)
+    assert spent(experiment) == 18
+
+
+@pytest.mark.parametrize("scheduler", [None, ASHA(), FreezeThaw()])
+def test_a_trial_of_unknown_length_is_completed_too(experiment, scheduler):
+    def objective(trial, run):
+        x, verdict = trial.suggest_float("x", 0, 1), run.start()
+        while verdict is Verdict.CONTINUE:
+            step = run.begin_step()
+            run.report(x + 1 / step)
+            verdict = run.end_step(last=step == 12)
+        run.unwind()
+        return run.value
+
+    study = search(objective, experiment, step_budget=26, scheduler=scheduler)
+    assert spent(experiment) == 26 and math.isfinite(study.best_value)
+
+
+def test_several_objectives_are_held_to_the_budget(experiment):
+    study = optuna.create_study(directions=["minimize", "maximize"])
+    search(lambda *given: (bowl(*given), 1), experiment, step_budget=12, study=study)
+    assert [trial.step for trial in experiment.trials()] == [9, 3]
+
+
+def _search_and_die(folder):
+    search(Logged(folder, die=[("0", 4)]), experiment_at(folder, save_every=3600), step_budget=12)
+
+
+def test_steps_that_a_kill_lost_do_not_count(tmp_path):
+    assert call(_search_and_die, tmp_path) == -9
+    search(objective := Logged(tmp_path), experiment := experiment_at(tmp_path), step_budget=12)
+    assert spent(experiment) == 12 and objective.trained().total() == 16
+
+
+def test_a_budget_that_can_never_be_spent_is_an_error(experiment, monkeypatch):
+    monkeypatch.setattr("trialstore._search.worker._MOST_STEPLESS", 5)
+    with pytest.raises(MisuseError, match="before their first step"):
+        search(lambda trial, run: 1.0, experiment, step_budget=10)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "n_trials, step_budget or both"),
+        ({"step_budget": -1}, "step_budget must be"),
+        ({"step_budget": 1.5}, "step_budget must be"),
+        ({"step_budget": 9, "scheduler": PBT(1, "x")}, "size of its population"),
+    ],
+)
+def test_bad_limits_are_refused(experiment, options, message):
+    with pytest.raises(MisuseError, match=message):
+        search(bowl, experiment, **options)
+
+
+def test_progress_shows_the_steps(experiment, capsys):
+    search(bowl, experiment, step_budget=12, progress=True)
+    assert "trials 2 (1 paused, 1 complete); steps 12/12;" in capsys.readouterr().err
