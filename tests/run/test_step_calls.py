@@ -121,10 +121,37 @@ def test_a_prune_saves_the_step_under_way(trial):
     assert (trial.status, counted(trial)) == ("pruned", 1)
 
 
-def test_a_run_that_ends_between_steps_saves_those_that_were_skipped(store):
-    with store.experiment("t", "e", save_every=3600).trial(0).run() as run:
-        run.start(), run.begin_step(), run.report(5), run.end_step()
-    assert (run.trial.status, run.trial.history, kept(run.trial)) == ("complete", {1: 5}, [1])
+def test_a_skipped_step_is_never_saved_with_what_changed_after_its_end(store):
+    trial = store.experiment("t", "e", save_every=3600).trial(0)
+    with pytest.raises(MisuseError, match="last=True"), trial.run() as run:
+        run.track(box=(box := Box()))
+        run.start(), run.begin_step(), run.end_step()
+        box.value = "after the step"
+    assert (trial.status, kept(trial)) == ("failed", [])
+
+
+def test_a_trial_whose_last_step_was_marked_trains_on_only_if_told_how_far(trial):
+    for n, steps in [(None, 2), (None, 2), (3, 3)]:
+        with trial.run() as run:
+            fit(run, n, last=2)
+        assert (trial.status, trial.step) == ("complete", steps)
+
+
+@pytest.mark.parametrize("unwinds", [False, True])
+@pytest.mark.parametrize("error", [trialstore.RestoreError, trialstore.UnsupportedStateError])
+def test_an_error_that_a_trainer_swallows_never_completes_the_trial(trial, error, unwinds):
+    with trial.run() as run:
+        fit(run, 9, in_step=lambda step: run.pause())
+    with pytest.raises(error), trial.run() as run:
+        run.track(box=torch.nn.Linear(1, 1) if error is trialstore.RestoreError else Box())
+        with suppress(error):
+            run.start(9), run.begin_step()
+            run.state["odd"] = object()
+            run.end_step()
+        if unwinds:
+            run.unwind()
+            pytest.fail("the code for a finished trial ran")
+    assert (trial.status, trial.step) == ("failed", 1)
 
 
 def _stop_in_step_2(root):

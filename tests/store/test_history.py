@@ -5,8 +5,7 @@ import shutil
 
 import pytest
 
-import trialstore
-from tests.helpers.stocked import cli_json, flip
+from tests.helpers.stocked import cli, cli_json, du, flip
 from tests.helpers.training import experiment_at
 from trialstore import TrialStoreWarning
 from trialstore._store import history
@@ -111,4 +110,13 @@ def test_values_that_only_a_lost_segment_held_are_named_and_the_trial_goes_on(tm
 def test_show_gives_a_checkpoint_its_whole_curve(tmp_path):
     path = train(experiment_at(tmp_path).trial(0), 14).checkpoints()[-1].path
     assert list(map(int, cli_json("show", path)["history"])) == list(curve(range(1, 15)))
-    assert trialstore.load(shutil.copy(path, tmp_path))["trialstore"]["state"] == {}
+    assert "lacks steps from 1 to 12" in cli("show", shutil.copy(path, tmp_path)).err
+
+
+def test_segments_are_collected_with_the_last_checkpoint_and_the_history_stays(tmp_path):
+    experiment = experiment_at(tmp_path)
+    best, other = train(experiment.trial("best"), 14), train(experiment.trial("other"), 14, 9)
+    before, reclaimable = du(experiment.path), experiment.usage().reclaimable_bytes
+    assert experiment.gc(ttl=0).freed_bytes == before - du(experiment.path) == reclaimable
+    assert (segments(best), segments(other)) == ([4, 8, 12], [])
+    assert other.history == curve(range(1, 15), 9) and cli_json("verify", tmp_path)["ok"]

@@ -167,8 +167,9 @@ class Folder(ABC):
     def transact(self, name: str, body: Callable[[Fence], T]) -> T:
         """Run `body` as if under ``lock(name)``.
 
-        A back end may instead gather its commits, drop them on a conflict, and run it again. So
-        `body` only reads and commits. One that is nested in another, or in a lock, is part of that.
+        A back end may instead gather its commits and revocations, drop them on a conflict, and run
+        it again. So `body` does nothing else but read. One that is nested in another, or in a lock,
+        is part of that.
         """
         with self.lock(name) as fence:
             return body(fence)

@@ -133,32 +133,32 @@ def verify(path: FolderOrFile, json: Json = False) -> None:
     raise typer.Exit(1 if report.damaged else 0)
 
 
-def _checkpoint(path: str, step: int | None) -> Checkpoint:
+def _checkpoint(path: str, step: int | None) -> tuple[Checkpoint, str]:
     choice = locate(path).to_change().checkpoint(step)
     if choice.trial is None or (step := states.step_of(choice.file)) is None:
         raise MisuseError(f"{choice.label} is not a checkpoint, so it has no pin.")
-    return Checkpoint(Trial(choice.trial), step, None)
+    return Checkpoint(Trial(choice.trial), step, None), choice.label
 
 
 @app.command()
 def pin(path: FolderOrFile, step: Step = None) -> None:
     """Keep a checkpoint from retention and collection."""
-    checkpoint = _checkpoint(path, step)
+    checkpoint, label = _checkpoint(path, step)
     checkpoint.pin()
-    output.say(f"Pinned {checkpoint.path}.")
+    output.say(f"Pinned {label}.")
 
 
 @app.command()
 def unpin(path: FolderOrFile, step: Step = None) -> None:
     """Let a pinned checkpoint be deleted again."""
-    checkpoint = _checkpoint(path, step)
+    checkpoint, label = _checkpoint(path, step)
     if checkpoint.pinned:
         checkpoint.unpin()
-        output.say(f"Unpinned {checkpoint.path}.")
+        output.say(f"Unpinned {label}.")
         return
     pinned = [each.step for each in checkpoint.trial.checkpoints() if each.pinned]
     others = f" Use --step for those that are: {output.number(pinned)}." if pinned else ""
-    output.say(f"{checkpoint.path} was not pinned.{others}")
+    output.say(f"{label} was not pinned.{others}")
 
 
 def _target(out: str, *endings: str) -> str:

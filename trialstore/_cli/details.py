@@ -58,7 +58,12 @@ def _describe_file(folder: Folder, file: str) -> Report:
         info = read_header(source).info
     report: Report = {"path": label, "file": file, "tensors": _tensors(folder, file)}
     if "step" in info:
-        progress, _ = history.read(folder, info, Progress())  # away from its folder, only the tail
+        progress, gaps = history.read(folder, info, Progress())
+        if gaps:
+            warn(
+                f"The curve lacks steps from {gaps[-1].after + 1} to {gaps[0].last}: a checkpoint "
+                f"leaves its older values in {history.FOLDER}, in its trial's folder."
+            )
         report.update(id=info["trial"], params=info["params"], value=progress.value)
         report.update(vars(progress))
     return report

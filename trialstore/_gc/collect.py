@@ -1,4 +1,4 @@
-"""Collect: delete what `eviction` chose, beside live writers, readers and other collectors.
+"""Collect: delete what `policy` chose, beside live writers, readers and other collectors.
 
 The choice is made without a lock. Each deletion takes the guard for a moment, and happens only
 if its trial is still as it was found.
@@ -212,6 +212,7 @@ def _take_from_trial(item: Item, scanned: TrialScan, limit: Limit | None, guard:
             _evict(trial, item.step, limit, guard)
         else:
             return False
+        trial.delete_unused_segments(guard)
     elif item.orphans_of is not None:
         if item.orphans_of in trial.steps():
             return False

@@ -12,7 +12,7 @@ from trialstore._backends.base import Folder, Stat
 from trialstore._checks import OURS, is_name, natural
 from trialstore._errors import CorruptStateError, warn
 from trialstore._storage import states
-from trialstore._store import trial_dir
+from trialstore._store import history, trial_dir
 from trialstore._store.experiment_dir import ExperimentDir, is_experiment
 from trialstore._store.record import RESUMABLE, Record, Status
 from trialstore._store.trial_dir import TrialDir
@@ -246,6 +246,15 @@ def scan_trial(directory: TrialDir) -> TrialScan | None:
     if not trial_dir.is_trial(names):
         return None
     record, steps, rest = directory.current(repair=False), [], set(names)
+    segments = []  # every checkpoint holds them, so they are freed with the last
+    if history.FOLDER in rest:
+        rest.remove(history.FOLDER)
+        ours = set(map(history.segment_file, history.segments_of(folder)))
+        for item in _strays(folder, history.FOLDER):
+            if item.name in ours and trial_dir.steps_in(names):
+                segments += item.files
+            else:
+                items.append(item)
     for step in trial_dir.steps_in(names):
         file = states.step_file(step)
         if _is_folder(found := _entry(folder, file)):
@@ -254,6 +263,7 @@ def scan_trial(directory: TrialDir) -> TrialScan | None:
         if (beside := shared.folder_name(file)) in rest:
             rest.remove(beside)
             found += _shared_files(folder, beside, items)
+        found += segments
         is_pinned = trial_dir.pin_file(step) in rest
         items.append(
             Item(

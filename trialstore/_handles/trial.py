@@ -364,7 +364,8 @@ class Run:
         """Restore the tracked objects, then `state`, then the RNGs. It stands in for `steps`.
 
         Args:
-            n: The last step, if that is known. Otherwise tell `end_step` which is.
+            n: The last step, if that is known. Otherwise tell `end_step` which is; a trial that
+                ended so then trains on only with a higher `n`.
 
         Returns:
             Whether a step follows. None does if, say, the trial has already reached `n`.

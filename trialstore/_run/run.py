@@ -9,7 +9,8 @@ from __future__ import annotations
 import copy
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -98,6 +99,8 @@ class ActiveRun:
         self._last_step: int | None = None
         self._outcome: Outcome | None = None  # a pause, prune or stop that has been decided
         self._ended_early: Status | None = None  # how the loop ended before its last step
+        self._saved_as_last = False  # the checkpoint is of a step after which none was to follow
+        self._failure: BaseException | None = None  # of a start or a step's end
         self._left: Left | None = None
         self._as_left: Capture | BaseException | None = None
 
@@ -114,8 +117,11 @@ class ActiveRun:
             if (loaded := self._checkpointer.loaded) is not None:
                 self.resumed, info = True, loaded.info
                 # The code after a `break` was cut short: it runs again, without training on.
-                if not owner.has_concluded(self.progress.step) and info["trial"] == self._trial.id:
-                    self._ended_early = info["ended"] and Status(info["ended"])
+                is_own = info["trial"] == self._trial.id
+                ended = Status(info["ended"]) if is_own and info["ended"] else None
+                self._saved_as_last = ended is Status.COMPLETE
+                if not owner.has_concluded(self.progress.step):
+                    self._ended_early = ended
         except BaseException:
             try:
                 if owner.claim is not None:
@@ -175,6 +181,8 @@ class ActiveRun:
             raise MisuseError(_ONE_LOOP)
         self._has_loop, self._last_step = True, n
         self._hooks.last_step = n
+        if n is None and self._saved_as_last:
+            self._last_step = self.progress.step
         return 0 if n is None or self._is_last() else n - self.progress.step
 
     def _is_last(self) -> bool:
@@ -188,11 +196,21 @@ class ActiveRun:
 
     def start(self) -> Verdict:
         self._check_open("steps")
-        self._phase = _Phase.AFTER  # and so it stays, if anything goes wrong
-        self._checkpointer.restore(self._last_step)
-        with self._owner.writing():
-            self._owner.record_params()
-            return self._judge()
+        with self._deciding():
+            self._checkpointer.restore(self._last_step)
+            with self._owner.writing():
+                self._owner.record_params()
+                return self._judge()
+
+    @contextmanager
+    def _deciding(self) -> Iterator[None]:
+        """An error in here ends the run, even if a trainer catches it."""
+        self._phase = _Phase.AFTER
+        try:
+            yield
+        except BaseException as error:
+            self._failure = error
+            raise
 
     def begin_step(self, needs_end: bool) -> int:
         """With `needs_end`, only `end_step` or a prune shows that the step was trained whole."""
@@ -215,11 +233,11 @@ class ActiveRun:
             raise MisuseError(
                 "run.end_step() works only after run.begin_step(), and once each time."
             )
-        self._phase, self._left, self._as_left = _Phase.AFTER, None, None
+        self._left = self._as_left = None
         self.tracker.end_step()
         if last and not self._is_last():
             self._ended_early, self._pause_asked = Status.COMPLETE, False
-        with self._owner.writing():
+        with self._deciding(), self._owner.writing():
             self._checkpointer.check_saves()
             return self._judge()
 
@@ -248,6 +266,8 @@ class ActiveRun:
 
     def unwind(self) -> None:
         self._check_entered("unwind")
+        if self._failure is not None:
+            raise self._failure
         if self._outcome is not None:
             status, step = self._outcome.status, self.progress.step
             raise _Unwind(f"trial {self._trial.id} is {status} at step {step}", self)
@@ -292,7 +312,7 @@ class ActiveRun:
                 with Protected():
                     self._close(None if is_ours else error)
             finally:
-                self._phase, self._as_left = _Phase.CLOSED, None
+                self._phase, self._as_left, self._failure = _Phase.CLOSED, None, None
                 self._checkpointer.close()
                 self._owner.close(f"{trial} at step {self._committed}")
             if self._ranks.size > 1 and self._outcome is _STOPPED:
@@ -303,6 +323,9 @@ class ActiveRun:
         return is_ours
 
     def _close(self, error: BaseException | None) -> None:
+        if self._failure is not None and not _is_prune(self._failure):
+            self._close_on_error(self._failure)
+            raise self._failure
         self._end_run(error)
         if self._phase is _Phase.BEFORE and self.tracker.objects and error is None:
             warn(
@@ -330,6 +353,12 @@ class ActiveRun:
             raise MisuseError(
                 f"Step {self.progress.step} of trial {self._trial.id} was begun but never ended, "
                 "so it is not saved. Call run.end_step(), with last=True if no other follows."
+            )
+        if prune is None and self._phase is _Phase.BETWEEN and self._committed < self.progress.step:
+            raise MisuseError(
+                f"Trial {self._trial.id} was left after step {self.progress.step}, which "
+                "save_every had skipped, and its objects may have changed since. End the last "
+                "step with run.end_step(last=True)."
             )
         outcome, is_whole = _COMPLETE, prune is not None or self._left is not Left.BY_ERROR
         if prune is not None:

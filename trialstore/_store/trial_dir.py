@@ -314,6 +314,13 @@ class TrialDir:
     def delete_checkpoint(self, step: int, *fences: Fence) -> None:
         self.commit([Delete(self.at(states.step_file(step)))], *fences)
 
+    def delete_unused_segments(self, guard: Fence) -> None:
+        """Once no checkpoint counts on them, and the record has their values."""
+        segments = history.segments_of(self.folder)
+        if segments and not self.steps() and self.stored(repair=False).owner is None:
+            names = (self.at(history.FOLDER, history.segment_file(last)) for last in segments)
+            self.commit(list(map(Delete, names)), guard)
+
     def fork(
         self, step: int, new_id: str, params: dict[str, Any], search: SearchState | None = None
     ) -> Record:
