@@ -17,6 +17,7 @@ NAMES = [
     "pauses",
     "history",
     "overhead",
+    "trainers",
     "search",
     "scale",
     "budget",

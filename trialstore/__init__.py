@@ -127,6 +127,8 @@ __all__ = [
 if not TYPE_CHECKING:  # so that type checkers still flag a misspelt name
 
     def __getattr__(name: str) -> Any:
+        if name in ("lightning", "transformers"):  # extras, which `import *` must not need
+            return importlib.import_module(f"trialstore.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module 'trialstore' has no attribute {name!r}")
         return getattr(importlib.import_module(f"trialstore.{_LAZY[name]}"), name)

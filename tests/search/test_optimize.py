@@ -420,3 +420,11 @@ def test_a_link_that_is_not_ours_is_left_running(experiment):
     theirs = study.ask()
     search(bowl, experiment, n_trials=1, study=study)
     assert study.trials[theirs.number].state == TrialState.RUNNING
+
+
+def test_a_scheduler_with_nothing_to_judge_warns_once(tmp_path):
+    with pytest.warns(trialstore.TrialStoreWarning, match="Trial 0 .* nothing to judge") as caught:
+        search(
+            lambda trial, run: 1, experiment_at(tmp_path), n_trials=3, scheduler=trialstore.ASHA()
+        )
+    assert len(caught) == 1

@@ -169,10 +169,13 @@ def _target(out: str, *endings: str) -> str:
     return os.path.expanduser(out)
 
 
+_OUT_HELP = "A .pt or .safetensors file, a .ckpt for Lightning, or a folder for from_pretrained."
+
+
 @app.command()
 def export(
     path: FolderOrFile,
-    out: Annotated[str, typer.Argument(metavar="OUT", help="A .pt or .safetensors file.")],
+    out: Annotated[str, typer.Argument(metavar="OUT", help=_OUT_HELP)],
     step: Step = None,
     key: Annotated[
         str | None, typer.Option(metavar="NAME", help="One tracked object alone, such as model.")
@@ -181,14 +184,25 @@ def export(
         bool, typer.Option("--allow-pickle", help="Load pickled values, which can run any code.")
     ] = False,
 ) -> None:
-    """Write a checkpoint as one file that plain torch or safetensors loads."""
-    location, target = locate(path), _target(out, ".pt", ".pth", ".safetensors")
+    """Write a checkpoint so that torch, safetensors, Lightning or Transformers loads it."""
+    is_folder = os.path.isdir(absolute(out)) or not os.path.splitext(out)[1]
+    endings = ("",) if is_folder else (".pt", ".pth", ".safetensors", ".ckpt")
+    location, target = locate(path), _target(out.rstrip(os.sep) or out, *endings)
+    is_for_trainer = is_folder or out.lower().endswith(".ckpt")
+    if is_for_trainer and key not in (None, "model"):
+        raise MisuseError(f"{out} takes the model. Export {key} to a .pt file.")
     with output.progress("Exporting"):
         choice = location.checkpoint(step)
-        from trialstore._cli import exporting
+        from trialstore._cli import exporting, trainer_exports
 
+        key = None if is_for_trainer else key
         choice, state = exporting.load(location, choice, step, key, allow_pickle)
-        changes = exporting.write(state, target)
+        if is_folder:
+            changes = trainer_exports.write_pretrained(state, choice.label, target)
+        elif is_for_trainer:
+            changes = exporting.write(trainer_exports.for_lightning(state, choice.label), target)
+        else:
+            changes = exporting.write(state, target)
     for change in changes:
         output.say(change)
     output.say(f"Exported {choice.label} to {out}.")

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+from weakref import WeakSet
 
 import optuna
 import torch
 from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
 
-from trialstore._errors import MisuseError
+from trialstore._errors import MisuseError, warn
 from trialstore._handles.trial import Run, Trial
 from trialstore._run.hooks import Hooks
 from trialstore._search import params, studies
@@ -26,6 +27,7 @@ from trialstore._store.record import Cause, Outcome, Record, Status
 from trialstore._store.trial_dir import TrialDir
 
 Objective = Callable[[optuna.Trial, Run], Any]
+_warned: WeakSet[Coordinator] = WeakSet()  # that their objective reports nothing
 
 
 def check_objective(objective: Any) -> None:
@@ -70,6 +72,20 @@ class Attempt(Hooks):
             self.claimed.close()
         if self._fault is not None:
             raise self._fault
+        self._check_reports()
+
+    def _check_reports(self) -> None:
+        coordinator, record = self.coordinator, self.record
+        if coordinator.schedule is None or record is None or coordinator in _warned:
+            return
+        has_run = record.status is Status.COMPLETE or record.cause is Cause.SCHEDULER
+        if has_run and not record.progress.history:
+            _warned.add(coordinator)
+            warn(
+                f"Trial {self.claimed.trial.id} never gave run.report a value, so the scheduler "
+                "has nothing to judge. Report one in each step of run.steps(n), or train with "
+                "trialstore.lightning.fit or trialstore.transformers.train."
+            )
 
     @contextmanager
     def _using_study(self) -> Iterator[None]:

@@ -145,8 +145,7 @@ class Watch:
         self.ids: set[int] = set()
         self._holders: list[_Holder] = []
         self._taken = taken
-        if ownership.package_of(type(obj)) != "trialstore":  # our adapters' states are whole
-            self._enter(obj, (), 0)
+        self._enter(obj, (), 0)
 
     def _enter(self, obj: Any, path: Path, depth: int) -> None:
         found = {path: obj}

@@ -1,0 +1,222 @@
+"""Paused at every step, a trial ends as a plain Lightning trainer does, and raises no alarm."""
+
+from functools import partial
+
+import lightning.pytorch as pl
+import pytest
+import pytorch_lightning
+import torch
+from lightning.pytorch import callbacks
+from torch.utils.data import DataLoader, IterableDataset, Sampler, Subset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from tests.helpers import lit
+from tests.helpers.lit import Net, Noisy
+from tests.helpers.resuming import new_trials
+from tests.helpers.sameness import exactly
+
+pytestmark = pytest.mark.filterwarnings("ignore", "error::trialstore.TrialStoreWarning")
+
+
+class TwoOptimizers(Net):
+    """The head's steps come every third batch, so its gradients cross an epoch's end."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization, self.batches = False, 0
+
+    def training_step(self, batch, index):
+        self.manual_backward(super().training_step(batch, index))
+        self.batches += 1
+        for optimizer in self.optimizers()[: 1 if self.batches % 3 else 2]:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def on_train_epoch_end(self):
+        self.lr_schedulers().step()
+
+    def configure_optimizers(self):
+        first = torch.optim.Adam(self.backbone.parameters(), 0.05)
+        second = torch.optim.SGD(self.head.parameters(), 0.01, momentum=0.9)
+        return [first, second], [torch.optim.lr_scheduler.ExponentialLR(first, 0.8)]
+
+
+class WithoutBatchNorm(Net):
+    def __init__(self):
+        super().__init__()
+        del self.backbone[1]
+
+
+class OwnCallbacks(Net):
+    def configure_callbacks(self):
+        return stop_early()
+
+
+class Data(pl.LightningDataModule):
+    """Each loader has another part of the data, and more of it."""
+
+    def setup(self, stage):
+        self.all, self.built = Noisy(40), 0
+        self.generator = torch.Generator().manual_seed(1)
+
+    def train_dataloader(self):
+        self.built += 1
+        size = 8 + 4 * self.built + 4 * self.trainer.current_epoch
+        part = Subset(self.all, torch.randperm(40)[:size].tolist())
+        return DataLoader(part, 4, shuffle=True, generator=self.generator)
+
+    def val_dataloader(self):
+        return DataLoader(Subset(self.all, torch.randperm(40)[:8].tolist()), 4)
+
+
+class Stream(IterableDataset):
+    def __init__(self):
+        self.rows, self.epoch = Noisy(20), 0
+
+    def __iter__(self):
+        self.epoch += 1
+        return (self.rows[(i + self.epoch) % 20] for i in torch.randperm(20)[:16].tolist())
+
+
+class Rotating(Sampler):
+    def __init__(self):
+        self.order = list(range(20))
+
+    def __len__(self):
+        return 20
+
+    def __iter__(self):
+        self.order = self.order[3:] + self.order[:3]
+        return iter(self.order)
+
+
+class Decay(pl.Callback):
+    """Has state, and no state_dict."""
+
+    def __init__(self):
+        self.losses = []
+
+    def on_train_epoch_end(self, trainer, module):
+        self.losses.append(trainer.callback_metrics["val_loss"].item())
+        trainer.optimizers[0].param_groups[0]["lr"] /= len(self.losses)
+
+
+class InCheckpoint(pl.Callback):
+    """Keeps its state where only its checkpoint hooks find it."""
+
+    def __init__(self):
+        count = [0]
+        self.count = lambda: count
+
+    def on_train_epoch_start(self, trainer, module):
+        self.count()[0] += 1
+        module.backbone[3].p = self.count()[0] / 10
+
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        checkpoint["count"] = self.count()[0]
+
+    def on_load_checkpoint(self, trainer, module, checkpoint):
+        self.count()[0] = checkpoint["count"]
+
+
+def stop_early():
+    return [callbacks.EarlyStopping("val_loss", min_delta=100, patience=2)]
+
+
+def swa():
+    return [callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2, annealing_epochs=3)]
+
+
+def ema():
+    return [callbacks.EMAWeightAveraging(decay=0.8)]
+
+
+def training_on(make):
+    return lambda: {**lit.loaders(), "train_dataloaders": make()}
+
+
+def data_module():
+    return {"datamodule": Data()}
+
+
+SETUPS = {
+    "dropout, BatchNorm, shuffling and the sanity check": {},
+    "the other import name": {"pl": pytorch_lightning},
+    "no sanity check": {"num_sanity_val_steps": 0, "monitor": "mae"},
+    "accumulation and clipping": {"accumulate_grad_batches": 3, "gradient_clip_val": 0.1},
+    "an accumulation schedule": {
+        "callbacks": lambda: [callbacks.GradientAccumulationScheduler({0: 1, 2: 3})],
+        "max_steps": 13,
+    },
+    "a scheduler by steps": {"module": partial(Net, scheduler="step")},
+    "a plateau": {"module": partial(Net, scheduler="plateau")},
+    "a plateau and rare validation": {
+        "module": partial(Net, scheduler="plateau"),
+        "check_val_every_n_epoch": 2,
+    },
+    "early stopping": {"callbacks": stop_early, "max_epochs": 9},
+    "early stopping within an epoch": {"callbacks": stop_early, "val_check_interval": 2},
+    "early stopping before min_epochs": {"callbacks": stop_early, "min_epochs": 5, "max_epochs": 9},
+    "the module's callbacks": {"module": OwnCallbacks},
+    "max_steps": {"max_steps": 13, "max_epochs": -1},
+    "max_steps at an epoch's end": {"max_steps": 6, "accumulate_grad_batches": 4},
+    "validation within an epoch": {"val_check_interval": 0.5},
+    "validation across epochs": {"val_check_interval": 7, "check_val_every_n_epoch": None},
+    "no validation": {"limit_val_batches": 0, "monitor": "train_loss"},
+    "limits on batches": {"limit_train_batches": 3, "limit_val_batches": 0.5},
+    "bf16": {"precision": "bf16-mixed"},
+    "doubles": {"precision": "64-true"},
+    "two optimizers": {"module": TwoOptimizers, "check_val_every_n_epoch": 2},
+    "a data module": {"data": data_module},
+    "a late first validation": {
+        "data": data_module,
+        "check_val_every_n_epoch": 2,
+        "num_sanity_val_steps": 0,
+    },
+    "loaders reloaded each epoch": {"data": data_module, "reload_dataloaders_every_n_epochs": 1},
+    "loaders reloaded every other": {
+        "data": data_module,
+        "reload_dataloaders_every_n_epochs": 2,
+        "max_epochs": 6,
+        "limit_train_batches": 8,
+    },
+    "a loader's generator": {"data": lambda: lit.loaders(generator=torch.Generator())},
+    "a loader's workers": {"data": lambda: lit.loaders(num_workers=1), "max_epochs": 2},
+    "a stateful loader": {"data": training_on(lambda: StatefulDataLoader(Noisy(20), 4, True))},
+    "a sampler": {"data": training_on(lambda: DataLoader(Noisy(20), 4, sampler=Rotating()))},
+    "a stream": {"data": training_on(lambda: DataLoader(Stream(), 4))},
+    "EMA": {"callbacks": ema},
+    "SWA": {"callbacks": swa},
+    "SWA without BatchNorm": {"callbacks": swa, "module": WithoutBatchNorm},
+    "fine-tuning": {
+        "callbacks": lambda: [callbacks.BackboneFinetuning(2)],
+        "module": partial(Net, scheduler=None),
+    },
+    "a callback's attributes": {"callbacks": lambda: [Decay()]},
+    "checkpoint hooks": {"callbacks": lambda: [InCheckpoint()]},
+}
+
+
+@pytest.mark.parametrize("options", SETUPS.values(), ids=SETUPS)
+def test_paused_at_every_step(options):
+    plain, curve = lit.plain(**options)
+    trainer = lit.finish(trial := new_trials()("a"), **options)
+    assert (trial.history, trial.step) == (curve, plain.current_epoch)
+    assert exactly(lit.outcome(trainer)) == exactly(lit.outcome(plain))
+    assert exactly(dict(trial.load()["model"])) == exactly(lit.outcome(plain)[0])
+
+
+@pytest.mark.parametrize("make", [stop_early, swa, ema])
+def test_a_finished_trial_that_runs_again_is_left_as_it_was(make):
+    first = lit.enter(trial := new_trials()("a"), pauses=False, callbacks=make)
+    history, again = trial.history, lit.enter(trial, callbacks=make)
+    assert (trial.status, trial.history) == ("complete", history)
+    assert exactly(lit.outcome(again)) == exactly(lit.outcome(first))
+
+
+def test_a_finished_trial_trains_longer_from_its_unaveraged_weights():
+    plain, curve = lit.plain(callbacks=ema)
+    lit.enter(trial := new_trials()("a"), pauses=False, callbacks=ema, max_epochs=2)
+    trainer = lit.enter(trial, pauses=False, callbacks=ema)
+    assert trial.history == curve
+    assert exactly(lit.outcome(trainer)) == exactly(lit.outcome(plain))

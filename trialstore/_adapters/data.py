@@ -1,0 +1,129 @@
+"""The state that decides what a loader gives next, at moments other than a step's end."""
+
+from __future__ import annotations
+
+import os
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from trialstore._adapters.hooks import warn
+
+_INNER = ("dataset", "datasets", "transform")
+_OWN_PID = "pid"  # Transformers' collators reseed when they find themselves in another process
+
+
+def global_rngs() -> dict[str, Any]:
+    """The CPU's, which are all that loading draws from."""
+    return {
+        "python": _generator_state(random.getstate()),
+        "numpy": np.random.get_state(legacy=False),
+        "torch": torch.get_rng_state(),
+    }
+
+
+def set_global_rngs(state: Mapping[str, Any]) -> None:
+    random.setstate(_python_state(state["python"]))
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+
+
+@contextmanager
+def keeping_global_rngs() -> Iterator[None]:
+    state = global_rngs()
+    yield
+    set_global_rngs(state)
+
+
+def _generator_state(state: Any) -> Any:
+    """Python's, with its 625 words as one array."""
+    return state[0], np.array(state[1], np.uint32), state[2]
+
+
+def _python_state(state: Any) -> Any:
+    return state[0], tuple(state[1].tolist()), state[2]
+
+
+def _describe(name: str, value: Any) -> tuple[str, Any] | None:
+    if type(value) in (bool, int, float):
+        is_pid = name.endswith("pid") and value == os.getpid()
+        return (_OWN_PID, None) if is_pid else ("number", value)
+    if isinstance(value, torch.Generator):
+        return "torch", value.get_state()
+    if isinstance(value, np.random.Generator):
+        return "numpy", value.bit_generator.state
+    if isinstance(value, np.random.RandomState):
+        return "legacy", value.get_state(legacy=False)
+    if type(value) is random.Random:
+        return "python", _generator_state(value.getstate())
+    return None
+
+
+def _revive(present: Any, kind: str, state: Any) -> Any:
+    """A generator is set in place. One that is made on first use may not be there yet."""
+    if kind == "torch":
+        return (present or torch.Generator()).set_state(state)
+    if kind == "numpy":
+        present = present or np.random.Generator(getattr(np.random, state["bit_generator"])())
+        present.bit_generator.state = state
+    elif kind == "legacy":
+        (present := present or np.random.RandomState()).set_state(state)
+    elif kind == "python":
+        (present := present or random.Random()).setstate(_python_state(state))
+    else:
+        return os.getpid() if kind == _OWN_PID else state
+    return present
+
+
+def _holders(name: str, obj: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    if isinstance(obj, Mapping | list | tuple) and not hasattr(obj, "__dict__"):
+        # A plain list may be the data itself, and is then long.
+        if len(obj) <= 64:
+            for key, item in obj.items() if isinstance(obj, Mapping) else enumerate(obj):
+                if hasattr(item, "__dict__") and not isinstance(item, torch.Tensor):
+                    yield from _holders(f"{name}.{key}", item, depth + 1)
+    elif isinstance(getattr(obj, "__dict__", None), dict) and depth < 6:
+        yield name, obj
+        for key in _INNER:
+            yield from _holders(f"{name}.{key}", vars(obj).get(key), depth + 1)
+
+
+class Sources:
+    """The generators of data sets and collators, and those of their numbers that have changed."""
+
+    def __init__(self, sources: Mapping[str, Any]) -> None:
+        self._built: dict[tuple[str, str], Any] = {}
+        self.follow(sources)
+        self._built = {key: own for key, own in self.state().items() if own[0] == "number"}
+
+    def follow(self, sources: Mapping[str, Any]) -> None:
+        self._holders = dict(pair for item in sources.items() for pair in _holders(*item))
+
+    def state(self) -> dict[tuple[str, str], Any]:
+        found = {}
+        for path, holder in self._holders.items():
+            for name, value in vars(holder).items():
+                own = _describe(name, value)
+                if own and (own[0] != "number" or own != self._built.get((path, name))):
+                    found[path, name] = own
+        return found
+
+    def restore(self, state: Mapping[tuple[str, str], Any]) -> None:
+        for (path, name), (kind, own) in {**self._built, **state}.items():
+            if path in self._holders:
+                attributes = vars(self._holders[path])
+                attributes[name] = _revive(attributes.get(name), kind, own)
+
+    def warn_of_iterators(self) -> None:
+        for path, holder in self._holders.items():
+            held = vars(holder).values() if isinstance(holder, IterableDataset) else ()
+            if any(isinstance(each, Iterator) for each in (holder, *held)):
+                warn(
+                    f"{path} keeps an iterator from epoch to epoch. Its position can't be saved, "
+                    "so a resume is not exact. Have __iter__ start anew."
+                )

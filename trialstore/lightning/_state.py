@@ -1,0 +1,208 @@
+"""What a Lightning trainer changes as it trains, as tracked objects and ``run.state``."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from trialstore import InMemoryStorage, Run, UnsupportedStateError
+from trialstore._adapters import data
+from trialstore._adapters.callbacks import Callbacks, by_name
+from trialstore._adapters.hooks import Patches, warn
+from trialstore.lightning._loaders import Loaders, move_to, position
+from trialstore.lightning._outputs import is_about_outputs
+
+KEY = "lightning"
+
+
+def overrides(obj: Any, hook: str) -> bool:
+    """Whether the hook is the user's."""
+    package = getattr(getattr(obj, hook), "__module__", "").partition(".")[0]
+    return package not in ("lightning", "pytorch_lightning")
+
+
+def _numbered(name: str, objects: list[Any]) -> dict[str, Any]:
+    return {f"{name}_{index}" if index else name: each for index, each in enumerate(objects)}
+
+
+def _is_plain(value: Any) -> bool:
+    try:
+        return InMemoryStorage("bytes").save("probe", value)
+    except UnsupportedStateError:
+        return False
+
+
+class TrainingState:
+    def __init__(self, pl: Any, run: Run, trainer: Any) -> None:
+        self._pl, self._run, self._trainer = pl, run, trainer
+        self._saved: dict[str, Any] = run.saved_state().get(KEY, {})
+        if run.resumed and not self._saved:
+            warn(
+                f"Step {run.step} of trial {run.trial.id} was not saved by "
+                "trialstore.lightning.fit, so the trainer counts its epochs from 0."
+            )
+        self._unaveraged: dict[str, Any] | None = None
+
+    @property
+    def saved_global_step(self) -> int:
+        return int(self._saved["checkpoint"]["global_step"]) if self._saved else 0
+
+    @property
+    def _module(self) -> Any:
+        return self._trainer.lightning_module
+
+    def _of_kind(self, kind: str) -> list[Any]:
+        kinds = getattr(self._pl.callbacks, kind, ())
+        return [each for each in self._trainer.callbacks if isinstance(each, kinds)]
+
+    @contextmanager
+    def restoring(self, patches: Patches) -> Iterator[None]:
+        """Around ``run.start``."""
+        trainer, saved = self._trainer, self._saved
+        self._loaders = Loaders(self._run, trainer, patches)
+        self._optimizers = list(trainer.optimizers)
+        self._accumulation = trainer.accumulate_grad_batches
+        self._description = self._describe()
+        if saved:
+            self._loaders.rebuild(saved["loaders"])
+            move_to(trainer, saved["position"])
+            # As in Lightning's own resume, these come before the weights.
+            self._call_hooks("on_load_checkpoint", {**self._checkpoint(), **saved["checkpoint"]})
+        callbacks = self._track()
+        self._sizes = saved.get("sizes") or callbacks.sizes()
+        with callbacks.sparing_shared(self._sizes):
+            yield
+        if saved:
+            self._loaders.restore(saved["loaders"])
+            # A plateau scheduler reads the last value, also in an epoch that logs none.
+            trainer.callback_metrics.update(saved["metrics"])
+            trainer.should_stop = saved["should_stop"]
+            trainer.accumulate_grad_batches = saved["accumulation"] or self._accumulation
+
+    def _track(self) -> Callbacks:
+        trainer = self._trainer
+        own = (each for each in trainer.callbacks if not is_about_outputs(self._pl, each))
+        callbacks = Callbacks(by_name(own, lambda each: each.state_key), self._get, self._put)
+        averages = [each._average_model.module for each in self._of_kind("WeightAveraging")]
+        self._run.track(
+            model=self._module,
+            callbacks=callbacks,
+            precision=Callbacks({"plugin": trainer.precision_plugin}, self._get, self._put),
+            **_numbered("optimizer", trainer.optimizers),
+            **_numbered("scheduler", [each.scheduler for each in trainer.lr_scheduler_configs]),
+            **_numbered("averaged_model", averages),
+            **({} if trainer.datamodule is None else {"datamodule": trainer.datamodule}),
+        )
+        self._loaders.track()
+        return callbacks
+
+    def _get(self, callback: Any) -> Any:
+        state = callback.state_dict()
+        if callback in self._of_kind("WeightAveraging"):
+            return {**state, "n_averaged": int(callback._average_model.n_averaged)}
+        if callback in self._of_kind("StochasticWeightAveraging") and state["scheduler_state"]:
+            # In older versions of torch, SWALR's state has a function.
+            state["scheduler_state"].pop("anneal_func", None)
+        return state
+
+    def _put(self, callback: Any, state: Any) -> None:
+        if callback in self._of_kind("WeightAveraging"):
+            callback._average_model.n_averaged.fill_(state["n_averaged"])
+        callback.load_state_dict(state)
+
+    def go_on(self) -> None:
+        """Restore what only further training needs."""
+        if not (saved := self._saved):
+            return
+        if saved["unaveraged"]:
+            self._module.load_state_dict(saved["unaveraged"])
+        for name, parameter in self._module.named_parameters():
+            if name in saved["gradients"]:
+                parameter.grad = saved["gradients"][name].to(parameter.device)
+        for swa in self._of_kind("StochasticWeightAveraging"):
+            if swa._scheduler_state is not None:
+                self._restart_swa(swa)
+        self._saved = {}
+
+    def _restart_swa(self, swa: Any) -> None:
+        """Have it swap its scheduler in, but undo the step that a new scheduler takes."""
+        groups = self._trainer.optimizers[0].param_groups
+        settings = [{k: copy.copy(v) for k, v in g.items() if k != "params"} for g in groups]
+        with Patches() as patches:
+            patches.set(self._trainer.fit_loop.epoch_progress.current, "completed", swa.swa_start)
+            swa.on_train_epoch_start(self._trainer, self._module)
+        for group, own in zip(groups, settings, strict=True):
+            group.update(own)
+
+    def before_train_end(self) -> None:
+        """Keep the weights that an average is about to replace, in case it is trained longer."""
+        if self._of_kind("WeightAveraging"):
+            self._unaveraged = copy.deepcopy(self._module.state_dict())
+
+    def gather(self) -> None:
+        """Bring ``run.state`` up to date, for a step's end."""
+        trainer, module = self._trainer, self._module
+        if list(trainer.optimizers) != self._optimizers:
+            self._optimizers = list(trainer.optimizers)
+            warn(
+                "The trainer's optimizers were replaced as it trained. A resume has those of "
+                "configure_optimizers again, and is not exact. Change their groups instead."
+            )
+        accumulation = trainer.accumulate_grad_batches
+        # Under automatic optimization, an epoch starts by dropping them.
+        by_hand = () if module.automatic_optimization else module.named_parameters()
+        self._run.state[KEY] = {
+            "checkpoint": {**self._description, **self._hooks_additions(), **self._counts()},
+            "position": position(trainer),
+            "loaders": self._loaders.state(),
+            "metrics": dict(trainer.callback_metrics),
+            "should_stop": bool(trainer.should_stop),
+            "accumulation": None if accumulation == self._accumulation else accumulation,
+            "gradients": {name: each.grad for name, each in by_hand if each.grad is not None},
+            "unaveraged": self._unaveraged,
+            "sizes": self._sizes,
+        }
+
+    # Lightning's own checkpoint: for the user's hooks, and for `trialstore export`
+
+    def _describe(self) -> dict[str, Any]:
+        hparams = self._module.hparams.items()
+        return {
+            "pytorch-lightning_version": self._pl.__version__,
+            "hparams_name": getattr(self._module, "_hparams_name", None),
+            "hyper_parameters": {name: value for name, value in hparams if _is_plain(value)},
+        }
+
+    def _counts(self) -> dict[str, int]:
+        return {"epoch": self._trainer.current_epoch - 1, "global_step": self._trainer.global_step}
+
+    def _checkpoint(self) -> dict[str, Any]:
+        trainer = self._trainer
+        return {
+            **copy.deepcopy(self._description),
+            **self._counts(),
+            "state_dict": self._module.state_dict(),
+            "optimizer_states": [each.state_dict() for each in trainer.optimizers],
+            "lr_schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
+            "callbacks": {},
+            "loops": {},
+        }
+
+    def _hooks_additions(self) -> dict[str, Any]:
+        hook = "on_save_checkpoint"
+        if not any(overrides(each, hook) for each in (*self._trainer.callbacks, self._module)):
+            return {}
+        standard = set(checkpoint := self._checkpoint())
+        with data.keeping_global_rngs(), torch.no_grad():
+            self._call_hooks(hook, checkpoint)
+        return {key: value for key, value in checkpoint.items() if key not in standard}
+
+    def _call_hooks(self, hook: str, checkpoint: dict[str, Any]) -> None:
+        for callback in self._trainer.callbacks:
+            if overrides(callback, hook):
+                getattr(callback, hook)(self._trainer, self._module, checkpoint)
+        getattr(self._module, hook)(checkpoint)
