@@ -50,7 +50,7 @@ class Attempt(Hooks):
         self.returned: Any = None
         self._fault: SchedulerFault | None = None
         self._objectives = len(asked.study.directions)
-        self._told: set[int] = set()  # the steps whose values Optuna had from earlier attempts
+        self._told: set[int] = set()  # the steps whose values Optuna has
         self._judged = 0
         self._params: tuple[dict[str, Any], dict[str, Any]] = {}, {}
         self._study_failed = False
@@ -63,6 +63,7 @@ class Attempt(Hooks):
     def run(self, objective: Objective) -> None:
         try:
             self._told.update(self.coordinator.sync.all()[self.asked.number].intermediate_values)
+            self._judged = max(self._told, default=0)
             typed = TypedTrial(self.asked, studies.holds_objects(self.asked.study))
             with Run(Trial(self.claimed.trial), self) as run, self._using_study():
                 self.returned = objective(typed, run)
@@ -113,19 +114,21 @@ class Attempt(Hooks):
                 "choices don't survive JSON. Use names for objects."
             )
 
-    def _report(self, progress: Progress) -> None:
-        values = progress.between(self._judged, progress.step).history
+    def _report(self, progress: Progress, is_last: bool) -> None:
+        """An attempt may have begun without the early values, which a trial's last one gets."""
+        values = progress.between(0 if is_last else self._judged, progress.step).history
         if new := [step for step in values if step not in self._told]:
             self.claimed.check()  # an owner that was replaced tells Optuna nothing
             with self._using_study():
                 for step in new:
                     self.asked.report(values[step], step)
+        self._told.update(new)
         self._judged = progress.step
 
     def judge(self, progress: Progress, is_last: bool) -> Outcome | None:
         self._check_params()
         if self._objectives == 1:
-            self._report(progress)
+            self._report(progress, is_last)
         if is_last:
             return None
         if (

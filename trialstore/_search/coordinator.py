@@ -19,6 +19,7 @@ from optuna.trial import FrozenTrial, TrialState
 from trialstore._checks import natural
 from trialstore._errors import CorruptStateError, warn
 from trialstore._handles.store import ATTEMPT_ATTR
+from trialstore._search import samplers
 from trialstore._search.index import Index
 from trialstore._search.params import add_params
 from trialstore._search.schedule import Schedule, SchedulerFault
@@ -69,7 +70,7 @@ class Coordinator:
         self._has_decided = False  # since the last `ask`
         self._successors: dict[str, str] = {}  # forks, by the trial that has yet to give way
         self.index = Index(experiment, TrialDir.settle, self._observe)
-        self._study, self._max_retries = study, max_retries
+        self._study, self._max_retries = samplers.for_sampler(study), max_retries
         self._created: int | None = 0  # None once the sampler is reseeded
         for attempt in self.sync.all():
             # An id is never used twice, even if its folder was deleted.
@@ -190,7 +191,12 @@ class Coordinator:
     def _add_attempt(self, trial: str, state: TrialState = TrialState.WAITING) -> None:
         record = self.index.records[trial]
         parent = self.index.records.get(record.parent[0]) if record.parent else None
-        self.sync.add(trial, record, state, parent)
+        whole_curve = self.schedule is None or state != TrialState.WAITING
+        if self.schedule is not None and not whole_curve:
+            # With no pruner, only a trial's last attempt needs it. Copies at close rungs add up.
+            rung = self.schedule.rungs.after(record.search_state.cleared)
+            whole_curve = rung >= min(1.5 * record.progress.step, record.last_step or math.inf)
+        self.sync.add(trial, record, state, parent, whole_curve)
 
     def _ready(self) -> list[str]:
         def order(trial: str) -> tuple[bool, int, str]:
@@ -292,11 +298,13 @@ class Coordinator:
         elif isinstance(decision, Retire):
             self._retire(decision.trial, decision.reason)
         else:
-            is_free = decision is not None and not self.sync.is_enumerating
+            is_free = decision is not None and not samplers.is_enumerating(self._study.sampler)
             self._create(self._new_id(), decision.params if decision and is_free else None)
 
     def _retire(self, trial: str, reason: str) -> None:
-        self._become(trial, Outcome(Status.PRUNED, Cause.SCHEDULER, reason))
+        record = self._become(trial, Outcome(Status.PRUNED, Cause.SCHEDULER, reason))
+        if not self.sync.has_whole_curve(trial, record):
+            self._add_attempt(trial, TrialState.PRUNED)
 
     def _retire_replaced(self) -> None:
         """A fork is made before the trial that it replaces is retired, so a crash loses neither."""

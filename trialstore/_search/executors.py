@@ -5,6 +5,7 @@ Workers import this module before they can handle signals, so it imports nothing
 
 from __future__ import annotations
 
+import io
 import logging
 import multiprocessing
 import multiprocessing.connection
@@ -12,6 +13,7 @@ import multiprocessing.resource_tracker
 import os
 import pickle
 import signal
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -42,15 +44,31 @@ class WorkerResult:
 def pack(search: Search) -> bytes:
     import cloudpickle
 
-    try:
-        return bytes(cloudpickle.dumps(search))
-    except MisuseError:
-        raise
-    except Exception as error:
-        raise MisuseError(
-            "The objective, the study and the callbacks are pickled for the workers, but: "
-            f"{error}. Open such things inside the objective, or use n_jobs=1."
-        ) from error
+    from trialstore._search.samplers import unwrapped
+
+    # Optuna's genetic samplers hold a lock. Each worker's copy gets a new one.
+    held = vars(unwrapped(search.study.sampler)).values()
+    locks = {id(each) for each in held if isinstance(each, type(threading.Lock()))}
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            return (threading.Lock, ()) if id(value) in locks else super().reducer_override(value)
+
+    def dumps(value: object, what: str) -> bytes:
+        try:
+            Pickler(file := io.BytesIO()).dump(value)
+        except MisuseError:
+            raise
+        except Exception as error:
+            raise MisuseError(
+                f"{what} pickled for the workers, but: {error}. Open such things where they are "
+                "used, or use n_jobs=1."
+            ) from error
+        return file.getvalue()
+
+    dumps(search.study, "The study, with its sampler and pruner, is")
+    dumps(search.scheduler, "The scheduler is")
+    return dumps(search, "The objective and the callbacks are")
 
 
 def work(

@@ -17,7 +17,7 @@ from trialstore._checks import check_count
 from trialstore._errors import MisuseError, warn
 from trialstore._format.devices import Device
 from trialstore._handles.store import Experiment, directory_of
-from trialstore._search import executors, studies
+from trialstore._search import executors, samplers, studies
 from trialstore._search.attempt import Objective, check_objective
 from trialstore._search.journal import open_study
 from trialstore._search.progress import showing
@@ -133,6 +133,8 @@ def optimize(
         seed=directory.settings().uid if seed is None else seed,
         devices=tuple(devices or ["cpu"]),
     )
+    if scheduler is not None:
+        samplers.warn_if_blind_to_pauses(study.sampler)
     executor = _executor_for(search, n_jobs)
     _Call(search, executor, deadline).make(experiment if progress else None, retry_failed)
     return study

@@ -21,12 +21,15 @@ def check_study(study: optuna.Study, experiment: ExperimentDir, has_scheduler: b
         raise MisuseError(f"The study's sampler, {study.sampler!r}, is not an Optuna sampler.")
     if not isinstance(study.pruner, optuna.pruners.BasePruner):
         raise MisuseError(
-            f"The study's pruner, {study.pruner!r}, is not an Optuna pruner. ASHA and PBT go to "
+            f"The study's pruner, {study.pruner!r}, is not an Optuna pruner. A scheduler goes to "
             "optimize, as scheduler=."
         )
     if has_scheduler and len(study.directions) > 1:
         raise MisuseError("A scheduler ranks trials by one value, but this study has several.")
-    if isinstance(study.pruner, optuna.pruners.HyperbandPruner):
+    pruner = study.pruner
+    while (inner := getattr(pruner, "_wrapped_pruner", None)) is not None:  # a PatientPruner's
+        pruner = inner
+    if isinstance(pruner, optuna.pruners.HyperbandPruner):
         raise MisuseError(
             "HyperbandPruner picks a trial's bracket by its number, which changes at each resume. "
             "Use SuccessiveHalvingPruner, or scheduler=trialstore.ASHA()."

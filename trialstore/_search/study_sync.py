@@ -15,12 +15,13 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from trialstore._handles.store import ATTEMPT_ATTR, TRIAL_ATTR, trial_id_of
-from trialstore._search import studies
+from trialstore._search import samplers, studies
 from trialstore._search.params import distributions
 from trialstore._store.experiment_dir import ExperimentDir
-from trialstore._store.record import Record, Status
+from trialstore._store.record import FINISHED, Record, Status
 
 ASKS_UNGUARDED = "resumable"  # a note in the lease of a process whose asks we can't lock
+_GRID_ATTRS = "grid_id", "search_space"
 _GRACE = 60.0
 _STATES = {
     Status.COMPLETE: TrialState.COMPLETE,
@@ -36,6 +37,8 @@ def unguarded_askers(experiment: ExperimentDir) -> list[str]:
 class StudySync:
     def __init__(self, study: optuna.Study, experiment: ExperimentDir) -> None:
         self.study, self._sampler_stop = studies.borrow(study)
+        self._heard = samplers.for_sampler(self.study)
+        self._unheard = samplers.without_sampler(self.study)
         self._experiment, self._uid = experiment, experiment.settings().uid
         self._unnamed_since: dict[int, float] = {}
 
@@ -67,8 +70,22 @@ class StudySync:
             return attempts[number]
         return None
 
-    def add(self, trial: str, record: Record, state: TrialState, parent: Record | None) -> None:
-        """Add an attempt with all that the last had, so that samplers and pruners see one trial."""
+    def has_whole_curve(self, trial: str, record: Record) -> bool:
+        last = self._last(trial, record, self.all())
+        return last is None or last.intermediate_values.keys() >= record.progress.history.keys()
+
+    def add(
+        self,
+        trial: str,
+        record: Record,
+        state: TrialState,
+        parent: Record | None,
+        whole_curve: bool = True,
+    ) -> None:
+        """Add an attempt with all that the last had, so that samplers and pruners see one trial.
+
+        Without `whole_curve`, it starts with only the last value.
+        """
         attempts = self.all()
         last = self._last(trial, record, attempts)
         source = last or (
@@ -84,7 +101,13 @@ class StudySync:
         }
         curve = {**(last.intermediate_values if last else {}), **record.progress.history}
         curve = {step: value for step, value in curve.items() if step <= record.progress.step}
+        curve = curve if whole_curve else dict(sorted(curve.items())[-1:])
         system_attrs = dict(last.system_attrs) if last else {}
+        if last is None and record.parent and samplers.is_enumerating(self.study.sampler):
+            # Or the fork would be given a cell of the grid, which then no trial trains.
+            inherited = source.system_attrs if isinstance(source, FrozenTrial) else {}
+            system_attrs = {key: inherited[key] for key in _GRID_ATTRS if key in inherited}
+            system_attrs["fixed_params"] = {}
         if fixed := {**record.search_state.proposed, **outside}:
             system_attrs["fixed_params"] = {**system_attrs.get("fixed_params", {}), **fixed}
         self.study.add_trial(
@@ -110,7 +133,12 @@ class StudySync:
         if record is not None and record.search_state.attempt == number:
             state = self.state_for(record)
             values = record.result if state == TrialState.COMPLETE else None
-        return self.study.tell(number, values, state, skip_if_finished=True)
+        study, sampler = self._heard, self.study.sampler
+        # Constraints are of a trial that has ended, and a cell is not done with before then.
+        waits_for_the_end = samplers.has_constraints(sampler) or samplers.is_enumerating(sampler)
+        if waits_for_the_end and (record is None or record.status not in FINISHED):
+            study = self._unheard
+        return study.tell(number, values, state, skip_if_finished=True)
 
     def put_back(self, number: int) -> None:
         """Close an attempt that is no trial's. If the user queued it, it joins the queue anew."""
@@ -142,15 +170,15 @@ class StudySync:
             return True
         return time.monotonic() - since > _GRACE
 
-    @property
-    def is_enumerating(self) -> bool:
-        """Whether the sampler goes through a fixed set of configurations."""
-        samplers = optuna.samplers
-        return isinstance(self.study.sampler, samplers.GridSampler | samplers.BruteForceSampler)
-
     def is_exhausted(self) -> bool:
         """Whether the sampler has no configuration left that is not taken."""
-        sampler = self.study.sampler
+        sampler = samplers.unwrapped(self.study.sampler)
+        if isinstance(sampler, optuna.samplers.BruteForceSampler):
+            self._sampler_stop.made = False
+            ended = [t for t in samplers.listed(self._heard) if t.state.is_finished()]
+            # It says so only by stopping the study, when it is told of any whole configuration.
+            for last in ended[-1:]:
+                sampler.after_trial(self._heard, last, last.state, last.values)
         if not isinstance(sampler, optuna.samplers.GridSampler):
             return self._sampler_stop.made
         for running in self.all(TrialState.RUNNING):

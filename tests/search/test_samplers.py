@@ -1,0 +1,140 @@
+import os
+import pickle
+import threading
+from types import SimpleNamespace
+
+import optuna
+import pytest
+from optuna import pruners, samplers
+
+import trialstore
+from tests.helpers.processes import call
+from tests.helpers.searching import bowl, experiment_at, search
+from trialstore import ASHA, PBT, FreezeThaw, MisuseError, TrialStoreWarning
+from trialstore._search.executors import pack
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::optuna.exceptions.ExperimentalWarning", "ignore::FutureWarning"
+)
+
+
+@pytest.fixture
+def experiment():
+    return trialstore.Store.in_memory().experiment("t", "e", save_every=3600)
+
+
+def with_sampler(sampler, objective, experiment, **options):
+    study = trialstore.open_study(experiment, sampler=sampler)
+    return search(objective, experiment, study=study, **options)
+
+
+@pytest.mark.parametrize(
+    ("make", "remedy"),
+    [
+        (samplers.GPSampler, "TPESampler"),
+        (samplers.NSGAIISampler, "FreezeThaw"),
+        (samplers.NSGAIIISampler, "TPESampler"),
+        (samplers.CmaEsSampler, "consider_pruned_trials=True"),
+        (lambda: samplers.PartialFixedSampler({}, samplers.GPSampler()), "TPESampler"),
+    ],
+)
+def test_a_sampler_that_cannot_learn_from_a_pause_says_so(experiment, make, remedy):
+    with pytest.warns(TrialStoreWarning, match=f"only from complete trials.*{remedy}"):
+        with_sampler(make(), bowl, experiment, n_trials=0, scheduler=ASHA())
+    with_sampler(make(), bowl, experiment, n_trials=0)
+    learner = samplers.CmaEsSampler(consider_pruned_trials=True)
+    with_sampler(learner, bowl, experiment, n_trials=0, scheduler=ASHA())
+
+
+def test_tpe_counts_a_resumed_trial_once_while_the_objective_sees_the_whole_study(experiment):
+    counted = []
+
+    def objective(trial, run):
+        assert len(trial.study.trials) == trial.number + 1
+        return bowl(trial, run)
+
+    sampler = samplers.TPESampler(
+        seed=0, n_startup_trials=1, gamma=lambda n: counted.append(n) or 1
+    )
+    study = with_sampler(sampler, objective, experiment, n_trials=12, scheduler=ASHA())
+    assert counted == list(range(1, 12)) and len(study.trials) > 13
+
+
+def test_constraints_are_asked_for_only_when_a_trial_ends(experiment):
+    def objective(trial, run):
+        value = bowl(trial, run)
+        trial.set_user_attr("size", value)
+        return value
+
+    sampler = samplers.TPESampler(constraints_func=lambda trial: [trial.user_attrs["size"] - 9])
+    study = with_sampler(sampler, objective, experiment, n_trials=4, scheduler=ASHA())
+    assert study.best_trial.system_attrs["constraints"] == [study.best_value - 9]
+
+
+def test_a_genetic_sampler_goes_to_the_workers_and_another_lock_is_blamed_on_its_holder(tmp_path):
+    study = trialstore.open_study(experiment_at(tmp_path), sampler=samplers.NSGAIISampler())
+    assert pickle.loads(pack(SimpleNamespace(study=study, scheduler=None))).study.ask().number == 0
+    study.pruner.lock = threading.Lock()
+    with pytest.raises(MisuseError, match="The study, with its sampler and pruner, is pickled"):
+        search(bowl, experiment_at(tmp_path), n_trials=1, n_jobs=2, study=study)
+
+
+def _brute_force(folder, dying=None, scheduler=None):
+    def objective(trial, run):
+        value = 0
+        for name in "ab":
+            if (run.trial.id, name) == dying:
+                os._exit(9)
+            value += trial.suggest_int(name, 0, 1)
+        for _ in run.steps(2):
+            run.report(value)
+        return value
+
+    experiment = experiment_at(folder)
+    sampler = samplers.BruteForceSampler()
+    with_sampler(sampler, objective, experiment, n_trials=9, scheduler=scheduler)
+
+
+@pytest.mark.parametrize(("dying", "scheduler"), [(("0", "a"), None), (("2", "b"), ASHA())])
+def test_brute_force_outlives_a_kill_amid_suggestions_and_then_stays_ended(
+    tmp_path, dying, scheduler
+):
+    assert call(_brute_force, tmp_path, dying, scheduler) == 9
+    for _ in range(2):
+        _brute_force(tmp_path, None, scheduler)
+        cells = sorted((t.params["a"], t.params["b"]) for t in experiment_at(tmp_path).trials())
+        assert cells == [(0, 0), (0, 1), (1, 0), (1, 1)]
+
+
+@pytest.mark.parametrize("scheduler", [PBT(3, ["x"]), FreezeThaw()])
+def test_every_cell_of_a_grid_is_trained_whatever_a_scheduler_forks_or_proposes(
+    experiment, scheduler
+):
+    cells = [i / 16 for i in range(1, 13)]
+    for n_trials in (2, 99):
+        sampler = samplers.GridSampler({"x": cells})
+        options = {"n_trials": n_trials, "scheduler": scheduler}
+        with_sampler(sampler, lambda *given: bowl(*given, 4), experiment, **options)
+    assert sorted(t.params["x"] for t in experiment.trials() if not t.ancestry) == cells
+
+
+def test_hyperband_is_refused_inside_a_patient_pruner_too(experiment):
+    study = optuna.create_study(pruner=pruners.PatientPruner(pruners.HyperbandPruner(), 1))
+    with pytest.raises(MisuseError, match="bracket"):
+        search(bowl, experiment, n_trials=1, study=study)
+
+
+def test_the_study_holds_a_long_curve_once_in_a_trials_last_attempt(experiment):
+    def objective(trial, run):
+        trial.suggest_float("x", 0, 1)
+        for step in run.steps(30):
+            run.report(1 + (run.trial.id == "1" and step > 10))
+            if step == 25:
+                break
+        return run.value
+
+    study = search(objective, experiment, n_trials=2, scheduler=PBT(2, "x"))
+    last = {experiment.trial(attempt).id: attempt for attempt in study.trials}
+    assert [trial.step for trial in experiment.trials()] == [25, 12, 25]
+    assert all(last[t.id].intermediate_values == t.history for t in experiment.trials())
+    assert sum(len(attempt.intermediate_values) for attempt in study.trials) < 150
