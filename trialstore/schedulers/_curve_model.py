@@ -21,8 +21,8 @@ from trialstore.schedulers._space import Array
 # The log-normal priors: a median and a spread, for the variances and for each length scale.
 _VARIANCES = np.log([1.0, 0.5, 0.15, 0.3, 0.005])  # smooth, its drift, own, its drift, noise
 _VARIANCE_SPREAD = np.array([0.7, 1.0, 1.0, 1.0, 0.3])
-_LENGTH, _LENGTH_SPREAD = 0.4, 1.0
-_FIT_STEPS = 10
+_LENGTH, _LENGTH_SPREAD = 0.2, 1.0
+_FIT_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,6 @@ class Inputs:
     points: Array
     times: Array
     trials: NDArray[np.int64]  # -1 for a configuration that no trial has
-
-    def __getitem__(self, rows: slice | NDArray[np.int64]) -> Inputs:
-        return Inputs(self.points[rows], self.times[rows], self.trials[rows])
 
 
 def _distances(a: Array, b: Array, lengths: Array, is_category: NDArray[np.bool_]) -> Array:
@@ -63,7 +60,7 @@ def _fit(table: bytes, categories: tuple[bool, ...]) -> Array:
     length = math.log(_LENGTH * math.sqrt(max(len(categories), 1)))
     prior = np.concatenate([_VARIANCES, np.full(len(categories), length)])
     spread = np.concatenate([_VARIANCE_SPREAD, np.full(len(categories), _LENGTH_SPREAD)])
-    logs, pace, before = prior.copy(), 0.25 * spread, np.zeros_like(prior)
+    logs, pace, before = prior.copy(), 0.3 * spread, np.zeros_like(prior)
     for _ in range(_FIT_STEPS):
         variances, weights = np.exp(logs[:5]), np.exp(-2 * logs[5:])
         distances = np.sqrt(weights @ gaps).reshape(same.shape)
@@ -84,14 +81,18 @@ def _fit(table: bytes, categories: tuple[bool, ...]) -> Array:
 class CurveModel:
     """`seen` has a row for each of `scores`, and then those that running trials will bring.
 
-    The kernel is fitted to the rows `sample`.
+    The kernel is fitted to `sample`: other such rows, and their scores.
     """
 
     def __init__(
-        self, seen: Inputs, scores: Array, sample: NDArray[np.int64], is_category: NDArray[np.bool_]
+        self,
+        seen: Inputs,
+        scores: Array,
+        sample: tuple[Inputs, Array],
+        is_category: NDArray[np.bool_],
     ) -> None:
-        some = seen[sample]
-        table = np.column_stack([scores[sample], some.times, some.trials, some.points])
+        some, its_scores = sample
+        table = np.column_stack([its_scores, some.times, some.trials, some.points])
         settings = np.exp(_fit(table.tobytes(), tuple(is_category.tolist())))
         self._variances, self._lengths = settings[:5], settings[5:]
         self._seen, self._is_category = seen, is_category
@@ -103,11 +104,11 @@ class CurveModel:
         seen, (smooth, drift, own, own_drift, _) = self._seen, self._variances
         distances = _distances(seen.points, other.points, self._lengths, self._is_category)
         earlier = np.minimum.outer(seen.times, other.times)
-        return np.asarray(
-            (1 + distances) * np.exp(-distances) * (smooth + drift * earlier)
-            + (1 + np.outer(seen.times, other.times))
-            + np.equal.outer(seen.trials, other.trials) * (own + own_drift * earlier)
-        )
+        covariance: Array = (1 + distances) * np.exp(-distances) * (smooth + drift * earlier)
+        covariance += 1 + np.outer(seen.times, other.times)
+        same = np.equal.outer(seen.trials, other.trials)
+        covariance[same] += own + own_drift * earlier[same]
+        return covariance
 
     def predict(self, points: Array, trials: NDArray[np.int64]) -> tuple[Array, Array]:
         """The mean and the deviation of each one's score at the last step."""

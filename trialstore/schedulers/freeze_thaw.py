@@ -7,7 +7,6 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice
 from statistics import NormalDist
 
 import numpy as np
@@ -22,10 +21,15 @@ from trialstore.schedulers.base import Resume, Scheduler, Start
 from trialstore.schedulers.views import SearchView, TrialView, age
 
 _GROWTH = 1.7  # from one rung to the next
+_REFIT = 1.4  # the growth in trials from one fit of the kernel to the next
 _RANDOM_STARTS = 10
+# A proposal is the best of many guesses, and so promises more than it holds.
+_NEW_DISCOUNT = 0.4
 _WORTHWHILE = 0.1  # the chance of a new best for which a trial resumes once none can start
 # These bound the cost of a decision.
-_MOST_TRIALS, _MOST_MODELLED, _MOST_FITTED, _CANDIDATES = 300, 256, 96, 96
+_MOST_TRIALS, _MOST_MODELLED, _MOST_FITTED, _CANDIDATES = 300, 160, 80, 48
+_DEVIATIONS = np.linspace(-4, 4, 81)
+_SHARES = np.array([*map(NormalDist().cdf, _DEVIATIONS)])
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ class FreezeThaw(Scheduler):
         gains, chances = forecast.of_waiting()
         if search.can_start:
             gain, start = forecast.propose()
-            if gain >= gains.max(initial=0):
+            if _NEW_DISCOUNT * gain >= gains.max(initial=0):
                 return start
         elif not (gains := gains * (chances >= _WORTHWHILE)).any():
             return None if search.running else _finalist(search)
@@ -104,7 +108,7 @@ def _shortlist(search: SearchView) -> Sequence[TrialView]:
 
 @lru_cache(maxsize=2 * _MOST_TRIALS)
 def _observations(trial: TrialView, sign: int) -> list[tuple[int, float]]:
-    """Its best score so far, at each rung and at its last step. A NaN or a failure is worst."""
+    """Its best score so far, at its first rung and its last two. A NaN or a failure is worst."""
     found, best, rungs = [], math.inf, list(trial.rung_values)
     last = max(trial.history, default=0)
     for step, value in trial.history.items():
@@ -114,78 +118,92 @@ def _observations(trial: TrialView, sign: int) -> list[tuple[int, float]]:
             rungs = [rung for rung in rungs if rung > step]
     if trial.status == Status.FAILED:
         found.append((trial.step + 1, math.inf))
-    return found
+    return found[:1] + found[1:][-2:]  # those between add little
 
 
 def _normal_scores(values: Array) -> Array:
     """By rank, so that neither the values' scale nor a diverged trial matters."""
     _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
     shares = (counts.cumsum() - counts / 2) / len(values)
-    return np.array([*map(NormalDist().inv_cdf, shares.tolist())])[which]
+    return np.asarray(np.interp(shares, _SHARES, _DEVIATIONS)[which])
 
 
-def _thin(scores: Array, most: int) -> NDArray[np.int64]:
-    """Which rows to keep: the best half of `most`, and an even spread of the others."""
-    order = np.argsort(scores, kind="stable")
-    if len(order) > most:
-        spread = np.linspace(most // 2, len(order) - 1, most - most // 2).astype(int)
-        order = np.concatenate([order[: most // 2], order[spread]])
-    return np.sort(order)
+class _Sample:
+    """The observations of as many of `trials` as fit in `most` rows."""
+
+    def __init__(self, trials: Sequence[TrialView], sign: int, most: int) -> None:
+        rows = [(i, *seen) for i, t in enumerate(trials) for seen in _observations(t, sign)]
+        table = np.array(rows)
+        owners, scores = table[:, 0].astype(int), _normal_scores(table[:, 2])
+        # In turn the best, the newest, and any, so that the model knows the bad regions too.
+        best, newest = owners[np.argsort(scores, kind="stable")], owners[::-1]
+        scattered = owners[np.argsort(owners * 0.618034 % 1, kind="stable")]
+        turns = np.column_stack([best, newest, scattered]).ravel()
+        order = np.array([*dict.fromkeys(turns.tolist())])
+        chosen = np.sort(order[np.bincount(owners)[order].cumsum() <= most])
+        kept = np.isin(owners, chosen)
+        self.trials = [trials[i] for i in chosen]
+        self.owners = np.searchsorted(chosen, owners[kept])  # each row's place in `trials`
+        self.steps, self.scores = table[kept, 1], scores[kept]
 
 
 class _Forecast:
     def __init__(self, search: SearchView, trials: Sequence[TrialView], first: int) -> None:
         self._space = space = Space([trial for trial in trials if trial.history])
-        self._points, self._trials = space.encode(trials), trials
-        self._rng = np.random.default_rng(
-            random.Random(f"{search.seed}/{len(search.trials)}").getrandbits(64)
-        )
-        rows = [(i, *seen) for i, t in enumerate(trials) for seen in _observations(t, search.sign)]
-        owners, steps, values = np.array(rows).T
-        scores = _normal_scores(values)
-        kept = _thin(scores, _MOST_MODELLED)
-        owners, steps, values, scores = (each[kept] for each in (owners, steps, values, scores))
-        self._best, self._leaders = scores.min(), owners[np.argsort(scores, kind="stable")]
-        running = [i for i, trial in enumerate(trials) if trial.status == Status.RUNNING]
-        running = running[-_MOST_FITTED:]
-        ahead = [max(first, trials[i].step * _GROWTH) for i in running]
-        numbers = np.concatenate([owners, running]).astype(int)
-        known = [t.last_step or t.step * (1 if t.status == Status.COMPLETE else 2) for t in trials]
-        span = math.log(max(2 * first, *known) / first)
-        times = (np.log(np.concatenate([steps, ahead]) / first) / span).clip(0, 1)
-        inputs = Inputs(self._points[numbers], times, numbers)
-        # The kernel is fitted to a set of trials that seldom changes, so a fit is mostly reused.
-        older = int(1.25 ** int(math.log(len(trials), 1.25)))
-        sample = np.flatnonzero(owners <= max(older, owners.min()))
-        sample = sample[_thin(values[sample], _MOST_FITTED)]
-        self._model = CurveModel(inputs, scores, sample, space.choices > 0)
-        self._numbers = [i for i, t in enumerate(trials) if t.waits_at and _has_value(t)]
-        self.waiting = [trials[i] for i in self._numbers]
+        seed = random.Random(f"{search.seed}/{len(search.trials)}").getrandbits(64)
+        self._rng, self._all, self._first = np.random.default_rng(seed), trials, first
+        # A trial that doesn't know its length may be half way.
+        ends = (t.last_step or t.step * (1 if t.status == Status.COMPLETE else 2) for t in trials)
+        span = math.log(max(2 * first, *ends) / first)
+
+        def inputs(trials: list[TrialView], owners: NDArray[np.int64], steps: Array) -> Inputs:
+            times = (np.log(steps / first) / span).clip(0, 1)
+            return Inputs(space.encode(trials)[owners], times, owners)
+
+        observed = [trial for trial in trials if _observations(trial, search.sign)]
+        self._sample = sample = _Sample(observed, search.sign, _MOST_MODELLED)
+        running = search.running[-_MOST_FITTED:]
+        modelled = [*sample.trials, *(trial for trial in running if trial not in sample.trials)]
+        owners = np.array([*sample.owners, *map(modelled.index, running)])
+        steps = np.append(sample.steps, [max(first, trial.step * _GROWTH) for trial in running])
+        seen = inputs(modelled, owners, steps)
+        # The kernel is fitted to the older trials, which seldom change, so a fit is mostly reused.
+        older = observed[: int(_REFIT ** int(math.log(len(observed), _REFIT)))]
+        some = _Sample(older, search.sign, _MOST_FITTED)
+        fitted = inputs(some.trials, some.owners, some.steps), some.scores
+        self._model = CurveModel(seen, sample.scores, fitted, space.is_category)
+        self._points = seen.points[np.unique(owners, return_index=True)[1]]
+        self._numbers = [i for i, t in enumerate(sample.trials) if t.waits_at and _has_value(t)]
+        self.waiting = [sample.trials[i] for i in self._numbers]
 
     def _improvement(self, points: Array, numbers: NDArray[np.int64]) -> tuple[Array, Array]:
         """On the best score so far, at the last step: the expected one, and the chance of any."""
         mean, deviation = self._model.predict(points, numbers)
-        z = ((self._best - mean) / deviation).clip(-30, 30)
+        z = ((self._sample.scores.min() - mean) / deviation).clip(-30, 30)
         chance = np.array([math.erfc(-each / math.sqrt(2)) / 2 for each in z.tolist()])
         return deviation * (z * chance + np.exp(-z * z / 2) / math.sqrt(2 * math.pi)), chance
 
     def of_waiting(self) -> tuple[Array, Array]:
+        """What each one promises for the steps to its next rung, and its chance of a new best."""
         numbers = np.array(self._numbers, dtype=int)
-        return self._improvement(self._points[numbers], numbers)
+        gains, chances = self._improvement(self._points[numbers], numbers)
+        costs = [max(1, (_GROWTH - 1) * trial.step / self._first) for trial in self.waiting]
+        # By the root, since a longer stretch also brings more of the gain in.
+        return gains / np.sqrt(costs), chances
 
     def propose(self) -> tuple[float, Start]:
         space, rng = self._space, self._rng
-        leaders = list(islice(dict.fromkeys(self._leaders.astype(int).tolist()), 8))
+        ranked = self._sample.owners[np.argsort(self._sample.scores, kind="stable")]
+        leaders = [*dict.fromkeys(ranked.tolist())][:8]
+        tried = {p.tobytes() for p in space.encode(self._all)} if space.is_finite else set()
+
+        def gains_of(points: Array) -> Array:
+            gains = self._improvement(points, np.full(len(points), -1))[0]
+            return np.where([point.tobytes() in tried for point in points], 0, gains)
+
         near = space.near(self._points[rng.choice(leaders, _CANDIDATES)], rng)
         points = np.concatenate([space.draw(_CANDIDATES, rng), near])
-        gains = self._gains_of_new(points)
-        near = space.near(points[rng.choice(np.argsort(-gains)[:4], _CANDIDATES // 2)], rng)
-        points, gains = np.concatenate([points, near]), np.append(gains, self._gains_of_new(near))
+        gains = gains_of(points)
+        near = space.near(points[rng.choice(np.argsort(-gains)[:4], _CANDIDATES)], rng)
+        points, gains = np.concatenate([points, near]), np.append(gains, gains_of(near))
         return gains.max(), Start(space.decode(points[gains.argmax()]))
-
-    def _gains_of_new(self, points: Array) -> Array:
-        gains = self._improvement(points, np.full(len(points), -1))[0]
-        if self._space.is_whole:  # then a point that was tried is the same configuration
-            tried = {point.tobytes() for point in self._points}
-            gains *= [point.tobytes() not in tried for point in points]
-        return gains

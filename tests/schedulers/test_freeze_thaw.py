@@ -1,0 +1,182 @@
+import math
+import random
+from itertools import pairwise
+
+import numpy as np
+import optuna
+import pytest
+import torch
+from optuna.distributions import FloatDistribution, distribution_to_json
+
+import trialstore
+from tests.helpers.processes import call
+from tests.helpers.searching import Logged, assert_agree, bowl, experiment_at, search, statuses
+from trialstore import FreezeThaw, MisuseError, Resume, Start
+from trialstore._search.schedule import Schedule
+from trialstore._store.history import Progress
+from trialstore._store.record import Record, SearchState, Status
+from trialstore.schedulers import _curve_model
+
+UNIT = distribution_to_json(FloatDistribution(0, 1))
+
+
+def in_memory(direction="minimize"):
+    return trialstore.Store.in_memory().experiment("t", "e", direction=direction, save_every=3600)
+
+
+def thaw(objective, experiment, **options):
+    return search(objective, experiment, scheduler=FreezeThaw(), seed=0, **options)
+
+
+def record(x, values, status=Status.PAUSED):
+    """It has passed every rung before its last step."""
+    progress = Progress(len(values), dict(enumerate(values, 1)))
+    state = SearchState({"x": UNIT}, cleared=max(0, len(values) - 1))
+    return Record(status, progress=progress, last_step=50, params={"x": x}, search=state)
+
+
+def view_of(records, can_start=True, order=list):
+    standings = Schedule(FreezeThaw(), 1, 0).standings
+    for number, each in order(list(enumerate(records))):
+        standings.observe(str(number), each)
+    return standings.view(can_start, None)
+
+
+@pytest.mark.filterwarnings("ignore:Choices for a categorical")
+@pytest.mark.parametrize(("direction", "scale"), [("minimize", 1e300), ("maximize", -1e-9)])
+def test_it_finds_the_best_of_every_kind_of_parameter(direction, scale):
+    def objective(trial, run):
+        rate = trial.suggest_float("rate", 1e-6, 1, log=True)
+        width = trial.suggest_int("width", 16, 256, step=16)
+        shape = trial.suggest_categorical("shape", [(1, 2), (3,), None])
+        assert trial.suggest_float("drop", 0, 0.3, step=0.1) <= 0.3
+        assert trial.suggest_int("depth", 1, 8, log=True) + trial.suggest_int("fixed", 3, 3) > 3
+        loss = abs(math.log10(rate) + 4) + abs(width - 64) / 100 + (shape != (3,))
+        for step in run.steps(7):
+            run.report(scale * (loss + 1 / step + random.gauss(0, 0.01)))
+        return scale * loss
+
+    study = thaw(objective, experiment := in_memory(direction), step_budget=90)
+    assert study.best_value / scale < 0.5
+    assert all(type(trial.params["width"]) is int for trial in experiment.trials())
+
+
+def test_it_thaws_a_slow_starter_like_those_that_did_well():
+    def curve(x, steps):  # the lower x, the worse the start and the better the end
+        return [1 - x / 4 + (x - 1) * math.log(step) / 3 for step in range(1, steps + 1)]
+
+    records = [record(x, curve(x, 12)) for x in (0.3, 0.5, 0.6, 0.8, 1)]
+    records += [record(x, curve(x, 1)) for x in (0.9, 0.15, 0.7)]
+    prospects = FreezeThaw().prospects(view_of(records))
+    assert [trial for trial in prospects if trial in "567"] == ["6", "7", "5"]
+
+
+def test_nan_failures_and_queued_trials():
+    def objective(trial, run):
+        x = trial.suggest_float("x", 0, 1)
+        for step in run.steps(7):
+            if x < 0.2:
+                raise ArithmeticError
+            run.report(math.nan if x > 0.7 else math.inf if x > 0.6 else (x - 0.4) ** 2 + 1 / step)
+        return run.value
+
+    study = trialstore.open_study(
+        experiment := in_memory(), sampler=optuna.samplers.TPESampler(seed=0)
+    )
+    for x in (0.1, 0.9):
+        study.enqueue_trial({"x": x})
+    thaw(objective, experiment, step_budget=50, study=study, catch=ArithmeticError)
+    trials = experiment.trials()
+    assert [(t.status, t.step) for t in trials[:2]] == [("failed", 0), ("paused", 1)]
+    assert study.best_params["x"] == pytest.approx(0.4, abs=0.05)
+    assert all(trial.step == 1 for trial in trials if trial.params["x"] > 0.7)
+    assert np.mean([0.2 < trial.params["x"] < 0.6 for trial in trials[12:]]) > 0.6
+
+
+def test_parameters_that_only_some_trials_have_are_the_samplers():
+    def objective(trial, run):
+        if trial.suggest_categorical("kind", ["a", "b"]) == "b":
+            trial.suggest_float("own", 0, 1)
+        trial.suggest_float("below", 0, 1 + trial.suggest_float("top", 0, 1))
+        return bowl(trial, run, 4)
+
+    study = thaw(objective, in_memory(), n_trials=16)
+    proposed = {frozenset(t.system_attrs.get("fixed_params", ())) for t in study.trials}
+    assert proposed == {frozenset(), frozenset({"kind", "top", "x"})}
+
+
+@pytest.mark.parametrize("choices", [0, 12])
+def test_with_n_trials_it_repeats_no_configuration_and_completes_the_best(choices):
+    def objective(trial, run):
+        value = trial.suggest_int("n", 0, choices) if choices else random.random()
+        for step in run.steps(7):
+            run.report(value + 1 / step)
+        return run.value
+
+    study = thaw(objective, experiment := in_memory(), n_trials=13)
+    trials = experiment.trials()
+    assert len(trials) == 13 and statuses(experiment)["paused"] > 6
+    assert study.best_value == min(trial.value for trial in trials)
+    if choices:
+        values = [trial.params["n"] for trial in trials]
+        assert all(values[i] not in values[:i] for i in range(10, 13))
+
+
+def test_it_never_pauses_a_trial_to_resume_it_next_nor_draws_a_trials_random_numbers():
+    draws = {}
+
+    def objective(trial, run):
+        x = trial.suggest_float("x", -1, 1)
+        for step in run.steps(12):
+            draw = random.random(), np.random.rand(), torch.rand(1).item()
+            assert draws.setdefault((run.trial.id, step), draw) == draw
+            run.report(x * x + 1 / step)
+        return run.value
+
+    search(objective, in_memory(), n_trials=12, seed=0)
+    study = thaw(objective, in_memory(), step_budget=60)
+    order = [attempt.user_attrs["trialstore_trial"] for attempt in study.trials]
+    assert len(order) > len(set(order)) and all(a != b for a, b in pairwise(order))
+
+
+def test_a_decision_follows_from_the_records_alone():
+    records = [record(x, [(x - 0.3) ** 2]) for x in np.linspace(0, 1, 14).tolist()]
+    first = FreezeThaw().decide(view_of(records))
+    _curve_model._fit.cache_clear()
+    assert FreezeThaw().decide(view_of(records, order=reversed)) == first is not None
+
+
+def test_it_keeps_away_from_what_running_trials_are_about_to_show():
+    records = [record(x, [1] * 50, Status.COMPLETE) for x in [0, 0.02, 0.5, 0.52, 0.98, 1] * 2]
+    first = FreezeThaw().decide(view_of(records)).params["x"]
+    second = FreezeThaw().decide(view_of([*records, record(first, [], Status.RUNNING)]))
+    assert abs(second.params["x"] - first) > 0.2
+
+
+def test_the_model_stays_small_in_a_large_search(monkeypatch):
+    sizes, cholesky = [], np.linalg.cholesky
+    monkeypatch.setattr(np.linalg, "cholesky", lambda m: sizes.append(len(m)) or cholesky(m))
+    points = np.random.default_rng(0).random(1500).tolist()
+    records = [record(x, [x + 0.1]) for x in points]
+    records[700] = record(0.5, [0, -1])
+    assert isinstance(FreezeThaw().decide(view_of(records)), Start | Resume)
+    assert FreezeThaw().prospects(view_of(records))[0] == "700" and max(sizes) <= 200
+
+
+def _search_and_die(folder):
+    thaw(Logged(folder, 4, die=[("11", 1)]), experiment_at(folder), n_trials=12)
+
+
+def test_a_kill_loses_neither_a_step_nor_a_proposal(tmp_path):
+    assert call(_search_and_die, tmp_path) == -9
+    params = (experiment := experiment_at(tmp_path)).trial(11).params
+    study = thaw(objective := Logged(tmp_path, 4), experiment, n_trials=12)
+    assert objective.repeated() == {("11", 1): 2} and experiment.trial(11).params == params
+    assert_agree(experiment, study)
+
+
+def test_min_steps_moves_the_first_rung():
+    search(bowl, experiment := in_memory(), n_trials=11, scheduler=FreezeThaw(3))
+    assert min(trial.step for trial in experiment.trials()) == 3
+    with pytest.raises(MisuseError, match="min_steps"):
+        FreezeThaw(0)
