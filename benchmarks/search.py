@@ -1,139 +1,143 @@
-"""A whole search on the digits, four ways, each with TPE and the same seeds and search space.
+"""The steps that each scheduler needs to do as well as Optuna's pruners, and a decision's cost.
 
-The restarting search runs our ASHA but saves no model, so a promoted trial trains again from its
-first step. The two plain Optuna searches keep their study in memory and save nothing.
+python -m benchmarks.search [--tables FOLDER]
 """
 
+import argparse
+import sys
 import time
-from statistics import mean, median, stdev
+import warnings
+from functools import partial
+from pathlib import Path
+from statistics import median
 
+import numpy as np
 import optuna
-import torch
-from torch import nn
+from optuna.distributions import FloatDistribution, distribution_to_json
 
 import trialstore
-from benchmarks import harness
-from examples import digits
+from benchmarks import curves, harness
+from benchmarks.replays import with_pruner, with_scheduler
+from trialstore._search.schedule import Schedule
+from trialstore._store.history import Progress
+from trialstore._store.record import Record, SearchState, Status
+from trialstore.schedulers import _curve_model
 
-SEEDS, TRIALS, EPOCHS, BATCH = range(5), 40, digits.EPOCHS, 64
-
-
-class Tally:
-    def __init__(self):
-        self.steps = self.peak_disk = self.seconds_measuring = 0
-
-    def measure(self, folder):
-        start = time.perf_counter()
-        self.peak_disk = max(self.peak_disk, harness.disk_bytes(folder))
-        self.seconds_measuring += time.perf_counter() - start
-
-
-class Learner:
-    def __init__(self, trial, tally):
-        width = trial.suggest_int("width", 32, 256, log=True)
-        self.model = digits.build(width, trial.suggest_float("dropout", 0, 0.5))
-        self.optimizer = torch.optim.AdamW(
-            self.model.parameters(),
-            lr=trial.suggest_float("lr", 1e-4, 1e-1, log=True),
-            weight_decay=trial.suggest_float("weight_decay", 1e-6, 1e-1, log=True),
-        )
-        self.schedule = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, EPOCHS)
-        self.tally = tally
-
-    def epoch(self):
-        self.tally.steps += 1
-        self.model.train()
-        for batch in digits.train[torch.randperm(len(digits.train))].split(BATCH):
-            self.optimizer.zero_grad()
-            logits = self.model(digits.images[batch])
-            nn.functional.cross_entropy(logits, digits.labels[batch]).backward()
-            self.optimizer.step()
-        self.schedule.step()
-        return digits.accuracy(self.model, digits.validation)
-
-
-def with_asha(seed, tally, folder, restart):
-    def objective(trial, run):
-        learner = Learner(trial, tally)
-        if restart:
-            for _ in range(run.step):
-                learner.epoch()
-        else:
-            run.track(model=learner.model, optimizer=learner.optimizer, schedule=learner.schedule)
-        for _ in run.steps(EPOCHS):
-            run.report(learner.epoch())
-        return run.value
-
-    return trialstore.optimize(
-        objective,
-        trialstore.Store(folder).experiment("digits", "mlp", direction="maximize"),
-        n_trials=TRIALS,
-        scheduler=trialstore.ASHA(),
-        seed=seed,
-        callbacks=[lambda *_: tally.measure(folder)],
-        progress=False,
-    )
-
-
-def with_pruner(seed, tally, pruner):
-    def objective(trial):
-        learner = Learner(trial, tally)
-        for step in range(1, EPOCHS + 1):
-            trial.report(value := learner.epoch(), step)
-            if step < EPOCHS and trial.should_prune():
-                raise optuna.TrialPruned
-        return value
-
-    torch.manual_seed(seed)
-    sampler = optuna.samplers.TPESampler(seed=seed)
-    study = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner)
-    study.optimize(objective, n_trials=TRIALS)
-    return study
-
-
+TRAININGS = 20
 CONTENDERS = {
-    "**trialstore's ASHA**": lambda *arguments: with_asha(*arguments, restart=False),
-    "the same, restarting at each promotion": lambda *arguments: with_asha(
-        *arguments, restart=True
+    "FreezeThaw": partial(with_scheduler, trialstore.FreezeThaw()),
+    "ASHA": partial(with_scheduler, trialstore.ASHA()),
+    "halving": partial(
+        with_pruner, optuna.pruners.SuccessiveHalvingPruner(1, 3, bootstrap_count=2)
     ),
-    "Optuna's SuccessiveHalvingPruner": lambda seed, tally, _: with_pruner(
-        seed, tally, optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=3)
-    ),
-    "no early stopping": lambda seed, tally, _: with_pruner(
-        seed, tally, optuna.pruners.NopPruner()
-    ),
+    "defaults": partial(with_pruner, optuna.pruners.MedianPruner()),
 }
+# How many times fewer steps, by the rival and the number of workers.
+TARGETS = {("halving", 1): 1.5, ("halving", 4): 2, ("defaults", 1): 3, ("defaults", 4): 3}
+SLOW_TARGETS = {**TARGETS, ("halving", 1): 2, ("ASHA", 1): 1.2, ("ASHA", 4): 1.2}
 
 
-def main():
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    torch.set_num_threads(1)  # the model is too small to gain from more
-    Learner(optuna.create_study().ask(), Tally()).epoch()  # torch imports much at first use
-    harness.settle_heap()
-    names, results = list(CONTENDERS), {name: [] for name in CONTENDERS}
-    for seed in SEEDS:
-        first = seed % len(names)
-        for name in names[first:] + names[:first]:
-            with harness.scratch() as folder:
-                tally, start = Tally(), time.perf_counter()
-                best = CONTENDERS[name](seed, tally, folder).best_value
-                seconds = time.perf_counter() - start - tally.seconds_measuring
-            results[name].append((tally.steps, seconds, best, tally.peak_disk / harness.MIB))
-    rows = []
-    for name, runs in results.items():
-        steps, seconds, best, disk = zip(*runs, strict=True)
-        accuracy = f"{mean(best):.4f} ± {stdev(best):.4f}"
-        rows.append(
-            [name, median(steps), f"{median(seconds):.1f}", accuracy, f"{median(disk):.1f}"]
-        )
+def regret(contender, tables, seed, workers, cache=None, steps=None):
+    """After each step of one search. The seeds are dealt to the tables in turn."""
+    table = tables[seed % len(tables)]
+    steps = steps or TRAININGS * table.curves.shape[1]
+    file = cache and cache / f"{contender}-{table.name}-{workers}-{seed}.npy"
+    if file and file.exists() and len(losses := np.load(file)) >= steps:
+        return table.regret(losses[:steps])
+    losses = CONTENDERS[contender](table, seed, workers, steps)
+    if file:
+        np.save(file, losses)
+    return table.regret(losses)
+
+
+def speed_up(own, rival):
+    """All the rival's steps, over those that `own` needs for the same mean regret. 0 if never."""
+    reached = np.flatnonzero(own.mean(axis=0) <= rival[:, -1].mean())
+    return rival.shape[1] / (reached[0] + 1) if len(reached) else 0
+
+
+def with_interval(own, rival):
+    """The 90% interval is from resampling the seeds."""
+    draws = np.random.default_rng(0).integers(len(own), size=(1000, len(own)))
+    low, high = np.quantile([speed_up(own[rows], rival[rows]) for rows in draws], [0.05, 0.95])
+    texts = [
+        f"{each:.1f}" if each >= 1 else "under 1" for each in (speed_up(own, rival), low, high)
+    ]
+    return "{} ({} to {})".format(*texts)
+
+
+def compare(title, tables, seeds, cache, targets):
+    rows, results = [], []
+    for workers in (1, 4):
+        regrets = {
+            name: np.array([regret(name, tables, seed, workers, cache) for seed in range(seeds)])
+            for name in CONTENDERS
+        }
+        for name, own in regrets.items():
+            last = f"{own[:, -1].mean():.3f} ± {own[:, -1].std(ddof=1) / seeds**0.5:.3f}"
+            speed = with_interval(regrets["FreezeThaw"], own) if name != "FreezeThaw" else ""
+            rows.append([workers, name, last, speed])
+            if bound := targets.get((name, workers)):
+                measure, ratio = f"{title}, {workers} workers", speed_up(regrets["FreezeThaw"], own)
+                results.append(harness.at_least(measure, ratio, bound, f"fewer steps than {name}"))
     harness.show(
-        f"{TRIALS} trials of up to {EPOCHS} epochs, one worker, medians of {len(SEEDS)} seeds. "
-        "Accuracy is the best completed trial's on the validation rows, as mean ± deviation. "
-        "Disk is sampled whenever a trial pauses or ends.",
-        ["", "Steps trained", "Wall time, s", "Best accuracy", "Peak disk, MiB"],
+        f"{title}, over {seeds} seeds. Regret is after {TRAININGS} full trainings' steps, as mean "
+        "± standard error. FreezeThaw reaches it in that many times fewer steps (90% interval).",
+        ["Workers", "", "Regret", "FreezeThaw's speed-up"],
         rows,
     )
+    return results
+
+
+def decision_seconds(observations):
+    """The median CPU time on eight parameters: with a fit of the kernel, and without."""
+    rng, names = np.random.default_rng(0), [f"x{i}" for i in range(8)]
+    spaces = dict.fromkeys(names, distribution_to_json(FloatDistribution(0, 1)))
+    scheduler = trialstore.FreezeThaw()
+    standings, times = Schedule(scheduler, 1, 0).standings, {True: [], False: []}
+    for number in range(observations * 2 // 3):  # a quarter of the trials have been at three rungs
+        point, steps = rng.random(8), 1 if number % 4 else 4
+        history = {step: point[:3].sum() + rng.random() / step for step in range(1, steps + 1)}
+        record = Record(Status.PAUSED, progress=Progress(steps, history), last_step=50)
+        record.params = dict(zip(names, point.tolist(), strict=True))
+        record.search = SearchState(spaces, cleared=steps // 2)
+        standings.observe(str(number), record)
+    for refit in [True, False] * 10:
+        if refit:
+            _curve_model._fit.cache_clear()
+        start = time.process_time()
+        scheduler.decide(standings.view(True, None))
+        times[refit].append(time.process_time() - start)
+    return median(times[True]), median(times[False])
+
+
+def decisions():
+    seconds = {count: decision_seconds(count) for count in (100, 1000, 10_000)}
+    rows = [[f"{count:,}", *map(harness.ms, times)] for count, times in seconds.items()]
+    harness.show("The CPU ms of a decision.", ["Observations", "With a fit", "Without"], rows)
+    return [
+        harness.at_most("A decision on 1,000 observations", seconds[1000][0] / 0.05, 1, "50 ms")
+    ]
+
+
+def main(arguments=()):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", type=Path, help="a folder of .npz files, as curves.py reads")
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--cache", type=Path, help="a folder that keeps each search's result")
+    options = parser.parse_args(arguments)
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    warnings.filterwarnings("ignore", "Several trials run on threads")
+    if options.cache:
+        options.cache.mkdir(parents=True, exist_ok=True)
+    if options.tables is None:
+        title, tables, targets = "Slow starters", [curves.slow_starters()], SLOW_TARGETS
+    else:
+        title, tables, targets = options.tables.name, curves.load(options.tables), TARGETS
+    if len({table.curves.shape[1] for table in tables}) != 1:
+        parser.error(f"{options.tables} must hold tables, all of the same number of steps")
+    return decisions() + compare(title, tables, options.seeds, options.cache, targets)
 
 
 if __name__ == "__main__":
-    main()
+    harness.show_targets(main(sys.argv[1:]))

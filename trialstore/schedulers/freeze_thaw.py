@@ -24,7 +24,7 @@ _GROWTH = 1.7  # from one rung to the next
 _REFIT = 1.4  # the growth in trials from one fit of the kernel to the next
 _RANDOM_STARTS = 10
 # A proposal is the best of many guesses, and so promises more than it holds.
-_NEW_DISCOUNT = 0.4
+_NEW_DISCOUNT = 0.25
 _WORTHWHILE = 0.1  # the chance of a new best for which a trial resumes once none can start
 # These bound the cost of a decision.
 _MOST_TRIALS, _MOST_MODELLED, _MOST_FITTED, _CANDIDATES = 300, 160, 80, 48
