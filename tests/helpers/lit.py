@@ -104,12 +104,11 @@ def hook(pl=lightning.pytorch, **hooks):
 def plain(monitor="val_loss", **options):
     """The trainer, and the value that each epoch logged last."""
     trainer, module, arguments = build(enable_checkpointing=False, **options)
-    curve, seen = {}, []
+    curve = {}
 
     def note(trainer, module):
         if not trainer.sanity_checking and monitor in trainer.callback_metrics:
             curve[trainer.current_epoch + 1] = trainer.callback_metrics[monitor].item()
-            seen.append(trainer.global_step)
 
     moment = "on_validation_end" if monitor != "train_loss" else "on_train_epoch_end"
     trainer.callbacks.append(hook(options.get("pl", lightning.pytorch), **{moment: note}))

@@ -119,6 +119,13 @@ class InCheckpoint(pl.Callback):
         self.count()[0] = checkpoint["count"]
 
 
+def anneal(trainer, module):
+    module.hparams.lr /= 2
+    trainer.optimizers[0].param_groups[0]["lr"] = module.hparams.lr
+    rows = trainer.train_dataloader.dataset
+    rows.x = rows.x * 0.9
+
+
 def stop_early():
     return [callbacks.EarlyStopping("val_loss", min_delta=100, patience=2)]
 
@@ -193,12 +200,19 @@ SETUPS = {
         "module": partial(Net, scheduler=None),
     },
     "a callback's attributes": {"callbacks": lambda: [Decay()]},
+    "changes to hparams and data": {"callbacks": lambda: [lit.hook(on_train_epoch_end=anneal)]},
+    "a tuner": {
+        "callbacks": lambda: [callbacks.LearningRateFinder(num_training_steps=15)],
+        "module": partial(Net, scheduler=None),
+        "max_epochs": 2,
+    },
     "checkpoint hooks": {"callbacks": lambda: [InCheckpoint()]},
 }
 
 
 @pytest.mark.parametrize("options", SETUPS.values(), ids=SETUPS)
-def test_paused_at_every_step(options):
+def test_paused_at_every_step(options, tmp_path):
+    options = {**options, "default_root_dir": tmp_path}
     plain, curve = lit.plain(**options)
     trainer = lit.finish(trial := new_trials()("a"), **options)
     assert (trial.history, trial.step) == (curve, plain.current_epoch)

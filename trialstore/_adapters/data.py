@@ -15,20 +15,21 @@ from torch.utils.data import IterableDataset
 from trialstore._adapters.hooks import warn
 
 _INNER = ("dataset", "datasets", "transform")
+_NUMBERS, _VALUE = (bool, int, float), "value"
 _OWN_PID = "pid"  # Transformers' collators reseed when they find themselves in another process
 
 
 def global_rngs() -> dict[str, Any]:
     """The CPU's, which are all that loading draws from."""
     return {
-        "python": _generator_state(random.getstate()),
+        "python": _packed(random.getstate()),
         "numpy": np.random.get_state(legacy=False),
         "torch": torch.get_rng_state(),
     }
 
 
 def set_global_rngs(state: Mapping[str, Any]) -> None:
-    random.setstate(_python_state(state["python"]))
+    random.setstate(_unpacked(state["python"]))
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
 
@@ -40,19 +41,19 @@ def keeping_global_rngs() -> Iterator[None]:
     set_global_rngs(state)
 
 
-def _generator_state(state: Any) -> Any:
-    """Python's, with its 625 words as one array."""
+def _packed(state: Any) -> Any:
+    """The state of Python's generator, with its 625 words as one array."""
     return state[0], np.array(state[1], np.uint32), state[2]
 
 
-def _python_state(state: Any) -> Any:
+def _unpacked(state: Any) -> Any:
     return state[0], tuple(state[1].tolist()), state[2]
 
 
 def _describe(name: str, value: Any) -> tuple[str, Any] | None:
-    if type(value) in (bool, int, float):
+    if type(value) in _NUMBERS:
         is_pid = name.endswith("pid") and value == os.getpid()
-        return (_OWN_PID, None) if is_pid else ("number", value)
+        return (_OWN_PID, None) if is_pid else (_VALUE, value)
     if isinstance(value, torch.Generator):
         return "torch", value.get_state()
     if isinstance(value, np.random.Generator):
@@ -60,7 +61,7 @@ def _describe(name: str, value: Any) -> tuple[str, Any] | None:
     if isinstance(value, np.random.RandomState):
         return "legacy", value.get_state(legacy=False)
     if type(value) is random.Random:
-        return "python", _generator_state(value.getstate())
+        return "python", _packed(value.getstate())
     return None
 
 
@@ -74,7 +75,7 @@ def _revive(present: Any, kind: str, state: Any) -> Any:
     elif kind == "legacy":
         (present := present or np.random.RandomState()).set_state(state)
     elif kind == "python":
-        (present := present or random.Random()).setstate(_python_state(state))
+        (present := present or random.Random()).setstate(_unpacked(state))
     else:
         return os.getpid() if kind == _OWN_PID else state
     return present
@@ -93,28 +94,50 @@ def _holders(name: str, obj: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
             yield from _holders(f"{name}.{key}", vars(obj).get(key), depth + 1)
 
 
+def _is_array(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return type(value) is np.ndarray and not value.dtype.hasobject
+    is_numbers = type(value) is list and bool(value) and type(value[0]) in (int, float)
+    return is_numbers or type(value) is torch.Tensor
+
+
 class Sources:
-    """The generators of data sets and collators, and those of their numbers that have changed."""
+    """The generators of data sets and collators, and the numbers and arrays that were replaced."""
 
     def __init__(self, sources: Mapping[str, Any]) -> None:
-        self._built: dict[tuple[str, str], Any] = {}
-        self.follow(sources)
-        self._built = {key: own for key, own in self.state().items() if own[0] == "number"}
+        self._holders = self._first = self._find(sources)
+        self._built = {
+            (path, name): value
+            for path, holder in self._holders.items()
+            for name, value in vars(holder).items()
+            if type(value) in _NUMBERS or _is_array(value)
+        }
+
+    @staticmethod
+    def _find(sources: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(pair for item in sources.items() for pair in _holders(*item))
 
     def follow(self, sources: Mapping[str, Any]) -> None:
-        self._holders = dict(pair for item in sources.items() for pair in _holders(*item))
+        self._holders = self._find(sources)
 
     def state(self) -> dict[tuple[str, str], Any]:
         found = {}
         for path, holder in self._holders.items():
             for name, value in vars(holder).items():
-                own = _describe(name, value)
-                if own and (own[0] != "number" or own != self._built.get((path, name))):
+                built = self._built.get((path, name))
+                if value is built or (type(value) is type(built) in _NUMBERS and value == built):
+                    continue
+                if own := _describe(name, value):
                     found[path, name] = own
+                # Not a cache that was filled, nor the content of a data set that was built anew.
+                elif built is not None and holder is self._first[path] and _is_array(value):
+                    found[path, name] = _VALUE, value
         return found
 
     def restore(self, state: Mapping[tuple[str, str], Any]) -> None:
-        for (path, name), (kind, own) in {**self._built, **state}.items():
+        for (path, name), value in self._built.items():
+            vars(self._first[path])[name] = value
+        for (path, name), (kind, own) in state.items():
             if path in self._holders:
                 attributes = vars(self._holders[path])
                 attributes[name] = _revive(attributes.get(name), kind, own)

@@ -78,6 +78,11 @@ class TrainingState:
             yield
         if saved:
             self._loaders.restore(saved["loaders"])
+            self._module.hparams.update(saved["hparams"])
+            # A tuner leaves the loops restarting, which an epoch would have ended.
+            epoch_loop = trainer.fit_loop.epoch_loop
+            for loop in trainer.fit_loop, epoch_loop, epoch_loop.val_loop:
+                loop.on_iteration_done()
             # A plateau scheduler reads the last value, also in an epoch that logs none.
             trainer.callback_metrics.update(saved["metrics"])
             trainer.should_stop = saved["should_stop"]
@@ -160,11 +165,20 @@ class TrainingState:
             "position": position(trainer),
             "loaders": self._loaders.state(),
             "metrics": dict(trainer.callback_metrics),
+            "hparams": self._changed_hparams(),
             "should_stop": bool(trainer.should_stop),
             "accumulation": None if accumulation == self._accumulation else accumulation,
             "gradients": {name: each.grad for name, each in by_hand if each.grad is not None},
             "unaveraged": self._unaveraged,
             "sizes": self._sizes,
+        }
+
+    def _changed_hparams(self) -> dict[str, Any]:
+        built = self._description["hyper_parameters"]
+        return {
+            name: value
+            for name, value in self._module.hparams.items()
+            if type(value) in (bool, int, float, str) and value is not built.get(name)
         }
 
     # Lightning's own checkpoint: for the user's hooks, and for `trialstore export`
