@@ -13,10 +13,12 @@
 
 warned=
 trap 'warned=yes; kill -USR1 "$search"' USR1
-# Preemption and scancel send SIGTERM, and requeueing is then SLURM's decision.
-trap 'kill -TERM "$search"' TERM
+# Preemption and scancel send SIGTERM to the job step themselves, and requeueing is then SLURM's
+# decision. Passed on to srun, it would kill the step at once.
+trap : TERM
 
-python "$@" &
+# As a job step, since a preemption's first notice goes to those alone.
+srun python "$@" &
 search=$!
 
 # A trapped signal ends a wait early, while the search is still saving.

@@ -35,7 +35,7 @@ def test_a_list_of_arguments_is_complete(name):
 
 def test_every_type_of_ours_that_a_public_call_returns_is_exported():
     foreign = {"Any", "None", "Path", "Future", "IO", "AbstractContextManager", "Iterator"}
-    foreign |= {"Study", "ObjectiveFuncType", "DataFrame", "Mapping", "Sequence"}
+    foreign |= {"Study", "ObjectiveFuncType", "DataFrame", "Iterable", "Mapping", "Sequence"}
     for name, value in MEMBERS.items():
         returns = getattr(getattr(value, "fget", value), "__annotations__", {}).get("return")
         returns = getattr(returns, "__name__", str(returns))

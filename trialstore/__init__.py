@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from trialstore._search.journal import open_study
     from trialstore._search.optimize import optimize
     from trialstore._search.resumable import resumable
+    from trialstore._search.summary import summary_study
     from trialstore._torch.weights import LoadReport, load_weights
     from trialstore.schedulers.asha import ASHA
     from trialstore.schedulers.base import Fork, Resume, Retire, Scheduler, Start
@@ -67,6 +68,7 @@ _LAZY = {
     "open_study": "_search.journal",
     "optimize": "_search.optimize",
     "resumable": "_search.resumable",
+    "summary_study": "_search.summary",
 }
 
 __all__ = [
@@ -122,6 +124,7 @@ __all__ = [
     "resumable",
     "safe_write",
     "save",
+    "summary_study",
 ]
 
 if not TYPE_CHECKING:  # so that type checkers still flag a misspelt name

@@ -1,5 +1,6 @@
 """The errors and the warning. Each is built from its message alone, so all survive pickling."""
 
+import logging
 import os
 import pickle
 import sys
@@ -16,12 +17,20 @@ class MisuseError(TrialStoreError, ValueError):
     """A bad name or argument, or a call at the wrong time."""
 
 
+class SearchSpaceError(MisuseError):
+    """The objective's search space has changed in a way that Optuna refuses: no trial's fault."""
+
+
 class StateNotFoundError(TrialStoreError, FileNotFoundError):
     """No state or checkpoint of that name or step exists."""
 
 
 class CorruptStateError(TrialStoreError):
     """A file is damaged, or is not what its name says."""
+
+
+class JournalError(CorruptStateError):
+    """The embedded study's file is damaged or gone, which is no trial's fault."""
 
 
 class UnsupportedStateError(TrialStoreError, TypeError):
@@ -85,6 +94,23 @@ class RemoteError:
         raise pickle.loads(self._pickled) from _RemoteTraceback(f"\n{self._traceback}")
 
 
+def plain(text: str) -> str:
+    """On one line, with escapes for whatever a terminal would obey."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _keep_as_text(record: logging.LogRecord) -> bool:
+    """Messages quote users' names and errors, which must not forge a line or steer a terminal."""
+    record.msg, record.args = plain(record.getMessage()), ()
+    if record.exc_info:
+        lines = "".join(traceback.format_exception(*record.exc_info)).rstrip().split("\n")
+        record.exc_text = "\n".join(map(plain, lines))
+    return True
+
+
+logging.getLogger("trialstore").addFilter(_keep_as_text)
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
@@ -93,4 +119,4 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, TrialStoreWarning, stacklevel=level)
+    warnings.warn(plain(message), TrialStoreWarning, stacklevel=level)

@@ -14,7 +14,7 @@ from signal import SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2
 from types import FrameType
 from typing import Any
 
-from trialstore._errors import Interrupted, MisuseError
+from trialstore._errors import Interrupted, MisuseError, plain
 
 STOP_SIGNALS = (SIGINT, SIGTERM, SIGUSR1, SIGUSR2)
 HELD_SIGNALS = (*STOP_SIGNALS, SIGHUP, SIGCHLD)
@@ -248,7 +248,7 @@ class StopSignals:
             self._on_first()
         if self._notice:
             hint = " Press Ctrl-C again to stop now." if signum == SIGINT else ""
-            line = f"trialstore: got {signal.Signals(signum).name}; {self._notice}.{hint}\n"
+            line = f"trialstore: got {signal.Signals(signum).name}; {plain(self._notice)}.{hint}\n"
             # Not print: the handler may have interrupted one.
             with suppress(OSError):
                 erase = "\x1b[J" if os.isatty(2) else ""  # a progress panel below the cursor

@@ -4,11 +4,14 @@ from collections.abc import Collection, Sequence
 
 from rich.cells import cell_len
 
+from trialstore._errors import plain
+
 
 def table(rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> str:
     """Columns are set to the right, but for those in `left`."""
     columns = []
-    for index, cells in enumerate(zip(*rows, strict=True)):
+    for index, given in enumerate(zip(*rows, strict=True)):
+        cells = list(map(plain, given))
         widths = list(map(cell_len, cells))
         widest, pad = max(widths), str.ljust if index in left else str.rjust
         columns.append([pad(c, widest + len(c) - w) for c, w in zip(cells, widths, strict=True)])

@@ -45,3 +45,10 @@ def test_plot_without_matplotlib_says_what_to_install(tmp_path, experiment, monk
         "pip install matplotlib"
         in cli("plot", experiment.path, "-o", tmp_path / "a.png", code=2).err
     )
+
+
+@pytest.mark.parametrize("values", [[1.7e308, -1.7e308], [5e-324, 1, 1e308], [1e308, 1e308]])
+def test_plot_takes_the_largest_values(tmp_path, values):
+    train(trialstore.Store(tmp_path / "runs").experiment("task", "wide").trial(0), values)
+    cli("plot", tmp_path / "runs", "-o", tmp_path / "a.svg")
+    assert f"best: {min(values):.4g}" in (tmp_path / "a.svg").read_text()

@@ -7,6 +7,8 @@ import torch
 import trialstore
 from tests.helpers.stocked import cli, cli_json, flip, strand, train
 
+FIRST_LINE = '{"op_code":0,"worker_id":"a","study_name":"a","directions":[1]}\n'
+
 
 @pytest.fixture
 def experiment(tmp_path):
@@ -26,7 +28,7 @@ def test_a_sound_store_passes_whatever_lies_about(tmp_path, experiment):
         (experiment.path / "a" / name).write_text("stray")
     (experiment.path / "latest").symlink_to("a")
     (experiment.path / "up").symlink_to("..")
-    (experiment.path / ".trialstore" / "study.journal").write_text('{"op_code":0}\n{"op_co')
+    (experiment.path / ".trialstore" / "study.journal").write_text(FIRST_LINE + '{"op_co')
     report = cli_json("verify", tmp_path)
     # The marker, settings and journal; 2 records, 4 states, and 3 names of a shared file.
     assert report == {"ok": True, "checked_files": 12, "damaged": [], "unchecked": []}
@@ -41,7 +43,7 @@ def test_every_damaged_file_is_named_and_no_other(tmp_path, experiment):
     (b / "step-000001.state").write_bytes(b"")
     shutil.copy(a / "step-000002.state", a / "step-000007.state")
     (books / "experiment.json").write_text("[]")
-    (books / "study.journal").write_text('{"op_code":0}\n\0\0\n{"op_code":0}\n')
+    (books / "study.journal").write_text(f"{FIRST_LINE}\0\0\n{FIRST_LINE}")
     (tmp_path / ".trialstore.json").write_text("{")
     expected = {a / "step-000001.state", a / "step-000007.state", a / "meta.json"}
     assert damaged(a) == set(map(str, expected))

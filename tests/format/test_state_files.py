@@ -17,7 +17,7 @@ import xxhash
 
 import trialstore
 from tests.helpers.sameness import exactly
-from tests.helpers.stocked import flip
+from tests.helpers.stocked import amend, flip, train
 from tests.helpers.training import Box
 from trialstore import CorruptStateError, FormatVersionError, UnsupportedStateError
 from trialstore._format import header
@@ -203,12 +203,11 @@ def test_importing_listing_and_collecting_need_neither_torch_nor_optuna(path):
     assert output == "['a'] True set()\n"
 
 
-def test_a_checkpoints_info_may_hold_an_infinite_parameter():
-    from trialstore._format import container, encode
-
-    info = {"params": {"clip": float("inf")}}
-    data = container.to_bytes(encode.encode(None, allow_pickle=False, info=info))
-    assert header.read_header(header.BytesSource("a", data)).info == info
+def test_a_checkpoints_info_may_hold_an_infinite_parameter(tmp_path):
+    trial = trialstore.Store(tmp_path).experiment("t", "e").trial(0)
+    amend(trial, params={"clip": float("inf")})
+    data = train(trial, [1]).checkpoints()[0].path.read_bytes()
+    assert header.read_header(header.BytesSource("a", data)).info["params"] == trial.params
 
 
 def _checkpoint_of_two_objects(root):

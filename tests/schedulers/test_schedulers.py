@@ -12,8 +12,8 @@ import trialstore
 from tests.helpers.processes import call
 from tests.helpers.searching import Logged, assert_agree, bowl, experiment_at, search, statuses
 from trialstore import ASHA, PBT, MisuseError, TrialStoreWarning
+from trialstore._store import change_log
 from trialstore._store.claim import Claim
-from trialstore._store.experiment_dir import ExperimentDir
 from trialstore.schedulers.pbt import perturb
 
 
@@ -278,9 +278,8 @@ def test_pbt_selects_among_members_that_join_later_too(experiment):
 
 
 def _pbt_dying_at(folder, change):
-
-    announce, count = ExperimentDir.announcement, iter(range(10**6))
-    ExperimentDir.announcement = lambda *args: (
+    announce, count = change_log.announcement, iter(range(10**6))
+    change_log.announcement = lambda *args: (
         os._exit(9) if next(count) == change else announce(*args)
     )
     _pbt(folder)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import joblib
 import pytest
+import torch
 
 import trialstore
 from tests.helpers.processes import call, wait_until
@@ -35,6 +36,12 @@ def _on_dask(folder):
         client.run(exec, "import trialstore._search.worker")  # or one might do all the work
         _stop_from_the_parent(folder / "stopped")
         _kill_a_worker(folder / "killed")
+        search(_load_in_a_process, experiment := experiment_at(folder), n_trials=1)
+        assert experiment.trial(0).value == 3
+
+
+def _load_in_a_process(trial, run):
+    return sum(torch.utils.data.DataLoader([1, 2], num_workers=1))
 
 
 def _kill_a_worker(folder):
@@ -70,7 +77,14 @@ def test_a_search_on_dask_stops_when_asked_and_survives_killed_workers(tmp_path)
 
 
 def test_the_slurm_job_saves_before_the_limit_and_on_preemption_and_goes_on(tmp_path):
-    """sbatch's --signal=B: goes to the shell alone; preemption is SIGCONT, then SIGTERM to all."""
+    """sbatch's --signal=B: goes to the shell alone; a preemption's notice, to job steps alone."""
+    srun = tmp_path / "srun"
+    srun.write_text(f'#!/bin/sh\necho $$ > {tmp_path}/step\nexec "$@"\n')
+    srun.chmod(0o755)
+
+    def to_the_step(shell, signum):
+        os.kill(int((tmp_path / "step").read_text()), signum)
+
     scontrol = tmp_path / "scontrol"
     scontrol.write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/requests\n')
     scontrol.chmod(0o755)
@@ -103,7 +117,7 @@ def test_the_slurm_job_saves_before_the_limit_and_on_preemption_and_goes_on(tmp_
 
     assert job([("0", 3)], (os.kill, signal.SIGUSR1)) == 128 + signal.SIGUSR1
     assert (experiment.trial(0).status, experiment.trial(0).step) == ("interrupted", 3)
-    preemption = (os.killpg, signal.SIGCONT), (os.killpg, signal.SIGTERM)
+    preemption = (to_the_step, signal.SIGCONT), (to_the_step, signal.SIGTERM)
     assert job([("1", 5)], *preemption) == 128 + signal.SIGTERM
     assert (experiment.trial(1).status, experiment.trial(1).step) == ("interrupted", 5)
     assert job([]) == 0

@@ -17,8 +17,8 @@ def test_the_diagram_in_the_manual_is_the_table_of_transitions():
 
 def test_a_change_that_is_not_in_the_table_is_refused():
     record = Record(Status.COMPLETE)
-    with pytest.raises(AssertionError, match="complete can't become paused"):
-        record.become(Outcome(Status.PAUSED))
+    with pytest.raises(AssertionError, match="complete can't become failed"):
+        record.become(Outcome(Status.FAILED))
     assert record.status is Status.COMPLETE
 
 

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-TRIALS = ["kills", "injection", "freezes", "flips", "power", "crowds", "model"]
+TRIALS = ["kills", "injection", "freezes", "flips", "fuzz", "power", "crowds", "model"]
 _LINE = "{:<23} {:<52} {:>6} {:>7}  {}"
 
 

@@ -64,7 +64,10 @@ class Put:
 
 @dataclass(frozen=True)
 class Append:
-    """Add to a log, in a folder that exists. `end` is where its last whole line ends, if known."""
+    """Add to a log, in a folder that exists. `end` is where its last whole line ends, if known.
+
+    A `Put` may replace a log, and later appends then add to that.
+    """
 
     name: str
     data: bytes
@@ -74,7 +77,10 @@ class Append:
 
 @dataclass(frozen=True)
 class Delete:
-    """Delete a file or litter. A state's shared files go too, even if the state is already gone."""
+    """Delete a file or litter, or under a lease a folder with all that it holds.
+
+    A state's shared files go too, even if the state is already gone.
+    """
 
     name: str
     must_exist: bool = False

@@ -167,6 +167,8 @@ class MemoryFolder(Folder):
                     self._entry(folder)  # a note must not bring a revoked lease back
                 entries, _ = self._place(change.name, create=True)
                 log = entries.setdefault(name, _File(bytearray(), 0))
+                if not isinstance(log.content, bytearray):  # it was put whole
+                    log.content = bytearray(log.content)
                 log.content[log.size if change.end is None else change.end :] = change.data
                 log.size = len(log.content)
             case Delete():

@@ -7,7 +7,9 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-_TOKEN = re.compile(r"([A-Za-z0-9.-]+)_([0-9a-f]{16})_(\d+)_(\d+)_(\d+)_[0-9a-f]{12}")
+_TOKEN = re.compile(
+    r"([A-Za-z0-9.-]{1,40})_([0-9a-f]{16})_([0-9]{1,9})_([0-9]{1,20})_([0-9]{1,20})_[0-9a-f]{12}"
+)
 
 
 class Holder(NamedTuple):

@@ -8,14 +8,15 @@ import typer
 
 import trialstore
 from trialstore._backends.addresses import absolute
-from trialstore._cli import details, listing, output, verification
-from trialstore._cli.paths import locate
+from trialstore._cli import details, listing, output, removal, selection, verification
+from trialstore._cli.paths import Location, locate
 from trialstore._errors import MisuseError
 from trialstore._gc import collect, usage
 from trialstore._gc.policy import Policy
 from trialstore._gc.scan import ExperimentScan
 from trialstore._handles.trial import Checkpoint, Trial
 from trialstore._storage import states
+from trialstore._store import steering
 
 app = typer.Typer(
     add_completion=False,
@@ -55,15 +56,39 @@ def _before(
 
 
 @app.command()
-def ls(path: Folder, json: Json = False) -> None:
+def ls(
+    path: Folder,
+    sort: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KEY",
+            help="value (best first), step, a parameter, a metric or any column. -KEY reverses.",
+        ),
+    ] = None,
+    top: Annotated[
+        int | None, typer.Option(metavar="K", min=0, help="Only the first K; by default by value.")
+    ] = None,
+    status: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only these, such as paused,failed.")
+    ] = None,
+    csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with every column.")] = False,
+    json: Json = False,
+) -> None:
     """List the experiments of a root or task, the trials of an experiment, or a trial's states."""
     location = locate(path).whole_folder()
+    if csv and json:
+        raise MisuseError("Choose one of --csv and --json.")
+    is_choosing = csv or status or sort is not None or top is not None
     with output.progress("Reading"):
-        found = location.look()
+        found = location.only_experiment() if is_choosing else location.look()
     if not isinstance(found, ExperimentScan):
         report, say = listing.experiments(found), listing.say_experiments
-    elif location.level == "experiment":
-        report, say = listing.trials(found), listing.say_trials
+    elif location.level == "experiment" or is_choosing:
+        chosen = selection.select(found, sort, top, status or [])
+        if csv:
+            output.say_csv(chosen.columns, chosen.rows)
+            return
+        report, say = listing.trials(found, chosen), listing.say_trials
     else:
         report, say = listing.trial_states(found, found.trials[0]), listing.say_states
     output.say_json(report) if json else say(report)
@@ -159,6 +184,58 @@ def unpin(path: FolderOrFile, step: Step = None) -> None:
     pinned = [each.step for each in checkpoint.trial.checkpoints() if each.pinned]
     others = f" Use --step for those that are: {output.number(pinned)}." if pinned else ""
     output.say(f"{label} was not pinned.{others}")
+
+
+Trials = Annotated[list[str], typer.Argument(metavar="TRIAL...", help="Trials' folders.")]
+
+
+def _trials(paths: list[str]) -> list[Location]:
+    """All are checked before any is changed."""
+    locations = [locate(path).whole_folder().to_change() for path in paths]
+    for location in locations:
+        if location.level != "trial":
+            raise MisuseError(f"{location.label} is a whole {location.level}. Name trials in it.")
+    return list({location.label: location for location in locations}.values())
+
+
+@app.command()
+def enqueue(paths: Trials) -> None:
+    """Have the search take these up next: to retry them, train them longer, or enrol forks."""
+    for location in _trials(paths):
+        if steering.enqueue(location.trial()):
+            output.say(f"Enqueued {location.label}.")
+        else:
+            output.say(f"{location.label} is running already.")
+
+
+@app.command()
+def rm(
+    paths: Trials,
+    force: Annotated[
+        bool, typer.Option("--force", "-f", help="Take pinned and best checkpoints unasked.")
+    ] = False,
+) -> None:
+    """Delete trials. They still count toward n_trials."""
+    locations = _trials(paths)
+    for location, treasures in [] if force else removal.treasures(locations):
+        if not output.confirm(f"{location.label} holds {treasures}. Delete it?"):
+            raise MisuseError("Nothing was deleted. To delete without being asked, use --force.")
+    for location in locations:
+        steering.delete(location.trial())
+        output.say(f"Deleted {location.label}.")
+
+
+@app.command()
+def stop(path: Folder) -> None:
+    """Ask the workers of every search in PATH to end their step, save and return."""
+    location = locate(path).whole_folder().to_change()
+    if location.level == "trial":
+        raise MisuseError(f"stop ends a whole search. Name {location.folder.parent().label}.")
+    for experiment in location.experiments():
+        steering.request_stop(experiment.dir)
+        running = sum(trial.record.owner is not None for trial in experiment.trials)
+        label = experiment.dir.folder.label
+        output.say(f"Asked {label} to stop, with {output.count(running, 'trial')} running.")
 
 
 def _target(out: str, *endings: str) -> str:

@@ -72,10 +72,7 @@ def _describe_file(folder: Folder, file: str) -> Report:
 def _tensors(folder: Folder, file: str) -> list[Report]:
     with folder.open(file) as source:
         header = read_header(source)
-    entries = {entry.name: entry for entry in header.entries}
-    for name, checksum in header.shared.items():
-        with states.open_shared(folder, file, header, checksum) as (_, shared):
-            entries[name] = shared.entries[0]
+    entries = states.entries_of(folder, file, header)
     return [
         {
             "name": name,
@@ -136,6 +133,8 @@ def say(report: Report) -> None:
         for name in ("id", "status", "reason", "step", "value")
         if report.get(name) is not None
     ]
+    if worker := listing.worker_of(report):
+        facts.append(["run by", worker])
     if parent := report.get("parent"):
         facts.append(["forked from", f"trial {parent['trial']}, step {parent['step']}"])
     output.table(["path", output.plain(report["path"])], facts, left=(0, 1))

@@ -3,7 +3,9 @@
 from collections import Counter
 from typing import Any
 
+from trialstore._backends import tokens
 from trialstore._cli import output
+from trialstore._cli.selection import Selection
 from trialstore._gc.scan import ExperimentScan, Kind, TreeScan, TrialScan
 from trialstore._gc.usage import unique_bytes
 from trialstore._store import trial_dir
@@ -59,10 +61,13 @@ def say_experiments(report: Report) -> None:
 
 def summary(trial: TrialScan) -> Report:
     record = trial.record
+    holder = tokens.holder_of(record.owner or "")
     return {
         "id": trial.dir.id,
         "status": record.status.value,
         "reason": record.reason,
+        "host": holder and holder.host,
+        "pid": holder and holder.pid,
         "step": record.progress.step,
         "value": record.value,
         "params": record.params,
@@ -70,9 +75,18 @@ def summary(trial: TrialScan) -> Report:
     }
 
 
-def trials(experiment: ExperimentScan) -> Report:
-    found = [{**summary(trial), "kept_steps": trial.steps} for trial in experiment.trials]
-    return {**_about(experiment), "trials": found}
+def trials(experiment: ExperimentScan, chosen: Selection) -> Report:
+    found = [{**summary(trial), "kept_steps": trial.steps} for trial in chosen.trials]
+    report, column = {**_about(experiment), "trials": found}, chosen.sorted_by
+    if found and column and column not in found[0] and not column.startswith("params_"):
+        report["sorted_by"] = column  # it would not be seen otherwise
+        for entry, row in zip(found, chosen.rows, strict=True):
+            entry[column] = row.get(column)
+    return report
+
+
+def worker_of(trial: Report) -> str:
+    return f"process {trial['pid']} on {trial['host']}" if trial.get("pid") else ""
 
 
 def _kept(steps: list[int]) -> str:
@@ -81,12 +95,14 @@ def _kept(steps: list[int]) -> str:
 
 
 def say_trials(report: Report) -> None:
+    extra = [report["sorted_by"]] if "sorted_by" in report else []
     rows = [
         [
             trial["id"],
-            trial["status"],
+            f"{trial['status']} ({worker_of(trial)})" if trial["pid"] else trial["status"],
             str(trial["step"]),
             output.number(trial["value"]),
+            *(output.number(trial[name]) for name in extra),
             _kept(trial["kept_steps"]),
             format_size(trial["disk_bytes"]),
             " ".join(f"{name}={output.number(value)}" for name, value in trial["params"].items()),
@@ -94,8 +110,8 @@ def say_trials(report: Report) -> None:
         for trial in report["trials"]
     ]
     if rows:
-        header = ["trial", "status", "step", "value", "kept steps", "disk", "params"]
-        output.table(header, rows, left=(0, 1, 4, 6))
+        header = ["trial", "status", "step", "value", *extra, "kept steps", "disk", "params"]
+        output.table(header, rows, left=(0, 1, 4 + len(extra), 6 + len(extra)))
     best = f" Best: {_best(report)}." if report["best"] else ""
     size = format_size(report["disk_bytes"])
     output.say(f"{report['task']}/{report['name']}: {_statuses(report)}; {size}.{best}")

@@ -1,20 +1,18 @@
 """Print. What comes from a store is text, never markup or terminal codes."""
 
+import csv
+import io
 import json
 import math
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from typing import Any
 
 from trialstore import _tables
-
-
-def plain(text: str) -> str:
-    """On one line, with escapes for whatever a terminal would obey."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+from trialstore._errors import plain as plain
 
 
 def say(text: str = "") -> None:
@@ -26,6 +24,15 @@ def note(text: str) -> None:
     print(plain(text), file=sys.stderr)
 
 
+def confirm(question: str) -> bool:
+    """No answer, as from a script, is a no."""
+    print(f"{plain(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    if not (answer and sys.stdin.isatty()):
+        print(file=sys.stderr)
+    return answer.strip().lower() in ("y", "yes")
+
+
 def in_flags(text: str) -> str:
     """The library's advice, in the words of the command line."""
     text = text.replace("allow_pickle=True", "--allow-pickle")
@@ -33,7 +40,7 @@ def in_flags(text: str) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Collection[int]) -> None:
-    say(_tables.table([header, *([plain(cell) for cell in row] for row in rows)], left))
+    say(_tables.table([header, *rows], left))
 
 
 def number(value: Any) -> str:
@@ -54,9 +61,29 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def _cell(value: Any) -> Any:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    if value is None or isinstance(value, int | float):
+        return value
+    text = json.dumps(value) if isinstance(value, list | tuple | dict) else str(value)
+    is_formula = unicodedata.normalize("NFKC", text).lstrip().startswith(("=", "+", "-", "@"))
+    return "'" * is_formula + plain(text)
+
+
+def say_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+    say(text.getvalue().removesuffix("\n"))
+
+
+def _as_json(value: Any) -> Any:
+    return value.isoformat() if isinstance(value, datetime) else vars(value)
+
+
 def say_json(report: Any) -> None:
     """Strict JSON, with null for NaN and the infinities. A dataclass becomes an object."""
-    text = json.dumps(report, default=vars)
+    text = json.dumps(report, default=_as_json)
     if "NaN" in text or "Infinity" in text:
         text = json.dumps(_finite(json.loads(text)))
     print(text, flush=True)

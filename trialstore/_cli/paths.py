@@ -48,6 +48,9 @@ class Location:
     def _opened(self) -> Folder:
         return self.folder if self.root is None else addresses.within(self.root, self.folder)
 
+    def trial(self) -> TrialDir:
+        return as_trial(self._opened())
+
     def whole_folder(self) -> Location:
         if self.file is not None:
             raise MisuseError(f"{self.label} is a file. Name a root or a folder in one.")
@@ -71,7 +74,7 @@ class Location:
             return scan.scan_tree(self._opened(), is_root=self.level == "root")
         if self.level == "experiment":
             return scan.scan_experiment(ExperimentDir(self._opened()))
-        trial = as_trial(self._opened())
+        trial = self.trial()
         if self.level == "trial":
             found = scan.scan_experiment(trial.experiment).narrow(trial.id)
         else:
@@ -84,20 +87,23 @@ class Location:
     def experiments(self) -> list[ExperimentScan]:
         return self.look().experiments()
 
-    def best(self) -> tuple[ExperimentScan, TrialScan, int]:
-        """Of the experiment, or of the only one in a root or task."""
+    def only_experiment(self) -> ExperimentScan:
+        """The experiment, or the only one in a root or task."""
         found = self.experiments()
         if len(found) != 1:
             example = f", such as {found[0].dir.folder.label}" if found else ""
             raise MisuseError(
                 f"{self.folder.label} holds {len(found)} experiments. Name one{example}."
             )
-        if (best := found[0].best) is None:
+        return found[0]
+
+    def best(self) -> tuple[ExperimentScan, TrialScan, int]:
+        if (best := (found := self.only_experiment()).best) is None:
             raise StateNotFoundError(
-                f"{found[0].dir.folder.label} has no best: no kept checkpoint has a value. "
+                f"{found.dir.folder.label} has no best: no kept checkpoint has a value. "
                 "Name a trial's folder."
             )
-        return found[0], next(t for t in found[0].trials if t.dir is best[0]), best[1]
+        return found, next(t for t in found.trials if t.dir is best[0]), best[1]
 
     def checkpoint(self, step: int | None) -> Choice:
         """Without a step: the file itself, a trial's newest, or an experiment's best."""
@@ -108,7 +114,7 @@ class Location:
             is_checkpoint = self.level == "trial" and states.step_of(self.file) is not None
             return Choice(folder, self.file, as_trial(folder) if is_checkpoint else None)
         if self.level in ("trial", "copy"):
-            trial = as_trial(self._opened())
+            trial = self.trial()
         else:
             _, scanned, best = self.best()
             trial, step = scanned.dir, best if step is None else step

@@ -20,6 +20,7 @@ from trialstore._store.record import Status
 from trialstore._units import format_size
 
 _MOST_ROWS = 12
+_LARGEST = 1e100  # values are drawn within it, or an axis's arithmetic would overflow
 _GREY, _INK = "#6b7280", "#111827"
 # From Okabe and Ito's palette for colour-blind readers. Later ones are drawn on top.
 _COLORS = {
@@ -64,11 +65,17 @@ def _forked_at(trial: TrialScan) -> int:
     return trial.record.parent[1] if trial.record.parent else 0
 
 
+def _drawn(value: float) -> float:
+    return max(-_LARGEST, min(value, _LARGEST)) if abs(value) > 1 / _LARGEST else 0
+
+
 def _curve(trial: TrialScan) -> dict[int, float]:
     """A fork's starts where it left its parent's."""
     start = _forked_at(trial)
     history = sorted(trial.record.progress.history.items())
-    return {step: value for step, value in history if step >= start and math.isfinite(value)}
+    return {
+        step: _drawn(value) for step, value in history if step >= start and math.isfinite(value)
+    }
 
 
 def _draw_curves(axes: Axes, experiment: ExperimentScan) -> None:
@@ -101,7 +108,9 @@ def _draw_curves(axes: Axes, experiment: ExperimentScan) -> None:
     if experiment.best and any(trial.dir is experiment.best[0] for trial in experiment.trials):
         best, step, value = experiment.best
         label = _literal(f"best: {value:.4g}, trial {best.id} at step {step}")
-        legend += axes.plot(step, value, "*", color=_INK, markersize=12, zorder=4, label=label)
+        legend += axes.plot(
+            step, _drawn(value), "*", color=_INK, markersize=12, zorder=4, label=label
+        )
     axes.legend(
         handles=legend, loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=4, frameon=False
     )

@@ -15,14 +15,16 @@ from trialstore._backends.base import MARKER, Folder
 from trialstore._checks import is_name, natural
 from trialstore._cli import output
 from trialstore._cli.paths import Location, as_trial
-from trialstore._errors import CorruptStateError, FormatVersionError
-from trialstore._format import blocks, documents, marks
+from trialstore._errors import CorruptStateError, TrialStoreError
+from trialstore._format import blocks, marks
 from trialstore._format.header import damaged, read_header
+from trialstore._format.journal_lines import LineChecker
 from trialstore._format.marks import FileKind
 from trialstore._gc.scan import leads_to_trials
 from trialstore._storage import meta, states
-from trialstore._store import history
+from trialstore._store import history, steering
 from trialstore._store.experiment_dir import JOURNAL, SETTINGS, ExperimentDir, is_experiment
+from trialstore._store.journal_file import JournalFile
 from trialstore._store.trial_dir import DAMAGED, steps_in, trials_in
 
 
@@ -59,7 +61,7 @@ def verify(location: Location, advance: Callable[[int, int], None]) -> Verificat
                 doubt = job.check()
             except CorruptStateError:
                 doubt = job.check()  # damage lasts; a file caught in mid-replacement does not
-        except (CorruptStateError, FormatVersionError, OSError) as error:
+        except (TrialStoreError, OSError) as error:
             if not isinstance(error, FileNotFoundError) or job.folder.stat(job.name) is not None:
                 result.damaged.append(Finding(label, str(error)))
                 result.checked_files += 1
@@ -122,6 +124,10 @@ class _Finder:
         folder = experiment.bookkeeping
         yield _Job(folder, SETTINGS, partial(_check_settings, experiment))
         yield _Job(folder, JOURNAL, partial(_check_journal, folder))
+        for trial in steering.deleted_ids(experiment):
+            yield _Job(
+                folder.child(steering.DELETED), trial, partial(_check_mark, experiment, trial)
+            )
         yield from self._shared_files(experiment.pool)
 
     def _shared_files(self, folder: Folder) -> Iterator[_Job]:
@@ -153,6 +159,7 @@ class _Finder:
             blocks.read_data(source, header)
             if is_checkpoint and header.info.get("step") != step:
                 raise damaged(source, f"it is not step {step}'s checkpoint")
+            states.check_tree(folder, file, source, header)
         for checksum in (*header.shared.values(), *header.parts):
             with states.blaming_the_state(folder, file, header, checksum):
                 self._check_shared(folder.child(header.shared_folder), checksum)
@@ -169,6 +176,10 @@ def _check_settings(experiment: ExperimentDir) -> None:
     # Without trials it may only be in the making.
     if experiment.read_settings() is None and trials_in(experiment):
         experiment.settings()
+
+
+def _check_mark(experiment: ExperimentDir, trial: str) -> None:
+    steering.mark_of(experiment, trial)
 
 
 def _check_meta(folder: Folder) -> None:
@@ -189,10 +200,8 @@ def _check_segment_is_there(trial: Folder, last: int) -> None:
 
 
 def _check_journal(folder: Folder) -> None:
-    with folder.open(JOURNAL) as source:
-        for number, line in enumerate(documents.whole_lines(folder.read_log(JOURNAL, 0) or b""), 1):
-            if documents.parse_line(line) is None:
-                raise damaged(source, f"line {number} is not a record")
+    with folder.open(JOURNAL):  # raises if there is none
+        JournalFile(folder, LineChecker()).read(0)
 
 
 def say(result: Verification) -> None:
@@ -203,6 +212,7 @@ def say(result: Verification) -> None:
         output.say(output.plain(finding.reason if named else f"{finding.path}: {finding.reason}"))
     checked = output.count(result.checked_files, "file")
     if result.damaged:
+        output.say("Restore them from a copy. A resume mends a trial's own, or sets them aside.")
         output.say(f"Damaged: {len(result.damaged)} of {checked}.")
     else:
         output.say(f"No damage in {checked}.")

@@ -3,6 +3,8 @@
 import argparse
 import ast
 import json
+import struct
+import zoneinfo
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -11,9 +13,11 @@ import numpy as np
 import torch
 
 from trialstore._errors import CorruptStateError, TrialStoreError, UnsupportedStateError
-from trialstore._format import blocks, encode, header, scalars
+from trialstore._format import blocks, documents, encode, header, scalars
 from trialstore._format.tensors import CPU, checked_sparse, copyable
 
+_MALFORMED = (*documents.MALFORMED, SyntaxError, StopIteration, struct.error)
+_NOT_HERE = (scalars.UnknownName, zoneinfo.ZoneInfoNotFoundError)
 _torch_dtype = scalars.torch_constant(torch.dtype)
 
 
@@ -29,25 +33,42 @@ def parse_tree(label: str, text: str, only: Collection[str] | None = None) -> An
     return tree
 
 
-def tensor_names(node: Any) -> Iterator[str]:
-    if type(node) is dict:
-        if (name := node.get("tensor", node.get("ndarray"))) is not None:
-            yield name
-        node = list(node.values())
-    if type(node) is list:
-        for child in node:
-            yield from tensor_names(child)
+def tensor_names(tree: Any) -> Iterator[str]:
+    nodes = [tree]
+    while nodes:
+        if type(node := nodes.pop()) is dict:
+            if type(name := node.get("tensor", node.get("ndarray"))) is str:
+                yield name
+            nodes += node.values()
+        elif type(node) is list:
+            nodes += node
 
 
 def decode(label: str, tree: Any, tensors: dict[str, torch.Tensor], allow_pickle: bool) -> Any:
     """Takes the tensors out of `tensors`, so that one which needs rearranging isn't held twice."""
+    return _run(_Decoder(label, tensors, encode.unpickle if allow_pickle else None), label, tree)
+
+
+def rehearse(label: str, tree: Any, tensors: dict[str, torch.Tensor]) -> None:
+    """Raise what `decode` would, short of opening any pickle."""
+    _run(_Decoder(label, tensors, lambda data, inside: object()), label, tree)
+
+
+def _run(decoder: "_Decoder", label: str, tree: Any) -> Any:
     try:
-        return _Decoder(label, tensors, allow_pickle).value(tree)
+        return decoder.value(tree)
     except (TrialStoreError, MemoryError):
         raise
     except Exception as error:
-        # The checksums have passed, so this is no damage: a run must not set the file aside.
-        raise UnsupportedStateError(f"Cannot load {label} here: {error!r}.") from error
+        if isinstance(error, _MALFORMED) and not isinstance(error, _NOT_HERE):
+            why = f"its tree is malformed ({error!r:.200})"
+            raise CorruptStateError(f"{label} is damaged: {why}.") from error
+        raise _not_here(label, error) from error
+
+
+def _not_here(label: str, error: Exception) -> UnsupportedStateError:
+    """Another machine may load it, so this is no damage: a run must not set the file aside."""
+    return UnsupportedStateError(f"Cannot load {label} here: {error!r:.300}.")
 
 
 def _pairs(flat: list[Any]) -> Iterator[tuple[Any, Any]]:
@@ -55,15 +76,32 @@ def _pairs(flat: list[Any]) -> Iterator[tuple[Any, Any]]:
 
 
 def _numpy_dtype(text: str) -> Any:
-    dtype = np.lib.format.descr_to_dtype(ast.literal_eval(text))
+    if len(text) > encode.LONGEST_DTYPE:
+        raise ValueError(f"a dtype of over {encode.LONGEST_DTYPE} characters")
+    descr = ast.literal_eval(text)
+    try:
+        dtype = np.lib.format.descr_to_dtype(descr)
+    except TypeError as error:  # such as a float128, which not every processor has
+        raise scalars.UnknownName(error) from error
     if dtype.hasobject:
         raise ValueError("an array of pointers")
     return dtype
 
 
+def _in_fortran_order(array: Any) -> Any:
+    # NumPy visits every item and field, even if they hold no bytes and so may be countless.
+    if not array.nbytes:
+        raise ValueError("an array in Fortran's order that holds no bytes")
+    if array.dtype.fields is None:
+        return np.asfortranarray(array)
+    return np.asfortranarray(array.view(f"V{array.itemsize}")).view(array.dtype)
+
+
 class _Decoder:
-    def __init__(self, label: str, tensors: dict[str, torch.Tensor], allow_pickle: bool) -> None:
-        self._label, self._raw, self._allow_pickle = label, tensors, allow_pickle
+    def __init__(
+        self, label: str, tensors: dict[str, torch.Tensor], unpickle: Callable[..., Any] | None
+    ) -> None:
+        self._label, self._raw, self._unpickle = label, tensors, unpickle
         self._made: dict[Any, Any] = {}  # so that tied tensors come back as one
         self._depth = 0
 
@@ -76,9 +114,13 @@ class _Decoder:
         tag = next(iter(node))
         if (method := _METHODS.get(tag)) is not None:
             return method(self, node, tag)
+        if tag not in scalars.DECODERS:
+            raise ValueError(f"an unknown tag, {tag}")
         return scalars.DECODERS[tag](node[tag])
 
     def _values(self, nodes: list[Any]) -> list[Any]:
+        if type(nodes) is not list:
+            raise TypeError("a collection whose items are no list")
         self._depth += 1
         if self._depth > header.MAX_DEPTH:
             raise CorruptStateError(
@@ -109,8 +151,14 @@ class _Decoder:
 
     def _bytes(self, node: Any, tag: str) -> Any:
         data = node[tag]
-        data = bytes.fromhex(data) if type(data) is str else self._raw.pop(data["tensor"]).numpy()
+        data = bytes.fromhex(data) if type(data) is str else self._flat(data["tensor"])
         return encode.FACTORIES[tag](data)
+
+    def _flat(self, name: str) -> Any:
+        tensor = self._raw.pop(name)
+        if tensor.dtype is not torch.uint8 or tensor.dim() != 1:
+            raise ValueError(f"tensor {name} is not a row of bytes")
+        return tensor.numpy()
 
     def _numpy_value(self, node: Any, tag: str) -> Any:
         if tag == "numpy.dtype":
@@ -119,12 +167,19 @@ class _Decoder:
 
     def _array(self, node: Any, tag: str) -> Any:
         name = node[tag]
-        if name not in self._made:
-            array = self._raw.pop(name).numpy()
-            if "dtype" in node:
-                array = np.ndarray(node["shape"], _numpy_dtype(node["dtype"]), array)
-            self._made[name] = np.asfortranarray(array) if "fortran" in node else array
-        return self._made[name]
+        if (tag, name) not in self._made:
+            array = self._typed_array(node) if "dtype" in node else self._raw.pop(name).numpy()
+            self._made[tag, name] = _in_fortran_order(array) if "fortran" in node else array
+        return self._made[tag, name]
+
+    def _typed_array(self, node: Any) -> Any:
+        data, shape = self._flat(node["ndarray"]), node["shape"]
+        if not header.is_shape(shape):
+            raise ValueError("an array's shape is not sizes within the limits")
+        array = np.ndarray(shape, _numpy_dtype(node["dtype"]), data)
+        if array.nbytes != data.nbytes:
+            raise ValueError("an array does not fit its bytes")
+        return array
 
     def _tensor(self, node: Any, tag: str) -> Any:
         if tag == "tensor":
@@ -168,7 +223,10 @@ class _Decoder:
         return checked_sparse(layout, parts, node["shape"], node.get("coalesced"))
 
     def _quantized(self, node: Any) -> torch.Tensor:
-        integers, dtype = self.value(node["quantized"]), _torch_dtype(node["dtype"])
+        # Never a tied tensor, so that a short tree can't ask for many copies of a large one.
+        integers, dtype = self._dense(node["quantized"]), _torch_dtype(node["dtype"])
+        if dtype not in (torch.qint8, torch.quint8, torch.qint32):
+            raise ValueError(f"quantized values of type {dtype}")
         zeros = torch.zeros(integers.shape, dtype=torch.float32, device=CPU)
         scale, zero_point = self.value(node["scale"]), self.value(node["zero_point"])
         if "axis" in node:
@@ -181,12 +239,18 @@ class _Decoder:
         return tensor
 
     def _pickle(self, node: Any, tag: str) -> Any:
-        if not self._allow_pickle:
+        if self._unpickle is None:
             raise UnsupportedStateError(
-                f"{self._label} holds a pickled {node['type']}, and loading that can run any code. "
-                "If you trust the file, pass allow_pickle=True."
+                f"{self._label} holds a pickled {node.get('type')}, and loading that can run any "
+                "code. If you trust the file, pass allow_pickle=True."
             )
-        return encode.unpickle(self.value(node[tag]), self._values(node["tensors"]))
+        data, inside = self.value(node[tag]), self._values(node["tensors"])
+        try:
+            return self._unpickle(data, inside)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise _not_here(self._label, error) from error
 
 
 _METHODS: dict[str, Callable[[_Decoder, Any, str], Any]] = {

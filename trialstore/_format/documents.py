@@ -1,6 +1,7 @@
 """The versions and checksums of our JSON: records, history segments and the journal's lines."""
 
 import json
+import re
 from typing import Any
 
 import xxhash
@@ -11,6 +12,7 @@ from trialstore._format.header import too_new
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
 _sorted = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 _LINE_KEY = "trialstore_checksum"
+_has_a_checksum = re.compile(rb'":"[0-9a-f]{16}"}').fullmatch  # even if its key is damaged
 
 
 def to_bytes(fields: dict[str, Any]) -> bytes:
@@ -19,7 +21,7 @@ def to_bytes(fields: dict[str, Any]) -> bytes:
 
 def check_version(fields: dict[str, Any], label: str, newest: int) -> int:
     version = fields.get("format")
-    if type(version) is not int:
+    if type(version) is not int or version < 1:
         raise CorruptStateError(f"{label} is damaged: it has no format version.")
     if version > newest:
         raise too_new(label, version, newest)
@@ -51,9 +53,9 @@ def parse_line(line: bytes) -> dict[str, Any] | None:
         return None
     if not isinstance(fields, dict):
         return None
-    if _LINE_KEY in fields:
-        del fields[_LINE_KEY]
-        line = line.rstrip()
+    line = line.rstrip()
+    if _LINE_KEY in fields or _has_a_checksum(line[-21:]):
+        fields.pop(_LINE_KEY, None)
         if not line.endswith(_ending(line[: -len(_ending(b""))])):
             return None
     return fields

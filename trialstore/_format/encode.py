@@ -34,6 +34,7 @@ SPARSE_PARTS = {
     torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
 }
 _NATIVE_ARRAYS = frozenset(map(np.dtype, "? u1 i1 u2 i2 f2 u4 i4 f4 u8 i8 f8".split()))  # noqa: SIM905
+LONGEST_DTYPE = 100_000  # parsing one takes hundreds of times its length in memory
 _LONGEST_INLINE_BYTES = 256
 _INFINITY = float("inf")
 _SHARDED = (
@@ -204,7 +205,7 @@ class _Encoder:
         if value.dtype not in _NATIVE_ARRAYS or value.dtype.metadata:
             node["dtype"], node["shape"] = _descr(value.dtype), list(value.shape)
             dense = dense.reshape(-1).view(np.uint8) if dense.nbytes else np.empty(0, np.uint8)
-        if value.flags.f_contiguous and not value.flags.c_contiguous:
+        if value.flags.f_contiguous and not value.flags.c_contiguous and value.nbytes:
             node["fortran"] = True
         node["ndarray"] = self._raw(dense)
         self._arrays[id(value)] = value, node
@@ -368,9 +369,9 @@ def _label(key: Any) -> str:
 def _descr(dtype: Any) -> Any:
     if not dtype.hasobject and not dtype.metadata and dtype.kind != "T":
         descr = np.lib.format.dtype_to_descr(dtype)
-        if np.lib.format.descr_to_dtype(descr) == dtype:
+        if np.lib.format.descr_to_dtype(descr) == dtype and len(repr(descr)) <= LONGEST_DTYPE:
             return repr(descr)
-    raise _NotPlain(f"NumPy's dtype {dtype} is not plain data. Use a list")
+    raise _NotPlain(f"NumPy's dtype {dtype!s:.200} is not plain data. Use a list")
 
 
 _METHODS: dict[type, Callable[[_Encoder, Any], Any]] = {

@@ -6,18 +6,23 @@ Nothing in a header is believed before its checksum has been checked.
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import xxhash
 
+from trialstore._checks import is_name
 from trialstore._errors import CorruptStateError, FormatVersionError, UnsupportedStateError
+from trialstore._format import schema
+from trialstore._format.fields import check_info, unix_time
 
 PLAIN_VERSION, CHECKPOINT_VERSION = 1, 2  # a plain state stays readable by older releases
 KEY = "trialstore"  # ours, in a checkpoint's state and in meta.json
 MAX_HEADER = 100_000_000  # the safetensors library's own limit
-MAX_DEPTH = 100
+MAX_DEPTH = schema.MAX_DEPTH
+MAX_DIMENSIONS = 256
 ITEM_SIZES = {
     **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2"), 1),
     **dict.fromkeys(("U16", "I16", "F16", "BF16"), 2),
@@ -29,6 +34,7 @@ ITEM_SIZES = {
 _FIRST_MARK = b'{"__metadata__":{"trialstore.checksum":"'
 _SECOND_MARK = b'","trialstore.version":"'
 _DIGEST = 32
+_is_checksum = re.compile("[0-9a-f]{32}").fullmatch
 _CHECKSUM = slice(8 + len(_FIRST_MARK), 8 + len(_FIRST_MARK) + _DIGEST)
 _PREAMBLE = _CHECKSUM.stop + len(_SECOND_MARK)
 _DATA_CHECKSUMS = _PREAMBLE + len(b'1","trialstore.data":"')
@@ -132,12 +138,28 @@ def dumps(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"), check_circular=False)
 
 
+def is_shape(shape: Sequence[Any]) -> bool:
+    """Within the limits. An empty tensor's other sizes count too, as they make its strides."""
+    if len(shape) > MAX_DIMENSIONS:
+        return False
+    room = 1
+    for size in shape:
+        if type(size) is not int or size < 0 or (room := room * (size or 1)) >= 2**63:
+            return False
+    return True
+
+
 def safetensors_header(tensors: Iterable[Tensor], metadata: dict[str, str]) -> bytearray:
     """For `tensors` in the order of their data."""
     parts = [dumps({"__metadata__": metadata})[:-1]]
     quote, end = json.encoder.encode_basestring_ascii, 0
     for tensor in tensors:
         start, end = end, end + tensor.nbytes
+        if (start == end or len(tensor.shape) > MAX_DIMENSIONS) and not is_shape(tensor.shape):
+            raise UnsupportedStateError(
+                f"Cannot save {tensor.name}: a tensor has at most {MAX_DIMENSIONS} dimensions, "
+                "whose sizes other than 0 multiply to less than 2**63."
+            )
         parts.append(
             f'{quote(tensor.name)}:{{"dtype":"{tensor.dtype}","shape":{list(tensor.shape)},'
             f'"data_offsets":[{start},{end}]}}'
@@ -195,7 +217,7 @@ def read_header(source: Source) -> Header:
     try:
         header = _parse(json.loads(raw[8:]), checksum, len(raw))
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise damaged(source, f"its header is malformed ({error!r})") from error
+        raise damaged(source, f"its header is malformed ({error!r:.200})") from error
     expected = header.data_start + sum(entry.nbytes for entry in header.entries)
     if expected != source.size:
         fault = "truncated" if source.size < expected else "too long"
@@ -205,31 +227,35 @@ def read_header(source: Source) -> Header:
 
 def _parse(fields: dict[str, Any], checksum: str, data_start: int) -> Header:
     metadata = fields.pop("__metadata__")
+    if not all(type(value) is str for value in metadata.values()):
+        raise ValueError("its metadata is not all text")
     entries, end = [], 0
     for name, field in fields.items():
         shape, dtype = field["shape"], field["dtype"]
+        if type(shape) is not list or not is_shape(shape):
+            raise ValueError(f"the shape of tensor {name} is not sizes within the limits")
         nbytes = math.prod(shape) * ITEM_SIZES[dtype]
-        if (
-            type(nbytes) is not int
-            or field["data_offsets"] != [end, end + nbytes]
-            or (shape and min(shape) < 0)
-        ):
+        if field["data_offsets"] != [end, end + nbytes]:
             raise ValueError(f"tensor {name} does not fit its place")
         entries.append(TensorEntry(name, dtype, shape, nbytes))
         end += nbytes
     shared = json.loads(metadata.get("trialstore.shared", '{"folder":"","tensors":{}}'))
     parts = list(shared.get("parts", ()))
-    names = shared["folder"], *shared["tensors"].values(), *parts
-    if any("/" in name or name == ".." for name in names):
+    names = [*shared["tensors"].values(), *parts]
+    if not all(map(_is_checksum, names)) or (names and not is_name(shared["folder"])):
         raise ValueError("a shared file lies outside its folder")
     saved = metadata.get("trialstore.saved")
+    if saved is not None and not unix_time(float(saved)):
+        raise ValueError("it was saved at no possible time")
+    if (info := json.loads(metadata.get("trialstore.info", "{}"))) != {}:
+        check_info(info)
     return Header(
         checksum=checksum,
         sections=_sections(metadata, end),
         data_start=data_start,
         entries=entries,
         tree=metadata["trialstore.tree"],
-        info=json.loads(metadata.get("trialstore.info", "{}")),
+        info=info,
         saved=None if saved is None else float(saved),
         shared_folder=shared["folder"],
         shared=shared["tensors"],

@@ -14,6 +14,10 @@ import torch
 from torch.torch_version import TorchVersion
 
 
+class UnknownName(LookupError):
+    """This torch or NumPy has no such thing, though another may."""
+
+
 def _float_bits(value: float) -> str:
     return struct.pack(">d", value).hex()
 
@@ -55,7 +59,7 @@ def torch_constant(kind: type) -> Callable[[str], Any]:
     def look_up(name: str) -> Any:
         # vars, because getattr on torch imports submodules.
         if not isinstance(constant := vars(torch).get(name), kind):
-            raise LookupError(f"torch {torch.__version__} has no {kind.__name__} {name}")
+            raise UnknownName(f"torch {torch.__version__} has no {kind.__name__} {name}")
         return constant
 
     return look_up

@@ -207,7 +207,7 @@ def scan_experiment(directory: ExperimentDir) -> ExperimentScan:
                 experiment.items += _strays(directory.folder, name)
     # Read after the trials: a first run fixes the direction before it saves anything.
     try:
-        experiment.direction = directory.settings().direction or "minimize"
+        experiment.direction = directory.settings().directions[0]
     except CorruptStateError as error:
         if experiment.trials:  # otherwise the experiment is only being made
             warn(f"{error} Until then none of its checkpoints is collected.")

@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trialstore._backends.addresses import open_root
 from trialstore._backends.memory import MemoryFolder
-from trialstore._checks import check_name
+from trialstore._checks import check_count, check_name
 from trialstore._errors import MisuseError, StateNotFoundError
+from trialstore._format import journal_lines
 from trialstore._gc import scan
 from trialstore._gc.collect import CollectionReport, collect
 from trialstore._gc.policy import Policy
 from trialstore._gc.usage import Usage, measure
+from trialstore._handles import results
 from trialstore._handles.trial import Checkpoint, Trial
 from trialstore._storage import background
+from trialstore._store import steering
 from trialstore._store.experiment_dir import ExperimentDir, experiment_folders, workers_in
-from trialstore._store.trial_dir import TrialDir, trials_in
+from trialstore._store.trial_dir import TrialDir, current_records, trials_in
 from trialstore._units import Duration, Size, parse_duration
+
+if TYPE_CHECKING:
+    import pandas
 
 # The user attributes that tie an Optuna trial to its folder.
 TRIAL_ATTR = "trialstore_trial"
-ATTEMPT_ATTR = "trialstore_link"
+ATTEMPT_ATTR = journal_lines.ATTEMPT_ATTR
 
 
 def trial_id_of(optuna_trial: Any, uid: str) -> str | None:
@@ -60,9 +67,10 @@ class Experiment:
         return self._dir.folder.path
 
     @property
-    def direction(self) -> str:
-        """Either "minimize" or "maximize"."""
-        return self._dir.settings().direction or "minimize"
+    def direction(self) -> str | list[str]:
+        """Either "minimize" or "maximize", or a list of those for several objectives."""
+        directions = self._dir.settings().directions
+        return directions[0] if len(directions) == 1 else list(directions)
 
     def trial(self, id: Any) -> Trial:
         """A handle on one trial, which need not exist yet.
@@ -104,6 +112,56 @@ class Experiment:
             )
         trial, step, value = best
         return Checkpoint(Trial(trial), step, value)
+
+    def stop(self) -> None:
+        """Ask every worker, on any host, to end its step and save. It does not wait for them.
+
+        Their calls of `optimize` then return, and a later call goes on.
+        """
+        steering.request_stop(self._dir)
+
+    def _rows(self) -> list[results.Row]:
+        sign = self._dir.settings().sign
+        return [results.row(*each, sign) for each in current_records(self._dir).items()]
+
+    def top(self, k: int) -> list[Trial]:
+        """The best `k` trials by `Trial.value`, best first, however far each has come.
+
+        Those without a value, or with NaN, are left out.
+
+        Raises:
+            MisuseError: There are several objectives, and so no one order.
+        """
+        k, settings, rows = check_count(k, "k", 0), self._dir.settings(), self._rows()
+        if len(settings.directions) > 1 or any("values_0" in row for row in rows):
+            raise MisuseError(
+                f"{self._dir.folder.label} has several objectives. Use study.best_trials, or sort "
+                "dataframe() by one of them."
+            )
+        best = results.ordered(rows, "value", descending=settings.sign < 0)[:k]
+        return [self.trial(row["id"]) for row in best if not results.is_missing(row["value"])]
+
+    def dataframe(self) -> pandas.DataFrame:
+        """A row for each trial. It needs pandas.
+
+        Returns:
+            The columns ``id``, ``status``, ``step``, ``value``, ``best_step``, ``best_value``,
+            ``parent``, ``created`` and ``reason``; ``values_<n>`` for several objectives;
+            ``params_<name>``; and ``metrics_<name>``, each as it was last reported.
+        """
+        try:
+            import pandas
+        except ImportError as error:
+            raise ImportError(f"{error}. Install it with: pip install pandas") from None
+        rows = self._rows()
+        frame = pandas.DataFrame(rows, columns=results.columns(rows))
+        numbers: Any = {
+            "step": "int",
+            "value": "float",
+            "best_step": "Int64",
+            "best_value": "float",
+        }
+        return frame.astype(numbers)
 
     def usage(self) -> Usage:
         """What it occupies. The `breakdown` is by trial."""
@@ -174,7 +232,7 @@ class Store:
         task: str,
         name: str,
         *,
-        direction: str | None = None,
+        direction: str | Sequence[str] | None = None,
         keep_last: int | None = None,
         keep_best: int | None = None,
         background: bool = False,
@@ -185,8 +243,8 @@ class Store:
         Args:
             task: A folder's name, for experiments that belong together.
             name: The experiment's own folder's name.
-            direction: "minimize" or "maximize". None is the recorded one, or else the study's, or
-                else "minimize".
+            direction: "minimize" or "maximize", or a list of those for several objectives. None
+                is the recorded one, or else the study's, or else "minimize".
             keep_last: How many of each trial's newest checkpoints to keep. None is as recorded,
                 or else 2.
             keep_best: How many of its best to keep besides. None is as recorded, or else 1.
@@ -202,8 +260,6 @@ class Store:
         directory = ExperimentDir(
             folder, self._allow_pickle, background, parse_duration(save_every)
         )
-        # Optuna's StudyDirection has the same names, in capitals.
-        direction = getattr(direction, "name", "").lower() or direction
         directory.configure(direction=direction, keep_last=keep_last, keep_best=keep_best)
         return Experiment(directory)
 

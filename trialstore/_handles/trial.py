@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from trialstore._run.verdict import Verdict
 from trialstore._storage import background, states
 from trialstore._storage.base import BaseStorage
 from trialstore._storage.storages import load_onto
+from trialstore._store import steering
 from trialstore._store.record import Record
 from trialstore._store.trial_dir import TrialDir
 
@@ -162,23 +163,52 @@ class Trial:
 
         return _with_step(self._dir, step, load)
 
-    def fork(self, new_id: str | int, step: int | None = None) -> Trial:
+    def fork(
+        self, new_id: str | int, step: int | None = None, *, params: Mapping[str, Any] | None = None
+    ) -> Trial:
         """Make a paused trial that continues from a checkpoint. No tensor data is copied.
 
         Args:
             new_id: The new trial's folder name.
             step: The checkpoint to continue from. By default, the newest.
+            params: Values that replace this trial's, for when a search takes the fork up: see
+                `enqueue`. It inherits the others.
 
         Raises:
             StateNotFoundError: No checkpoint of that step is kept.
-            MisuseError: There is already a trial of that name.
+            MisuseError: There is already a trial of that name, or a parameter is unknown or can't
+                have that value.
         """
         child = TrialDir(self._dir.experiment, check_name(new_id, "trial's id"))
+        values = steering.forks_params(self._dir, {} if params is None else params)
         try:
-            _with_step(self._dir, step, lambda step: self._dir.fork(step, child.id, self.params))
+            _with_step(self._dir, step, lambda step: self._dir.fork(step, child.id, values))
         except FileExistsError:
             raise MisuseError(f"Cannot fork to {child.folder.label}: it exists.") from None
         return Trial(child)
+
+    def enqueue(self) -> None:
+        """Have a search's worker take it up next: to retry it, train it longer, or enrol a fork.
+
+        It is paused until then, unless it is running already. One that was complete or pruned runs
+        to its end whatever the scheduler says. One that was complete also takes the settings that
+        it is now built with, as a fork does.
+
+        Raises:
+            StateNotFoundError: There is no such trial.
+        """
+        steering.enqueue(self._dir)
+
+    def delete(self) -> None:
+        """Delete its folder, pinned checkpoints too. Its forks stay whole.
+
+        It still counts toward a search's `n_trials`, and is never again the embedded study's best.
+
+        Raises:
+            TrialBusyError: It is running.
+            StateNotFoundError: There is no such trial.
+        """
+        steering.delete(self._dir)
 
     def run(self, *, distributed: bool = True) -> Run:
         """Own the trial in a ``with`` block, and continue it whatever its status.

@@ -90,7 +90,9 @@ class Checkpointer:
             return
         (saved, info, _), self.loaded = self.loaded, None
         origin = f"step {info['step']} of trial {self._trial.folder.label}"
-        is_fork = info["trial"] != self._trial.id and self._trial.stored().parent is not None
+        record = self._claim.record if self._claim else self._trial.stored()
+        is_fork = info["trial"] != self._trial.id and record.parent is not None
+        is_fork |= record.search_state.extended == info["step"]  # it too takes the new settings
         self._watch({name: state for name, state in saved.items() if name != KEY})
         self._tracker.restore(saved, info, origin, is_fork, last_step)
 

@@ -27,6 +27,9 @@ class Hooks:
     def wants_stop(self) -> bool:
         return False
 
+    def begin(self, place: str | None) -> None:
+        """The run moves on, to a `place` such as "in step 3", or with None to one of our own."""
+
     def judge(self, progress: Progress, is_last: bool) -> Outcome | None:
         """At the end of a step and on resuming: the outcome to stop with, if any."""
         return None

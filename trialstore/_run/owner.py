@@ -13,7 +13,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from trialstore._errors import LockTimeoutError, OwnershipLostError, warn
+from trialstore._errors import (
+    JournalError,
+    LockTimeoutError,
+    OwnershipLostError,
+    SearchSpaceError,
+    warn,
+)
 from trialstore._format.devices import fault_of
 from trialstore._run.hooks import Hooks
 from trialstore._signals import Protected, StopSignals
@@ -130,7 +136,7 @@ class Owner:
         """The machine's faults are not the trial's: it resumes once they are mended."""
         return isinstance(error, Exception) and not (
             self._signals.received
-            or isinstance(error, LockTimeoutError)
+            or isinstance(error, LockTimeoutError | JournalError | SearchSpaceError)
             or (isinstance(error, OSError) and self._disk_failed)
             or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
         )

@@ -41,6 +41,10 @@ _VERDICTS = {
 _ONE_LOOP = (
     "A run has one steps() loop. For folds or phases, loop over the total and branch on the step."
 )
+_NO_STEP_LEFT = (
+    "The trial had trained all its steps before, so this time the loop ran no step, and set no "
+    "variable. Return run.value, the last value reported, or keep the variable in run.state."
+)
 
 
 class _Unwind(BaseException):
@@ -222,6 +226,7 @@ class ActiveRun:
             )
         self.progress.step += 1
         self._phase, self._needs_end = _Phase.IN_STEP, needs_end
+        self._hooks.begin(f"in step {self.progress.step}")
         return self.progress.step
 
     def end_step(self, last: bool = False) -> Verdict:
@@ -246,7 +251,9 @@ class ActiveRun:
         is_due = time.monotonic() - self._committed_at >= self._save_every
         if is_last or self._ranks.gather(is_due)[0]:
             self._commit(ended=self._ended_early)
+        self._hooks.begin(None)
         outcome = self._hooks.judge(self.progress, is_last)
+        self._hooks.begin(f"after step {self.progress.step}")
         # Asked after the save, so that a signal which arrived during it costs no further step.
         wishes = self._ranks.gather((self._owner.wants_stop(), self._pause_asked))
         stops, pauses = zip(*wishes, strict=True)
@@ -278,12 +285,14 @@ class ActiveRun:
     def _commit(self, capture: Capture | None = None, ended: Status | None = None) -> None:
         if self._committed == self.progress.step:
             return
+        self._hooks.begin(f"while saving step {self.progress.step}")
         # The capture too: the step is done, and a handler that raised would throw it away.
         with Protected():
             info = {"trial": self._trial.id, "ended": ended, "last_step": self._last_step}
             info.update(self._owner.record_info())
             self._checkpointer.commit(capture or self._checkpointer.capture(), self.progress, info)
             self._committed, self._committed_at = self.progress.step, time.monotonic()
+        self._hooks.begin(f"after step {self.progress.step}")
 
     def leave_step(self, how: Left) -> None:
         """Commit the step, or else keep it as it is now for the run's end to decide on."""
@@ -336,6 +345,8 @@ class ActiveRun:
     def _end_run(self, error: BaseException | None) -> None:
         never_looped = self._phase is _Phase.BEFORE
         had_no_step = self.progress.step == self._entered_at and self._is_last()
+        if had_no_step and self.resumed and isinstance(error, UnboundLocalError):
+            error.args = (f"{error}. {_NO_STEP_LEFT}",)
         if (never_looped or had_no_step) and self._owner.leave_as_it_was(never_looped, error):
             return
         if error is not None and not _is_prune(error):

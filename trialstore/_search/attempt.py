@@ -23,7 +23,7 @@ from trialstore._search.coordinator import Coordinator
 from trialstore._search.schedule import SchedulerFault
 from trialstore._store.claim import Claim
 from trialstore._store.history import Progress
-from trialstore._store.record import Cause, Outcome, Record, Status
+from trialstore._store.record import EVERY_RUNG, Cause, Outcome, Record, Status
 from trialstore._store.trial_dir import TrialDir
 
 Objective = Callable[[optuna.Trial, Run], Any]
@@ -66,10 +66,12 @@ class Attempt(Hooks):
             self._judged = max(self._told, default=0)
             typed = TypedTrial(self.asked, studies.holds_objects(self.asked.study))
             with Run(Trial(self.claimed.trial), self) as run, self._using_study():
+                self.begin("before its loop")
                 self.returned = objective(typed, run)
         except optuna.TrialPruned:
             pass
         finally:
+            self.begin(None)
             self.claimed.close()
         if self._fault is not None:
             raise self._fault
@@ -144,7 +146,8 @@ class Attempt(Hooks):
             return Outcome(Status.PAUSED, Cause.SCHEDULER, "its scheduler failed")
 
     def _prune(self, progress: Progress) -> Outcome | None:
-        if progress.step in progress.history and self.asked.should_prune():
+        is_exempt = self.claimed.record.search_state.cleared == EVERY_RUNG
+        if progress.step in progress.history and not is_exempt and self.asked.should_prune():
             pruner = type(self.asked.study.pruner).__name__
             return Outcome(Status.PRUNED, Cause.SCHEDULER, f"{pruner} pruned it")
         return None
@@ -165,6 +168,8 @@ class Attempt(Hooks):
             return replace(outcome, result=result)
         wanted = "a number" if self._objectives == 1 else f"{self._objectives} numbers"
         reason = f"the objective returned {self.returned!r:.80}, not {wanted}"
+        if self._objectives == 1 and isinstance(self.returned, tuple | list):
+            reason += ". For several objectives, open a new experiment with a list of directions"
         return Outcome(Status.FAILED, Cause.ERROR, reason)
 
 

@@ -7,13 +7,15 @@ choices anew at each entry, so the stand-in's place among them is enough to find
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import optuna
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
-from trialstore._errors import warn
+from trialstore._errors import SearchSpaceError, warn
 
 
 class _Tuple(tuple[Any, ...]):
@@ -70,13 +72,37 @@ class TypedTrial(optuna.Trial):
     def params(self) -> dict[str, Any]:
         return {**super().params, **self._chosen}
 
-    def suggest_float(self, *args: Any, **kwargs: Any) -> float:
-        return float(super().suggest_float(*args, **kwargs))  # a queued one may be an int
+    @contextmanager
+    def _blaming_a_change(self, name: str, kind: type, **fixed: Any) -> Iterator[None]:
+        """`kind` and `fixed` are what Optuna lets no parameter change within a study."""
+        try:
+            yield
+        except ValueError as error:
+            known = (trial.distributions for trial in self.study.get_trials(deepcopy=False))
+            old = next((spaces[name] for spaces in known if name in spaces), None)
+            if old is None or (
+                type(old) is kind and all(getattr(old, key) == fixed[key] for key in fixed)
+            ):
+                raise
+            raise SearchSpaceError(
+                f"This search space has {name!r} as {old}, and Optuna lets no parameter change its "
+                "choices, its kind or its log within a study. No trial is harmed. Change it back, "
+                "give it a new name, or start a new experiment."
+            ) from error
+
+    def suggest_float(self, name: str, *args: Any, **kwargs: Any) -> float:
+        with self._blaming_a_change(name, FloatDistribution, log=kwargs.get("log", False)):
+            return float(super().suggest_float(name, *args, **kwargs))  # a queued one may be an int
+
+    def suggest_int(self, name: str, *args: Any, **kwargs: Any) -> int:
+        with self._blaming_a_change(name, IntDistribution, log=kwargs.get("log", False)):
+            return super().suggest_int(name, *args, **kwargs)
 
     def suggest_categorical(self, name: str, choices: Sequence[Any]) -> Any:
         offered = list(choices)
         stand_ins = [_stand_in(choice, self._keeps_objects) for choice in offered]
-        value = super().suggest_categorical(name, stand_ins)
+        with self._blaming_a_change(name, CategoricalDistribution, choices=tuple(stand_ins)):
+            value = super().suggest_categorical(name, stand_ins)
         # NaN is not equal to itself.
         equal = [i for i, each in enumerate(stand_ins) if each is value or each == value]
         equal = equal or [i for i, each in enumerate(stand_ins) if each != each]

@@ -6,46 +6,46 @@ durable change to one record.
 
 from __future__ import annotations
 
-import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import optuna
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import TrialState
 
 from trialstore._checks import natural
 from trialstore._errors import CorruptStateError, warn
 from trialstore._handles.store import ATTEMPT_ATTR
 from trialstore._search import samplers
 from trialstore._search.index import Index
-from trialstore._search.params import add_params
+from trialstore._search.recovery import Recovery, warn_if_stuck
 from trialstore._search.schedule import Schedule, SchedulerFault
 from trialstore._search.step_budget import StepBudget
-from trialstore._search.study_sync import StudySync, unguarded_askers
+from trialstore._search.study_sync import StudySync
 from trialstore._store.claim import Claim
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.history import Progress
 from trialstore._store.record import (
     EVERY_RUNG,
-    TRANSITIONS,
     Cause,
     Outcome,
     Record,
     SearchState,
     Status,
 )
-from trialstore._store.trial_dir import TrialDir, is_trial
+from trialstore._store.trial_dir import TrialDir
 from trialstore.schedulers.base import Decision, Fork, Resume, Retire
 from trialstore.schedulers.views import SearchView
 
 _OUT_OF_STEPS = Outcome(Status.PAUSED, Cause.BUDGET, "the step budget has no step left for it")
 
 
-def warn_failed(trial: str, record: Record) -> None:
-    logging.getLogger("trialstore").warning("Trial %s failed: %s", trial, record.reason)
+def _trials_in(decision: Decision | None) -> list[str]:
+    if isinstance(decision, Fork):
+        return [decision.parent, decision.replaces]
+    return [decision.trial] if isinstance(decision, Resume | Retire) else []
 
 
 def _note(record: Record, **fields: Any) -> None:
@@ -70,7 +70,8 @@ class Coordinator:
         self._has_decided = False  # since the last `ask`
         self._successors: dict[str, str] = {}  # forks, by the trial that has yet to give way
         self.index = Index(experiment, TrialDir.settle, self._observe)
-        self._study, self._max_retries = samplers.for_sampler(study), max_retries
+        self.recovery = Recovery(experiment, self.index, self.sync, max_retries)
+        self._study = samplers.for_sampler(study)
         self._created: int | None = 0  # None once the sampler is reseeded
         for attempt in self.sync.all():
             # An id is never used twice, even if its folder was deleted.
@@ -78,7 +79,8 @@ class Coordinator:
 
     def _observe(self, trial: str, record: Record | None) -> None:
         if self._budget is not None:
-            self._budget.observe(trial, record)
+            self._budget.observe(trial, record or self.index.deleted.get(trial))
+        self.recovery.follower.observe(trial, record)
         if self.schedule is not None:
             self.schedule.standings.observe(trial, record)
             if record is not None and record.search_state.replaces is not None:
@@ -90,38 +92,23 @@ class Coordinator:
     def _dir(self, trial: str) -> TrialDir:
         return TrialDir(self.experiment, trial)
 
-    def _update(self, trial: str, change: Callable[[Record], object]) -> Record:
-        self.index.note(trial, record := self._dir(trial).update(change))
-        return record
-
     def _become(self, trial: str, outcome: Outcome) -> Record:
-        return self._update(trial, lambda record: record.become(outcome))
+        return self.index.update(trial, lambda record: record.become(outcome))
 
-    # Bringing the store and the study level
-
-    def open(self, retry_failed: bool = False) -> None:
+    def open(self, retry_failed: bool | Collection[str] = False) -> None:
         """At the start of a call: bring store and study level, and wake what waits for a call."""
-        self.sweep()
-        attempts: dict[str | None, list[FrozenTrial]] = {}
-        for attempt in self.sync.all():
-            attempts.setdefault(self.sync.trial_of(attempt), []).append(attempt)
-        for trial, its in attempts.items():
-            record = self.index.records.get(trial or "")
-            if trial is not None and (record is None or record.cause is Cause.REBUILT):
-                self._recover(trial, its[-1])
-        self.index.refresh()
+        told = self.recovery.recover_records()
         for trial in sorted(self.index.records, key=natural):
-            record, states = self.index.records[trial], {a.state for a in attempts.get(trial, ())}
-            state = self.sync.state_for(record)
-            untold = state == TrialState.COMPLETE and not states & {state, TrialState.RUNNING}
+            record = self.index.records[trial]
             is_settled = record.status not in (Status.NEW, Status.RUNNING, Status.INTERRUPTED)
-            if untold or (not states and is_settled):
-                self._add_attempt(trial, state)
-            if record.status is Status.FAILED and retry_failed:
-                self._update(trial, _retry)
+            if trial not in told and is_settled and record.cause is not Cause.ENQUEUED:
+                self._add_attempt(trial, self.sync.state_for(record))
+            is_wanted = retry_failed if isinstance(retry_failed, bool) else trial in retry_failed
+            if record.status is Status.FAILED and is_wanted:
+                self.index.update(trial, _retry)
             elif self._waits_for_a_call(record):
-                self._update(trial, lambda record: _note(record, ready=True))
-        self.index.refresh()
+                self.index.update(trial, lambda record: _note(record, ready=True))
+        self.recovery.level()
 
     def _waits_for_a_call(self, record: Record) -> bool:
         """It paused itself, or another scheduler left it where this one has no rung."""
@@ -129,62 +116,6 @@ class Coordinator:
             return False
         is_stranded = self.schedule is not None and self._pending_rung(record) is None
         return record.paused_itself or is_stranded
-
-    def _recover(self, trial: str, last: FrozenTrial) -> None:
-        """Give a trial whose record was damaged what its last attempt knows."""
-
-        def recover(record: Record) -> None:
-            add_params(record, last.params, last.distributions)
-            _note(record, attempt=last.number)
-            can_end = record.owner is None and Status.COMPLETE in TRANSITIONS[record.status]
-            if last.state == TrialState.COMPLETE and can_end:
-                record.become(Outcome(Status.COMPLETE, result=last.values))
-
-        if is_trial(self._dir(trial).folder.names()):
-            self._update(trial, recover)
-
-    def sweep(self) -> None:
-        """Settle the trials and close the attempts that dead workers left."""
-        self.index.refresh()
-        for trial in sorted(self.index.ready):
-            if self.index.records[trial].cause is Cause.REBUILT:  # it may have been complete
-                for attempt in self.sync.all(TrialState.COMPLETE):
-                    if self.sync.trial_of(attempt) == trial:
-                        self._recover(trial, attempt)
-            self._fail_if_deadly(trial)
-        for attempt in self.sync.dead():
-            self._close_dead(attempt)
-
-    def _fail_if_deadly(self, trial: str) -> None:
-        record = self.index.records.get(trial)
-        if record and record.status is Status.INTERRUPTED and record.deaths > self._max_retries:
-            reason = f"its worker died {record.deaths} times after step {record.died_at}"
-            warn_failed(trial, self._become(trial, Outcome(Status.FAILED, Cause.DEATH, reason)))
-
-    def _close_dead(self, attempt: FrozenTrial) -> None:
-        trial = self.sync.trial_of(attempt)
-        if trial is None:
-            self.sync.put_back(attempt.number)
-            return
-        record = self._dir(trial).stored()
-        if record.owner is not None and record.search_state.attempt == attempt.number:
-            return
-
-        def adopt(record: Record) -> None:
-            add_params(record, attempt.params, attempt.distributions)
-            if record.search_state.attempt is None:
-                _note(record, attempt=attempt.number)
-
-        # One that died before its first claim still holds a queued trial or a grid's cell.
-        is_first = record.search_state.attempt is None and record.owner is None
-        if is_first or attempt.params.keys() - record.params.keys():
-            record = self._update(trial, adopt)
-        self.sync.close(attempt.number, record)
-
-    def forget_dead_askers(self) -> None:
-        for token in unguarded_askers(self.experiment):
-            if not self.experiment.leases.is_held(token):
-                self.experiment.leases.revoke(token)
 
     # Choosing the next trial
 
@@ -199,16 +130,22 @@ class Coordinator:
         self.sync.add(trial, record, state, parent, whole_curve)
 
     def _ready(self) -> list[str]:
-        def order(trial: str) -> tuple[bool, int, str]:
-            return not self.index.records[trial].paused_itself, len(trial), trial
+        def order(trial: str) -> tuple[bool, bool, int, str]:
+            record = self.index.records[trial]
+            return record.cause is not Cause.ENQUEUED, not record.paused_itself, len(trial), trial
 
         return sorted(self.index.ready, key=order)
 
-    def enqueue_ready(self) -> None:
-        """For a caller that can't choose what is asked: queue an attempt for every ready trial."""
+    def enqueue_ready(self, ending: int | None = None) -> None:
+        """For a caller that can't choose what is asked: queue an attempt for every ready trial.
+
+        `ending` is the number of an attempt that Optuna is about to close.
+        """
         if self.index.ready:
             unfinished = self.sync.all(TrialState.WAITING, TrialState.RUNNING)
-            queued = {self.sync.trial_of(attempt) for attempt in unfinished}
+            queued = {
+                self.sync.trial_of(attempt) for attempt in unfinished if attempt.number != ending
+            }
             for trial in self._ready():
                 if trial not in queued:
                     self._add_attempt(trial)
@@ -216,7 +153,7 @@ class Coordinator:
     def ask(self) -> optuna.Trial | None:
         """The next Optuna trial to run. With None, see whether `decide` brings another."""
         self._question = None
-        self.sweep()
+        self.recovery.sweep()
         while self._enqueue_next(has_room := self._has_room()):
             asked = self._study.ask()
             if has_room or ATTEMPT_ATTR in asked.user_attrs:
@@ -264,15 +201,21 @@ class Coordinator:
                     return False
                 decision, is_recent = self.schedule.decision, False
             if decision is None and not can_start:
-                return False
+                return self.index.drop_missing() and self._enqueue_next(self._has_room())
+            if self.index.drop_missing(_trials_in(decision)):
+                continue
             self._carry_out(decision)
-        self._add_attempt(self._ready()[0])
+        if self.index.drop_missing(first := self._ready()[:1]):
+            return self._enqueue_next(self._has_room())
+        self._add_attempt(first[0])
         return True
 
     def _enqueue_finalist(self, budget: StepBudget) -> bool:
         trial = budget.finalist()
         if trial is None or trial in self.index.running:
             return False
+        if self.index.drop_missing([trial]):
+            return self._enqueue_next(self._has_room())
         self._promote(trial, EVERY_RUNG)
         self._add_attempt(trial)
         return True
@@ -287,7 +230,7 @@ class Coordinator:
         self._created = None if self._created is None else self._created + 1
 
     def _create(self, trial: str, proposed: Mapping[str, Any] | None = None) -> None:
-        self._update(trial, lambda record: _note(record, proposed=proposed or {}))
+        self.index.update(trial, lambda record: _note(record, proposed=proposed or {}))
         self._count_as_ours()
 
     def _carry_out(self, decision: Decision | None) -> None:
@@ -310,7 +253,8 @@ class Coordinator:
         """A fork is made before the trial that it replaces is retired, so a crash loses neither."""
         while self._successors:
             weak, fork = self._successors.popitem()
-            if weak in self.index.records and self.index.records[weak].is_held:
+            is_held = weak in self.index.records and self.index.records[weak].is_held
+            if is_held and not self.index.drop_missing([weak]):
                 self._retire(weak, f"it gave way to trial {fork}")
 
     def _promote(self, trial: str, past: int | None = None) -> None:
@@ -322,7 +266,7 @@ class Coordinator:
             _note(record, ready=self._pending_rung(record) is None)
             self.note_rungs(record)
 
-        self._update(trial, promote)
+        self.index.update(trial, promote)
 
     def _fork(self, fork: Fork) -> None:
         parent, child = self.index.records[fork.parent], self._new_id()
@@ -333,6 +277,7 @@ class Coordinator:
             cleared=rung,
             replaces=fork.replaces,
             since=rung,
+            place=self.index.records[fork.replaces].place(fork.replaces),
         )
         try:
             record = self._dir(fork.parent).fork(parent.progress.step, child, params, search)
@@ -358,9 +303,10 @@ class Coordinator:
         if token is not None:
             self.sync.name(asked, trial, token)
         self.index.note(trial, record := self._dir(trial).settle())
-        self._fail_if_deadly(trial)
+        self.recovery.fail_if_deadly(trial)
         if trial not in self.index.ready:
             return None
+        warn_if_stuck(trial, record)
         # A seed gives the same stream in every worker and after every restart, so only the
         # worker that has made every trial so far may keep it.
         if self._created not in (None, len(self.index.records)):

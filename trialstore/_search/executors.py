@@ -21,12 +21,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
+from trialstore._backends.base import Folder, Lease
 from trialstore._errors import DeviceFailedError, MisuseError, RemoteError, TrialStoreError
 from trialstore._search.terminal import erasing_the_panel
+from trialstore._search.watchdog import HangReport, Watchdog
 from trialstore._signals import STOP_SIGNALS, StopSignals
+from trialstore._store.change_log import ChangeReader
 
 if TYPE_CHECKING:
-    from trialstore._backends.base import Lease
     from trialstore._search.worker import Search
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -72,12 +74,19 @@ def pack(search: Search) -> bytes:
 
 
 def work(
-    search: Search | bytes, index: int, caller: str, is_signalled: Callable[[], bool] = bool
+    search: Search | bytes,
+    index: int,
+    caller: str,
+    is_signalled: Callable[[], bool] = bool,
+    hang_file: str | None = None,
 ) -> WorkerResult:
     """Errors are returned, because a backend would answer one by killing the other workers."""
     try:
         if isinstance(search, bytes):
-            return WorkerResult(pickle.loads(search).work(index, caller, True, is_signalled))
+            # A backend's workers may be daemons, as Dask's are, and those may start no process:
+            # not even a DataLoader's.
+            multiprocessing.current_process().daemon = False
+            return WorkerResult(_work(pickle.loads(search), index, caller, is_signalled, hang_file))
         return WorkerResult(search.work(index, caller, False))
     except DeviceFailedError as error:
         logging.getLogger("trialstore").warning("%s", error)
@@ -86,13 +95,36 @@ def work(
         return WorkerResult(error=RemoteError(error))
 
 
-def _process_main(search: bytes, index: int, caller: str, pipe: Any, start_method: Any) -> None:
+class _CallersLease(Lease):
+    def __init__(self, leases: Folder, token: str) -> None:
+        self._leases, self.token = leases, token
+
+    def close(self) -> None:
+        self._leases.revoke(self.token)
+
+
+def _work(
+    search: Search, index: int, caller: str, is_signalled: Callable[[], bool], hang_file: str | None
+) -> bool:
+    if search.step_timeout is None:
+        return search.work(index, caller, True, is_signalled)
+    if hang_file is not None:
+        watchdog = Watchdog(hang_file, search.step_timeout)
+        return search.work(index, caller, True, is_signalled, watchdog)
+    # This process is a backend's, and not ours to kill.
+    lease = _CallersLease(search.experiment.leases, caller)
+    return Processes(search, 1, first=index).run(lease, lambda: search.is_on(caller))
+
+
+def _process_main(
+    search: bytes, index: int, caller: str, pipe: Any, start_method: Any, hang_file: str | None
+) -> None:
     signals = StopSignals()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     # Or a DataLoader would start its workers the way that this one was started.
     multiprocessing.set_start_method(start_method, force=True)
     with erasing_the_panel():
-        result = work(search, index, caller, lambda: bool(signals.received))
+        result = work(search, index, caller, lambda: bool(signals.received), hang_file)
     signals.insisted = True  # it is ending anyway
     with suppress(OSError):  # the caller may be dead
         pipe.send(result)
@@ -115,10 +147,11 @@ def _conclude(results: list[WorkerResult]) -> bool:
 class _Replacing(ABC):
     """Workers that can die, and are then replaced one by one."""
 
-    def __init__(self, search: Search, count: int) -> None:
+    def __init__(self, search: Search, count: int, first: int = 0) -> None:
+        self._indices = range(first, first + count)
         self._experiment, self._search, self._count = search.experiment, pack(search), count
         self._workers: dict[int, Any] = {}
-        self._changes_offset = self._fruitless_deaths = 0
+        self._changes, self._fruitless_deaths = ChangeReader(search.experiment.bookkeeping), 0
 
     @abstractmethod
     def _start(self, index: int, caller: str) -> None: ...
@@ -134,7 +167,7 @@ class _Replacing(ABC):
     def run(self, caller: Lease, is_on: Callable[[], bool]) -> bool:
         results: list[WorkerResult] = []
         try:
-            for index in range(self._count):
+            for index in self._indices:
                 self._start(index, caller.token)
             while self._workers:
                 for index, result in self._reap():
@@ -157,7 +190,7 @@ class _Replacing(ABC):
 
     def _note_death(self, how: str) -> None:
         """Tell workers that die of a trial from workers that can't start at all."""
-        changed, self._changes_offset = self._experiment.changes_since(self._changes_offset)
+        changed, _ = self._changes.read()
         self._fruitless_deaths = 0 if changed else self._fruitless_deaths + 1
         if self._fruitless_deaths >= _MOST_FRUITLESS_DEATHS:
             raise TrialStoreError(
@@ -169,9 +202,10 @@ class _Replacing(ABC):
 class Processes(_Replacing):
     """joblib's loky processes, but not its pool, which kills them all when one dies."""
 
-    def __init__(self, search: Search, count: int) -> None:
-        super().__init__(search, count)
+    def __init__(self, search: Search, count: int, first: int = 0) -> None:
+        super().__init__(search, count, first)
         self._leaving: list[Any] = []
+        self._step_timeout, self._hangs = search.step_timeout, dict[int, HangReport]()
 
     def _start(self, index: int, caller: str) -> None:
         import joblib
@@ -182,9 +216,12 @@ class Processes(_Replacing):
         env = {} if is_limited else dict.fromkeys(_THREAD_LIMITS, threads)
         context = get_context("loky")
         reader, writer = context.Pipe(duplex=False)
-        method = multiprocessing.get_start_method(allow_none=True)
+        method, hang_file = multiprocessing.get_start_method(allow_none=True), None
+        if self._step_timeout is not None:
+            self._hangs[index] = HangReport(self._step_timeout)
+            hang_file = self._hangs[index].path
         arguments = self._search, index, caller, writer, None if method == "loky" else method
-        process = context.Process(target=_process_main, args=arguments, env=env)
+        process = context.Process(target=_process_main, args=(*arguments, hang_file), env=env)
         # The mask is inherited, so a signal waits until the worker can handle it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
@@ -203,6 +240,8 @@ class Processes(_Replacing):
         ended = []
         for index, (process, pipe) in list(self._workers.items()):
             if process.is_alive() and not pipe.poll():
+                if index in self._hangs and self._hangs[index].is_overdue():
+                    os.kill(process.pid, signal.SIGKILL)
                 continue
             result = None
             with suppress(EOFError, OSError):
@@ -211,6 +250,8 @@ class Processes(_Replacing):
             del self._workers[index]
             pipe.close()
             ended.append((index, result or f"exit code {_end(process)}"))
+            if index in self._hangs:
+                self._hangs.pop(index).close(self._experiment)
         return ended
 
     def _dismiss(self, at_once: bool) -> None:

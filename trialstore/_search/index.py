@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 
+from trialstore._store import steering
+from trialstore._store.change_log import ChangeReader
 from trialstore._store.experiment_dir import ExperimentDir, subfolders
 from trialstore._store.record import Record, Status
-from trialstore._store.trial_dir import TrialDir
+from trialstore._store.trial_dir import TrialDir, is_trial
 
 
 class Index:
@@ -21,36 +24,71 @@ class Index:
         self.records: dict[str, Record] = {}
         self.running: set[str] = set()
         self.ready: set[str] = set()
-        self.configurations: set[str] = set()
+        self.deleted: dict[str, Record] = {}  # what still counts of those that `delete` took
+        self.configurations = Counter[str]()  # how many trials have had each one's place
         self.highest_id = -1
         self._experiment, self._read, self._observe = experiment, read, observe
-        self._offset: int | None = None
+        self._changes = ChangeReader(experiment.bookkeeping)
         self._recent: set[str] = set()
+        self._unread: set[str] = set()  # kept if a read fails
+        self._places: dict[str, str] = {}
 
     def refresh(self, again: bool = False) -> None:
         """`again` rereads the last refresh's trials, whose change may then have been under way."""
-        changed, offset = self._experiment.changes_since(self._offset or 0)
-        if changed is None or self._offset is None:
-            changed = {*self.records, *(each.name for each in subfolders(self._experiment.folder))}
-        for trial in sorted(changed | self.running | (self._recent if again else set())):
+        changed, is_all = self._changes.read()
+        if not is_all:
+            folders = (each.name for each in subfolders(self._experiment.folder))
+            changed.update(self.records, folders, steering.deleted_ids(self._experiment))
+        self._unread |= changed
+        for trial in sorted(self._unread | self.running | (self._recent if again else set())):
             self.note(trial, self._read(TrialDir(self._experiment, trial)))
-        self._offset, self._recent = offset, changed
+        self._recent, self._unread = changed, set()
+
+    def drop_missing(self, trials: Iterable[str] | None = None) -> bool:
+        """Nobody announces a folder that is deleted by hand. Returns whether there was one.
+
+        Listing them all is dear, so with `trials` that is done only if one of those is missing.
+        """
+        folder = self._experiment.folder
+        missing = {trial for trial in trials or () if not is_trial(folder.child(trial).names())}
+        if missing or trials is None:
+            missing |= self.records.keys() - folder.names()
+        for trial in missing:
+            self.note(trial, Record())
+        return bool(missing)
+
+    def update(self, trial: str, change: Callable[[Record], object]) -> Record:
+        self.note(trial, record := TrialDir(self._experiment, trial).update(change))
+        return record
 
     def note(self, trial: str, record: Record) -> None:
         self.saw_id(trial)
         member = record.search is not None
-        if not member and trial not in self.records:
+        mark = None if member else steering.mark_of(self._experiment, trial)
+        if not (member or mark or trial in self.records or trial in self.deleted):
             return
         for group, belongs in (
             (self.running, record.status is Status.RUNNING),
             (self.ready, record.is_ready),
-            (self.configurations, record.parent is None),
         ):
             (group.add if member and belongs else group.discard)(trial)
-        self.records[trial] = record
-        if not member:
-            del self.records[trial]
+        counted = record if member else mark
+        self._note_place(trial, counted.place(trial) if counted else None)
+        for records, entry in ((self.records, record if member else None), (self.deleted, mark)):
+            if entry is None:
+                records.pop(trial, None)
+            else:
+                records[trial] = entry
         self._observe(trial, record if member else None)
+
+    def _note_place(self, trial: str, place: str | None) -> None:
+        if (old := self._places.pop(trial, None)) is not None:
+            self.configurations[old] -= 1
+            if not self.configurations[old]:
+                del self.configurations[old]
+        if place is not None:
+            self._places[trial] = place
+            self.configurations[place] += 1
 
     def saw_id(self, trial: str) -> None:
         # Not a date or the like that the user gave to a trial of their own.

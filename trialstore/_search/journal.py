@@ -1,68 +1,106 @@
-"""The embedded study: an Optuna journal that a killed writer can't block or break.
-
-The file is in Optuna's own format, with a checksum on each line. Its lock dies with its holder,
-and a torn last record, which no reader has believed, is cut off by the next writer.
-"""
+"""The embedded study: Optuna's journal storage, on a file in the experiment's bookkeeping."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import optuna
 from optuna.storages import JournalStorage
 from optuna.storages.journal import BaseJournalBackend
+from optuna.trial import FrozenTrial, TrialState
 
-from trialstore._backends.base import Append, Folder
-from trialstore._errors import CorruptStateError
-from trialstore._format import documents
+from trialstore._backends.base import Folder
+from trialstore._checks import is_name
+from trialstore._format.journal_lines import LineChecker
 from trialstore._handles.store import Experiment, directory_of
-from trialstore._signals import protected_once
-from trialstore._store.experiment_dir import JOURNAL
-
-_LOCK = "study.lock"
-_ENDING = 18  # the bytes at the end of a line that hold its checksum
+from trialstore._search.following import Follower
+from trialstore._search.study_sync import StudySync
+from trialstore._store.change_log import ChangeReader
+from trialstore._store.experiment_dir import ExperimentDir
+from trialstore._store.journal_file import JournalFile
 
 
 class Journal(BaseJournalBackend):
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
-        # Where each record ends, and with what. A journal that was made anew has other bytes there.
-        self._ends = [(0, b"")]
+    """With `is_checked`, it holds one study, whose lines must also make sense together."""
+
+    def __init__(self, folder: Folder, is_checked: bool = False) -> None:
+        self._arguments = folder, is_checked
+        self.file = JournalFile(folder, LineChecker() if is_checked else None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Journal, (self._folder,)
-
-    def _records_from(self, number: int) -> list[dict[str, Any]]:
-        label = f"{self._folder.label}/{JOURNAL}"
-        remedy = "Stop all workers and delete it: the next search rebuilds it from the trials."
-        end, ending = self._ends[number]
-        data = self._folder.read_log(JOURNAL, end - len(ending))
-        if data is None or not data.startswith(ending):
-            raise CorruptStateError(
-                f"{label} was deleted or cut short while in use, or replaced. {remedy}"
-            )
-        records: list[dict[str, Any]] = []
-        for line in documents.whole_lines(data[len(ending) :]):
-            if (record := documents.parse_line(line)) is None:
-                raise CorruptStateError(
-                    f"{label} is damaged at line {number + len(records) + 1}. {remedy}"
-                )
-            records.append(record)
-            end += len(line) + 1
-            if number + len(records) == len(self._ends):
-                self._ends.append((end, line[-_ENDING:] + b"\n"))
-        return records
+        return Journal, self._arguments
 
     def read_logs(self, log_number_from: int) -> list[dict[str, Any]]:
-        known = min(log_number_from, len(self._ends) - 1)
-        records = self._folder.read_consistently(_LOCK, lambda: self._records_from(known))
-        return records[log_number_from - known :]
+        return self.file.read(log_number_from)
 
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
-        data = b"".join(map(documents.format_line, logs))
-        with protected_once(), self._folder.lock(_LOCK):
-            self._records_from(len(self._ends) - 1)
-            self._folder.commit([Append(JOURNAL, data, self._ends[-1][0], durable=True)])
+        self.file.append(logs)
+
+
+class _Storage(JournalStorage):
+    """It also sees the trials that were withdrawn after it had read them."""
+
+    def __init__(self, directory: ExperimentDir) -> None:
+        self._directory, self._changes = directory, ChangeReader(directory.bookkeeping)
+        super().__init__(journal := Journal(directory.bookkeeping, is_checked=True))
+        self._file = journal.file
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Storage, (self._directory,)
+
+    def _take_withdrawals(self) -> bool:
+        had_any = bool(self._file.withdrawn)
+        for trial_id in list(self._file.withdrawn):
+            trial = super().get_trial(trial_id)  # the storage's own object, not a copy
+            trial.state, trial.values = TrialState.PRUNED, None
+            self._file.withdrawn.discard(trial_id)
+        return had_any
+
+    def get_trial(self, trial_id: int) -> FrozenTrial:
+        trial = super().get_trial(trial_id)
+        self._take_withdrawals()
+        return trial
+
+    def get_all_trials(self, *args: Any, **kwargs: Any) -> list[FrozenTrial]:
+        trials = super().get_all_trials(*args, **kwargs)
+        return self.get_all_trials(*args, **kwargs) if self._take_withdrawals() else trials
+
+    def get_best_trial(self, study_id: int) -> FrozenTrial:
+        """A study that the user has kept follows the store too."""
+        changed, is_all = self._changes.read()
+        study = optuna.load_study(study_name=self.get_study_name_from_id(study_id), storage=self)
+        _follow(study, self._directory, changed if is_all else self._directory.folder.names())
+        return super().get_best_trial(study_id)
+
+
+def _follow(study: optuna.Study, directory: ExperimentDir, names: Iterable[str]) -> None:
+    with suppress(OSError):  # a reader may have no right to write
+        Follower(StudySync(study, directory), directory).follow(list(filter(is_name, names)))
+
+
+def load_study(
+    directory: ExperimentDir,
+    sampler: optuna.samplers.BaseSampler | None,
+    pruner: optuna.pruners.BasePruner | None = None,
+) -> optuna.Study:
+    storage = _Storage(directory)
+    if not optuna.get_all_study_names(storage):
+        with directory.lock():
+            if not optuna.get_all_study_names(storage):
+                optuna.create_study(
+                    storage=storage,
+                    study_name=f"{directory.folder.parent().name}/{directory.folder.name}",
+                    directions=[
+                        optuna.study.StudyDirection[direction.upper()]
+                        for direction in directory.fix_direction().directions
+                    ],
+                )
+    # Not by its name, since the folder may have been renamed.
+    name = optuna.get_all_study_names(storage)[0]
+    pruner = pruner or optuna.pruners.NopPruner()
+    return optuna.load_study(study_name=name, storage=storage, sampler=sampler, pruner=pruner)
 
 
 def open_study(
@@ -71,7 +109,7 @@ def open_study(
     sampler: optuna.samplers.BaseSampler | None = None,
     pruner: optuna.pruners.BasePruner | None = None,
 ) -> optuna.Study:
-    """The study kept in the experiment's folder. It is made if need be.
+    """The study kept in the experiment's folder. It is made, and brought up to date, if need be.
 
     Args:
         experiment: From `Store.experiment`.
@@ -81,19 +119,6 @@ def open_study(
     Raises:
         CorruptStateError: The study's journal is damaged.
     """
-    directory = directory_of(experiment)
-    storage = JournalStorage(Journal(directory.bookkeeping))
-    if not optuna.get_all_study_names(storage):
-        with directory.lock():
-            if not optuna.get_all_study_names(storage):
-                optuna.create_study(
-                    storage=storage,
-                    study_name=f"{experiment.task}/{experiment.name}",
-                    direction=optuna.study.StudyDirection[
-                        f"{directory.fix_direction().direction}".upper()
-                    ],
-                )
-    # Not by its name, since the folder may have been renamed.
-    name = optuna.get_all_study_names(storage)[0]
-    pruner = pruner or optuna.pruners.NopPruner()
-    return optuna.load_study(study_name=name, storage=storage, sampler=sampler, pruner=pruner)
+    study = load_study(directory := directory_of(experiment), sampler, pruner)
+    _follow(study, directory, directory.folder.names())
+    return study

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -13,16 +13,17 @@ import joblib
 import optuna
 
 from trialstore._backends.base import Lease
-from trialstore._checks import check_count
+from trialstore._checks import check_count, check_name
 from trialstore._errors import MisuseError, warn
 from trialstore._format.devices import Device
 from trialstore._handles.store import Experiment, directory_of
 from trialstore._search import executors, samplers, studies
 from trialstore._search.attempt import Objective, check_objective
-from trialstore._search.journal import open_study
+from trialstore._search.journal import load_study
 from trialstore._search.progress import showing
 from trialstore._search.worker import Callback, Search
 from trialstore._signals import StopSignals
+from trialstore._store.steering import StopRequests
 from trialstore._torch import rng
 from trialstore._units import Duration, Size, format_size, parse_duration, parse_size
 from trialstore.schedulers.base import Scheduler
@@ -51,19 +52,21 @@ def optimize(
     scheduler: Scheduler | None = None,
     study: optuna.Study | None = None,
     timeout: Duration | None = None,
+    step_timeout: Duration | None = None,
     catch: Iterable[type[Exception]] | type[Exception] = (),
     max_retries: int = 3,
     seed: int | None = None,
     callbacks: Iterable[Callback] | None = None,
     devices: Sequence[Device] | None = None,
     max_bytes: Size | None = None,
-    retry_failed: bool = False,
+    retry_failed: bool | Iterable[str | int] = False,
     progress: bool = True,
 ) -> optuna.Study:
     """Run ``objective(trial, run)`` until `n_trials` or `step_budget` is used up.
 
     Both count over all workers, hosts and restarts, so calling this again continues the search.
-    It returns when no trial is running anywhere, or after `timeout`, at the end of a step.
+    It returns when no trial is running anywhere, or at the end of a step after `timeout` or
+    `Experiment.stop`.
 
     Args:
         objective: It gets an Optuna trial and a `Run`, and returns the trial's value.
@@ -75,6 +78,9 @@ def optimize(
         scheduler: Chooses what to pause and resume, in place of the study's pruner.
         study: Your own study. By default, ``open_study(experiment)`` with TPE.
         timeout: After this long, running trials stop at the end of their step, as interrupted.
+        step_timeout: A worker whose objective takes longer over one step, one save, or the code
+            before or after its loop is killed, which counts as a death. Trials then run in a
+            child process even with ``n_jobs=1``.
         catch: Exceptions that fail only their trial. Any other stops every worker and is raised.
         max_retries: A trial that kills its worker more often than this, without progress, fails.
         seed: Seeds the default sampler, and each new trial's RNGs together with the trial's id.
@@ -82,7 +88,8 @@ def optimize(
             trial pauses, ends or is stopped.
         devices: Dealt to the workers in turn, as `Run.device`.
         max_bytes: A disk budget for the experiment. It may prune paused trials.
-        retry_failed: Whether to take failed trials up again from their last good step.
+        retry_failed: Whether to take failed trials up again from their last good step, or the ids
+            of those to take up.
         progress: Whether to show a live display on a terminal, and otherwise a line on stderr for
             each trial that stops.
 
@@ -95,6 +102,10 @@ def optimize(
     """
     directory = directory_of(experiment)
     check_objective(objective)
+    stop_requests, retried = StopRequests(directory), _retried(retry_failed, experiment)
+    step_seconds = math.inf if step_timeout is None else parse_duration(step_timeout)
+    if step_seconds <= 0:
+        raise MisuseError(f"step_timeout is a time above 0, or None, not {step_timeout!r}.")
     deadline = math.inf if timeout is None else time.monotonic() + parse_duration(timeout)
     n_trials = None if n_trials is None else check_count(n_trials, "n_trials", 0)
     step_budget = None if step_budget is None else check_count(step_budget, "step_budget", 0)
@@ -117,7 +128,7 @@ def optimize(
         raise MisuseError(f"callbacks is a list of functions, not {callbacks!r}.")
     if study is None:
         sampler = optuna.samplers.TPESampler(seed=None if seed is None else seed % 2**32)
-        study = open_study(experiment, sampler=sampler)
+        study = load_study(directory, sampler)
     studies.check_study(study, directory, has_scheduler=scheduler is not None)
     search = Search(
         objective=objective,
@@ -132,12 +143,25 @@ def optimize(
         max_bytes=None if max_bytes is None else parse_size(max_bytes),
         seed=directory.settings().uid if seed is None else seed,
         devices=tuple(devices or ["cpu"]),
+        step_timeout=step_seconds if step_seconds < threading.TIMEOUT_MAX else None,
+        stop_requests=stop_requests,
     )
     if scheduler is not None:
         samplers.warn_if_blind_to_pauses(study.sampler)
     executor = _executor_for(search, n_jobs)
-    _Call(search, executor, deadline).make(experiment if progress else None, retry_failed)
+    _Call(search, executor, deadline).make(experiment if progress else None, retried)
     return study
+
+
+def _retried(given: Any, experiment: Experiment) -> bool | Collection[str]:
+    if not isinstance(given, Iterable):
+        return bool(given)
+    ids = {
+        check_name(each, "trial's id") for each in ([given] if isinstance(given, str) else given)
+    }
+    if unknown := ids.difference(trial.id for trial in experiment.trials()):
+        raise MisuseError(f"retry_failed names trial {min(unknown)}, and there is no such trial.")
+    return ids
 
 
 def _executor_for(search: Search, n_jobs: Any) -> executors.Executor:
@@ -147,6 +171,14 @@ def _executor_for(search: Search, n_jobs: Any) -> executors.Executor:
     is_local = type(backend).__name__ in ("LokyBackend", "MultiprocessingBackend")
     shares_memory = getattr(backend, "supports_sharedmem", False)
     count = joblib.effective_n_jobs(n_jobs) if n_jobs < 0 or is_local or shares_memory else n_jobs
+    if search.step_timeout is not None:
+        if search.experiment.folder.in_memory or studies.is_in_memory(search.study):
+            raise MisuseError(
+                "With step_timeout, trials run in a process that can be killed, which an in-memory "
+                "store or study can't be shared with. Keep them on disk."
+            )
+        if is_local or shares_memory:
+            return executors.Processes(search, count)
     if count == 1 and (is_local or shares_memory):
         return _InProcess(search)
     if not shares_memory and studies.is_in_memory(search.study):
@@ -172,7 +204,7 @@ class _Call:
         if (lease := self._lease) is not None:
             lease.close()
 
-    def make(self, shown: Experiment | None, retry_failed: bool) -> None:
+    def make(self, shown: Experiment | None, retry_failed: bool | Collection[str]) -> None:
         search, experiment = self._search, self._search.experiment
         alone = isinstance(self._executor, _InProcess)  # then the run gives notice itself
         notice = "" if alone else "every worker will stop at the end of its step"
@@ -187,14 +219,14 @@ class _Call:
                     stack.enter_context(showing(shown, search.n_trials, search.step_budget))
                 try:
                     while not signals.received and time.monotonic() < self._deadline:
-                        if self._one_round(signals):
+                        if search.stop_requests.is_made() or self._one_round(signals):
                             break
                 except BaseException:
                     with suppress(Exception), experiment.lock():  # it must not hide the first error
-                        coordinator.sweep()
+                        coordinator.recovery.sweep()
                     raise
                 with experiment.lock():
-                    coordinator.sweep()
+                    coordinator.recovery.level()
                 report = search.hold_to_budget()
         finally:
             signals.pass_on(f"the search in {experiment.folder.label}")
@@ -206,8 +238,7 @@ class _Call:
 
     def _one_round(self, signals: StopSignals) -> bool:
         """False if the workers stopped early: for a signal, the time, or a lease that lapsed."""
-        leases = self._search.experiment.leases
-        lease = self._lease = leases.lease()
+        lease = self._lease = self._search.experiment.leases.lease()
         left = min(self._deadline - time.monotonic(), threading.TIMEOUT_MAX)
         timer = threading.Timer(left, self._stop)
         try:
@@ -215,7 +246,7 @@ class _Call:
                 timer.start()
             if signals.received:
                 return False
-            return self._executor.run(lease, lambda: leases.is_held(lease.token))
+            return self._executor.run(lease, lambda: self._search.is_on(lease.token))
         finally:
             timer.cancel()
             self._stop()

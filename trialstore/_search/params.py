@@ -20,7 +20,8 @@ def distributions(record: Record) -> dict[str, BaseDistribution]:
 
 def unstored(record: Record) -> set[str]:
     """The parameters whose choices JSON refuses or changes, such as classes."""
-    return set(record.params).difference(record.search_state.distributions)
+    search = record.search_state
+    return set(record.params).difference(search.distributions, search.proposed)
 
 
 def _marked(text: str, space: BaseDistribution) -> str:

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 from trialstore._checks import natural
-from trialstore._errors import TrialStoreError
+from trialstore._errors import TrialStoreError, plain
 from trialstore._handles.store import Experiment, directory_of
 from trialstore._search import terminal
 from trialstore._search.index import Index
@@ -70,7 +70,8 @@ class _Watcher:
         return time.monotonic() >= self._measure_at
 
     def _steps(self) -> int:
-        return sum(map(steps_trained, self._index.records.values()))
+        records = *self._index.records.values(), *self._index.deleted.values()
+        return sum(map(steps_trained, records))
 
     def _facts(self) -> dict[str, str]:
         records = self._index.records.values()
@@ -110,9 +111,9 @@ class _Watcher:
         )
         share = max(used / max(total, 1) for used, total in limits if total is not None)
         bar = ProgressBar(1, share, width=40)
-        grid.add_row(Text(f"{self._experiment.task}/{self._experiment.name}"), bar)
+        grid.add_row(Text(plain(f"{self._experiment.task}/{self._experiment.name}")), bar)
         for name, text in self._facts().items():
-            grid.add_row(name, Text(text))
+            grid.add_row(name, Text(plain(text)))
         console = Console(file=stream)
         with console.capture() as captured:
             console.print(grid)
@@ -130,7 +131,7 @@ def showing(
         # The workers report a fault in the store; the display must not add to it.
         with suppress(OSError, ValueError, TrialStoreError):
             watcher.look(measure=last or (is_live and watcher.is_size_stale()))
-            text = "".join(f"trialstore: {line}\n" for line in watcher.lines(last))
+            text = "".join(f"trialstore: {plain(line)}\n" for line in watcher.lines(last))
             if is_live:
                 panel = watcher.panel(stream)
                 text = terminal.ERASE_BELOW + panel if last else terminal.below_the_cursor(panel)

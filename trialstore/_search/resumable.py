@@ -25,7 +25,9 @@ from trialstore._search.attempt import Attempt, Objective, check_objective
 from trialstore._search.coordinator import Coordinator
 from trialstore._search.study_sync import ASKS_UNGUARDED, unguarded_askers
 from trialstore._signals import StopSignals
+from trialstore._store.claim import Claim
 from trialstore._store.record import Status
+from trialstore._store.steering import StopRequests
 from trialstore._torch import rng
 
 _log = logging.getLogger("trialstore")
@@ -61,6 +63,17 @@ def resumable(
     return _Resumable(objective, experiment, study, max_retries, seed)
 
 
+class _StoppableAttempt(Attempt):
+    def __init__(
+        self, coordinator: Coordinator, asked: optuna.Trial, claim: Claim, requests: StopRequests
+    ) -> None:
+        super().__init__(coordinator, asked, claim)
+        self._requests = requests
+
+    def wants_stop(self) -> bool:
+        return self._requests.is_made()
+
+
 class _Resumable:
     def __init__(
         self,
@@ -72,7 +85,7 @@ class _Resumable:
     ) -> None:
         self._arguments = objective, experiment, study, max_retries, seed
         self._objective, self._experiment, self._seed = objective, directory_of(experiment), seed
-        self._study = study
+        self._study, self._stop_requests = study, StopRequests(self._experiment)
         if studies.is_sqlite(study):
             vars(study).setdefault("ask", studies.OneAskAtATime(study))
         self._coordinator = Coordinator(self._experiment, study, max_retries)
@@ -80,7 +93,7 @@ class _Resumable:
             self._refuse_to_share_sqlite()
             self._coordinator.open()
             self._coordinator.enqueue_ready()
-            self._coordinator.forget_dead_askers()
+            self._coordinator.recovery.forget_dead_askers()
             self._take_lease()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -121,6 +134,15 @@ class _Resumable:
                 with suppress(RuntimeError):
                     asked.study.stop()  # in case its caller catches every exception
             raise
+        if self._stop_requests.is_made():
+            with suppress(RuntimeError):  # outside study.optimize
+                asked.study.stop()
+            self._stop_requests = StopRequests(self._experiment)  # a later call goes on
+            with self._experiment.lock():
+                self._coordinator.index.refresh()
+                self._coordinator.enqueue_ready(ending=asked.number)
+        if attempt is not None and attempt.record and attempt.record.search_state.extended:
+            self._coordinator.recovery.follower.follow([attempt.claimed.trial.id], warns=True)
         if attempt is None or attempt.record is None:
             _log.warning(
                 "Optuna trial %d is skipped: its trial is not waiting to run.", asked.number
@@ -139,12 +161,12 @@ class _Resumable:
                 self._coordinator.index.refresh()
                 if (claim := self._coordinator.claim(asked, None, self._lease.token)) is not None:
                     undo.callback(claim.withdraw)
-                self._coordinator.sweep()
+                self._coordinator.recovery.sweep()
                 self._coordinator.enqueue_ready()
             undo.pop_all()
         if claim is None:
             return None
-        attempt = Attempt(self._coordinator, asked, claim)
+        attempt = _StoppableAttempt(self._coordinator, asked, claim, self._stop_requests)
         attempt.seed = None if self._seed is None else rng.derive_seed(self._seed, claim.trial.id)
         return attempt
 

@@ -10,6 +10,7 @@ import optuna
 
 from trialstore._errors import MisuseError
 from trialstore._store.experiment_dir import ExperimentDir
+from trialstore._store.journal_file import JournalFile
 
 
 def check_study(study: optuna.Study, experiment: ExperimentDir, has_scheduler: bool) -> None:
@@ -34,11 +35,13 @@ def check_study(study: optuna.Study, experiment: ExperimentDir, has_scheduler: b
             "HyperbandPruner picks a trial's bracket by its number, which changes at each resume. "
             "Use SuccessiveHalvingPruner, or scheduler=trialstore.ASHA()."
         )
-    direction = study.directions[0].name.lower()
-    recorded = experiment.fix_direction(direction).direction
-    if len(study.directions) == 1 and recorded != direction:
+    own = tuple(direction.name.lower() for direction in study.directions)
+    recorded = experiment.fix_direction(own[0]).directions
+    # With one direction, an experiment may rank what is reported beside a study's several.
+    if recorded != own and not len(recorded) == 1 < len(own):
         raise MisuseError(
-            f"The study is set to {direction}, but {experiment.folder.label} is set to {recorded}."
+            f"The study is set to {', '.join(own)}, but {experiment.folder.label} is set to "
+            f"{', '.join(recorded)}."
         )
 
 
@@ -47,6 +50,13 @@ def _storage(study: optuna.Study) -> Any:
     # that use them pass, and nothing else depends on them.
     storage = getattr(study, "_storage", None)
     return getattr(storage, "_backend", storage)
+
+
+def journal_in(study: optuna.Study, experiment: ExperimentDir) -> JournalFile | None:
+    """Its file, if it is that experiment's embedded study."""
+    file = getattr(_storage(study), "file", None)
+    is_ours = isinstance(file, JournalFile) and file.folder.label == experiment.bookkeeping.label
+    return file if is_ours else None
 
 
 def is_sqlite(study: optuna.Study) -> bool:

@@ -30,6 +30,11 @@ _STATES = {
 }
 
 
+def marks(uid: str, trial: str, **more: Any) -> dict[str, Any]:
+    """The user attributes that tie an Optuna trial to its folder."""
+    return {ATTEMPT_ATTR: {"experiment": uid, "trial": trial, **more}, TRIAL_ATTR: trial}
+
+
 def unguarded_askers(experiment: ExperimentDir) -> list[str]:
     return [t for t in experiment.leases.names() if experiment.has_note(t, ASKS_UNGUARDED)]
 
@@ -48,17 +53,14 @@ class StudySync:
     def trial_of(self, attempt: optuna.Trial | FrozenTrial) -> str | None:
         return trial_id_of(attempt, self._uid)
 
-    def _marks(self, trial: str, **more: Any) -> dict[str, Any]:
-        return {ATTEMPT_ATTR: {"experiment": self._uid, "trial": trial, **more}, TRIAL_ATTR: trial}
-
     def mark(self, attempt: optuna.Trial, trial: str) -> None:
-        for key, value in self._marks(trial).items():
+        for key, value in marks(self._uid, trial).items():
             attempt.set_user_attr(key, value)
 
     def name(self, attempt: optuna.Trial, trial: str, token: str) -> None:
         """Say whose lease shows that it is alive. The number is lost on a retry's copy."""
-        marks = self._marks(trial, worker=token, number=attempt.number)
-        attempt.set_user_attr(ATTEMPT_ATTR, marks[ATTEMPT_ATTR])
+        named = marks(self._uid, trial, worker=token, number=attempt.number)
+        attempt.set_user_attr(ATTEMPT_ATTR, named[ATTEMPT_ATTR])
 
     def _last(self, trial: str, record: Record, attempts: list[FrozenTrial]) -> FrozenTrial | None:
         number = record.search_state.attempt
@@ -113,10 +115,10 @@ class StudySync:
         self.study.add_trial(
             optuna.trial.create_trial(
                 state=state,
-                values=record.result if state == TrialState.COMPLETE else None,
+                values=record.values if state == TrialState.COMPLETE else None,
                 params={name: params[name] for name in params if name not in outside},
                 distributions={name: spaces[name] for name in params if name not in outside},
-                user_attrs={**(last.user_attrs if last else {}), **self._marks(trial)},
+                user_attrs={**(last.user_attrs if last else {}), **marks(self._uid, trial)},
                 system_attrs=system_attrs,
                 intermediate_values=curve if len(self.study.directions) == 1 else {},
             )
@@ -124,7 +126,8 @@ class StudySync:
 
     def state_for(self, record: Record) -> TrialState:
         state = _STATES.get(record.status, TrialState.FAIL)
-        fits = record.result is not None and len(record.result) == len(self.study.directions)
+        values = record.values  # one that was finished by hand returned none, but reported
+        fits = len(values) == len(self.study.directions) and not any(map(math.isnan, values))
         return TrialState.PRUNED if state == TrialState.COMPLETE and not fits else state
 
     def close(self, number: int, record: Record | None = None) -> FrozenTrial:
@@ -132,7 +135,7 @@ class StudySync:
         state, values = TrialState.FAIL, None
         if record is not None and record.search_state.attempt == number:
             state = self.state_for(record)
-            values = record.result if state == TrialState.COMPLETE else None
+            values = record.values if state == TrialState.COMPLETE else None
         study, sampler = self._heard, self.study.sampler
         # Constraints are of a trial that has ended, and a cell is not done with before then.
         waits_for_the_end = samplers.has_constraints(sampler) or samplers.is_enumerating(sampler)

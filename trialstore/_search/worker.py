@@ -25,12 +25,15 @@ from trialstore._gc.scan import ExperimentScan, scan_experiment
 from trialstore._gc.usage import unique_bytes
 from trialstore._search import studies
 from trialstore._search.attempt import Attempt, Objective
-from trialstore._search.coordinator import Coordinator, warn_failed
+from trialstore._search.coordinator import Coordinator
+from trialstore._search.recovery import warn_failed
 from trialstore._search.schedule import Schedule, SchedulerFault
 from trialstore._search.step_budget import StepBudget
+from trialstore._search.watchdog import Watchdog
 from trialstore._store.claim import Claim
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.record import FINISHED, Outcome, Record, Status
+from trialstore._store.steering import StopRequests
 from trialstore._torch import rng
 from trialstore.schedulers.base import Scheduler
 
@@ -57,6 +60,8 @@ class Search:
     max_bytes: int | None
     seed: object
     devices: Sequence[Any]
+    step_timeout: float | None
+    stop_requests: StopRequests
 
     def _schedule(self) -> Schedule | None:
         sign = self.experiment.settings().sign
@@ -65,6 +70,10 @@ class Search:
     def coordinator(self) -> Coordinator:
         limits = math.inf if self.n_trials is None else self.n_trials, self.step_budget
         return Coordinator(self.experiment, self.study, self.max_retries, self._schedule(), *limits)
+
+    def is_on(self, caller: str) -> bool:
+        """Whether the workers of the call with that lease are to go on."""
+        return self.experiment.leases.is_held(caller) and not self.stop_requests.is_made()
 
     def hold_to_budget(self) -> CollectionReport | None:
         if self.max_bytes is None:
@@ -88,14 +97,19 @@ class Search:
             return policy
         for trial, record in records.items():
             schedule.standings.observe(trial, record)
-        started = sum(record.parent is None for record in records.values())
+        started = len({record.place(trial) for trial, record in records.items()} - {None})
         view = schedule.standings.view(self.n_trials is None or started < self.n_trials, steps_left)
         return replace(
             policy, prospects=[t for t in schedule.prospects(view) if t != policy.finalist]
         )
 
     def work(
-        self, index: int, caller: str, apart: bool, is_signalled: Callable[[], bool] = bool
+        self,
+        index: int,
+        caller: str,
+        apart: bool,
+        is_signalled: Callable[[], bool] = bool,
+        watchdog: Watchdog | None = None,
     ) -> bool:
         """True if nothing is left to do, False if stopped. An error stops the other workers too.
 
@@ -105,7 +119,7 @@ class Search:
             self.experiment.root.check_root()
             device = check_device(self.devices[index % len(self.devices)])
             with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-                return _Worker(self, device, caller, apart, is_signalled).work()
+                return _Worker(self, device, caller, apart, is_signalled, watchdog).work()
         except DeviceFailedError:
             raise  # the others go on, with its trial too
         except BaseException:
@@ -122,7 +136,9 @@ class _Worker:
         caller: str,
         apart: bool,
         is_signalled: Callable[[], bool],
+        watchdog: Watchdog | None,
     ) -> None:
+        self.watchdog = watchdog
         self.search, self.device, self.coordinator = search, device, search.coordinator()
         self._experiment, self._caller, self._is_signalled = search.experiment, caller, is_signalled
         self.supervisor = caller if apart else None
@@ -130,7 +146,7 @@ class _Worker:
         self._stepless = 0  # attempts in a row that ended their trial without a step
 
     def must_stop(self) -> bool:
-        return self._is_signalled() or not self._experiment.leases.is_held(self._caller)
+        return self._is_signalled() or not self.search.is_on(self._caller)
 
     def work(self) -> bool:
         nap = 0.01
@@ -230,7 +246,12 @@ class _GuardedAttempt(Attempt):
     def wants_stop(self) -> bool:
         return self._worker.must_stop()
 
+    def begin(self, place: str | None) -> None:
+        if self._worker.watchdog is not None:
+            self._worker.watchdog.watch(self.claimed.trial.id, place)
+
     def release(self, claim: Claim, outcome: Outcome) -> None:
+        self.begin(None)
         with self.coordinator.experiment.lock():
             super().release(claim, outcome)
             self.closed = self.coordinator.sync.close(self.asked.number, self.record)

@@ -13,7 +13,7 @@ from trialstore._backends.addresses import folder_at
 from trialstore._backends.base import Fence, Folder, Put
 from trialstore._backends.memory import MemoryFolder
 from trialstore._checks import OURS
-from trialstore._errors import MisuseError, UnsupportedStateError
+from trialstore._errors import CorruptStateError, MisuseError, UnsupportedStateError
 from trialstore._format import documents
 from trialstore._format.header import MAX_DEPTH
 
@@ -29,7 +29,7 @@ def read(folder: Folder) -> dict[str, Any]:
     return folder.read_json(FILE, _LOCK) or {}
 
 
-def plain_json(value: Any, path: tuple[Any, ...] = ()) -> Any:
+def plain_json(value: Any, path: tuple[Any, ...] = (), what: str = "meta") -> Any:
     """`value` as JSON will give it back, or an error by its key path."""
     why = f"{type(value).__name__} is not JSON"
     if value is None or isinstance(value, bool | int | float | str):
@@ -37,15 +37,15 @@ def plain_json(value: Any, path: tuple[Any, ...] = ()) -> Any:
     if len(path) >= MAX_DEPTH:
         path, why = path[:4], f"it contains itself, or is nested more than {MAX_DEPTH} levels deep"
     elif isinstance(value, list | tuple):
-        return [plain_json(item, (*path, index)) for index, item in enumerate(value)]
+        return [plain_json(item, (*path, index), what) for index, item in enumerate(value)]
     elif isinstance(value, Mapping):
         odd = [key for key in value if not isinstance(key, str)]
         if not odd:
-            return {key: plain_json(item, (*path, key)) for key, item in value.items()}
+            return {key: plain_json(item, (*path, key), what) for key, item in value.items()}
         why = f"JSON would turn its key {odd[0]!r} into a string. Use string keys"
     elif getattr(value, "shape", None) == () and type(value.item()) is not type(value):
-        return plain_json(value.item(), path)  # a NumPy or torch scalar
-    raise UnsupportedStateError(f"Cannot save meta{''.join(f'[{k!r}]' for k in path)}: {why}.")
+        return plain_json(value.item(), path, what)  # a NumPy or torch scalar
+    raise UnsupportedStateError(f"Cannot save {what}{''.join(f'[{k!r}]' for k in path)}: {why}.")
 
 
 class BaseMetaStorage(ABC):
@@ -108,7 +108,10 @@ class FolderMetaStorage(BaseMetaStorage):
         self._folder = folder
 
     def load(self) -> dict[str, Any]:
-        return read(self._folder)
+        try:
+            return read(self._folder)
+        except CorruptStateError as error:
+            raise CorruptStateError(f"{error} Mend it in an editor, or delete it.") from error
 
     @contextmanager
     def edit(self) -> Iterator[dict[str, Any]]:

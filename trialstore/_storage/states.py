@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from trialstore._backends import shared
 from trialstore._backends.base import Folder
 from trialstore._errors import CorruptStateError
-from trialstore._format import blocks
+from trialstore._format import blocks, outline
 from trialstore._format.container import Piece, Snapshot
-from trialstore._format.header import Header, Source, is_state, read_header
+from trialstore._format.header import Header, Source, TensorEntry, damaged, is_state, read_header
 
 if TYPE_CHECKING:
     import torch
@@ -83,6 +83,30 @@ def blaming_the_state(folder: Folder, file: str, header: Header, checksum: str) 
         ) from error
 
 
+def only_entry(source: Source, header: Header) -> TensorEntry:
+    if len(header.entries) != 1:
+        raise damaged(source, "it does not hold one tensor")
+    return header.entries[0]
+
+
+def entries_of(folder: Folder, file: str, header: Header) -> dict[str, TensorEntry]:
+    """Each of a state's tensors by name, the shared ones too."""
+    entries = {entry.name: entry for entry in header.entries}
+    for name, checksum in header.shared.items():
+        with open_shared(folder, file, header, checksum) as opened:
+            entries[name] = only_entry(*opened)
+    return entries
+
+
+def check_tree(folder: Folder, file: str, source: Source, header: Header) -> None:
+    """Raise what a load would about the tree. Only one with unusual values takes torch."""
+    if not outline.is_sure_to_load(header.tree, entries_of(folder, file, header)):
+        from trialstore._format import decode
+
+        tree = decode.parse_tree(source.label, header.tree)
+        decode.rehearse(source.label, tree, _read(folder, file, source, header, None))
+
+
 def _read(
     folder: Folder, file: str, source: Source, header: Header, wanted: Collection[str] | None
 ) -> dict[str, torch.Tensor]:
@@ -101,7 +125,7 @@ def _read(
     for name, checksum in header.shared.items():
         if wanted is None or name in wanted:
             with open_shared(folder, file, header, checksum) as (other, about):
-                blocks.read_data(other, about, [target(name, about.entries[0])])
+                blocks.read_data(other, about, [target(name, only_entry(other, about))])
     _check_shared(folder, file, header, header.parts if wanted is None else ())
     return tensors
 

@@ -40,7 +40,10 @@ def load_onto(
     from trialstore._format import devices
 
     target = None if device is None else devices.check_device(device)
-    state, info, _ = states.load(folder, file, allow_pickle=allow_pickle, foreign=foreign)
+    try:
+        state, info, _ = states.load(folder, file, allow_pickle=allow_pickle, foreign=foreign)
+    except CorruptStateError as error:
+        raise CorruptStateError(f"{error} Restore it from a copy, or load another.") from error
     return state if target is None else devices.move(state, target, info.get("cpu", ()))
 
 

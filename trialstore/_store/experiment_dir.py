@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, fields, replace
+from enum import Enum
 from typing import Any, TypeVar
 
 from trialstore._backends import shared
@@ -19,14 +20,14 @@ from trialstore._errors import CorruptStateError, MisuseError, warn
 from trialstore._format import documents
 from trialstore._signals import protected_once
 from trialstore._storage import background
+from trialstore._store import change_log
 
 T = TypeVar("T")
 
 SETTINGS = "experiment.json"
 JOURNAL = "study.journal"
-_SETTINGS_VERSION = 1
+_SETTINGS_VERSION = 2
 _GUARD = "guard.lock"
-_CHANGES = "changes.log"
 _LEASES = "leases"
 
 
@@ -60,21 +61,46 @@ def workers_in(root: Folder) -> Iterator[str]:
 @dataclass(frozen=True)
 class Settings:
     uid: str  # tells this experiment's Optuna trials from those of any other
-    direction: str | None = None  # None until something depends on it
+    direction: str | tuple[str, ...] | None = None  # None until something depends on it
     keep_last: int = 2
     keep_best: int = 1
 
     def __post_init__(self) -> None:
-        if self.direction not in (None, "minimize", "maximize"):
-            raise MisuseError(f"direction is 'minimize' or 'maximize', not {self.direction!r}.")
+        if not isinstance(self.uid, str):
+            raise MisuseError(f"its uid is {self.uid!r}, which is not text.")
+        object.__setattr__(self, "direction", _checked_direction(self.direction))
         # The last checkpoint is where a trial resumes, so one must stay.
         object.__setattr__(self, "keep_last", check_count(self.keep_last, "keep_last", 1))
         object.__setattr__(self, "keep_best", check_count(self.keep_best, "keep_best", 0))
 
     @property
+    def directions(self) -> tuple[str, ...]:
+        """One for each objective. Reported values go by the first."""
+        direction = self.direction or "minimize"
+        return (direction,) if isinstance(direction, str) else direction
+
+    @property
     def sign(self) -> int:
         """Values times this are better when lower."""
-        return -1 if self.direction == "maximize" else 1
+        return -1 if self.directions[0] == "maximize" else 1
+
+    def to_json(self) -> dict[str, Any]:
+        """In version 1 where that will do, so that older releases still open the experiment."""
+        return {"format": _SETTINGS_VERSION if len(self.directions) > 1 else 1, **asdict(self)}
+
+
+def _checked_direction(given: Any) -> str | tuple[str, ...] | None:
+    if given is None:
+        return None
+    several = given if isinstance(given, list | tuple) else [given]
+    # Optuna's StudyDirection has the same names, in capitals.
+    names = tuple(each.name.lower() if isinstance(each, Enum) else each for each in several)
+    if not names or any(name not in ("minimize", "maximize") for name in names):
+        raise MisuseError(
+            f"direction is 'minimize' or 'maximize', not {given!r:.100}. Several objectives take "
+            "a list of those."
+        )
+    return names[0] if len(names) == 1 else names
 
 
 class ExperimentDir:
@@ -163,19 +189,19 @@ class ExperimentDir:
         def updated(recorded: Settings | None) -> Settings:
             if recorded is None:
                 return new
-            if recorded.direction not in (None, given.get("direction", recorded.direction)):
+            if new.direction is not None and recorded.direction not in (None, new.direction):
                 raise MisuseError(
                     f"{self.folder.label} is set to {recorded.direction}, and can't change to "
-                    f"{given['direction']}: that chose its checkpoints. Use a new experiment."
+                    f"{new.direction}: that chose its checkpoints. Use a new experiment."
                 )
             return replace(recorded, **given)
 
         def record(guard: Fence) -> tuple[Settings, bool]:
             settings = updated(recorded := self.read_settings())
-            were_lost = recorded is None and self.bookkeeping.stat(_CHANGES) is not None
+            were_lost = recorded is None and self.bookkeeping.stat(change_log.FILE) is not None
             if were_lost and settings.direction is None:  # a guess could cost the best checkpoint
                 raise self._missing_settings()
-            content = documents.to_bytes({"format": _SETTINGS_VERSION, **asdict(settings)})
+            content = documents.to_bytes(settings.to_json())
             self.bookkeeping.commit([Put(SETTINGS, content)], guard)
             return settings, were_lost
 
@@ -197,18 +223,6 @@ class ExperimentDir:
         return self.transact(
             lambda _: self.configure(direction=self.settings().direction or default)
         )
-
-    def announcement(self, trial_id: str) -> Append:
-        """Goes before each change to a record. It only spares workers from rereading them all."""
-        # The first newline ends any line that a full disk cut short.
-        return Append(f"{OURS}/{_CHANGES}", f"\n{trial_id}\n".encode())
-
-    def changes_since(self, offset: int) -> tuple[set[str] | None, int]:
-        """The ids announced after `offset`, or None if that is unknown, and the new offset."""
-        data = self.bookkeeping.read_log(_CHANGES, offset)
-        if data is None:
-            return None, 0
-        return set(filter(is_name, data.decode(errors="replace").split("\n"))), offset + len(data)
 
     def lease_note(self, token: str, note: str, text: str = "") -> Append:
         return Append(f"{OURS}/{_LEASES}/{token}/{note}", text.encode())

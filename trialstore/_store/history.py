@@ -9,13 +9,14 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from trialstore._backends.base import Folder
 from trialstore._errors import CorruptStateError
 from trialstore._format import documents
+from trialstore._format.fields import SEGMENT
 
 FOLDER = "steps.history"
 LONGEST_TAIL = 50
@@ -45,8 +46,10 @@ class Progress:
         return sorted(valued, key=lambda step: (sign * self.history[step], step))
 
     def between(self, after: int, last: int) -> Progress:
-        """By look-ups alone, so another thread may be adding later steps."""
-        steps = range(after + 1, last + 1)
+        """No loop runs over the dicts themselves, so another thread may be adding later steps."""
+        steps: Sequence[int] = range(after + 1, last + 1)
+        if len(steps) > len(self.history) + len(self.metrics):
+            steps = sorted(step for step in {*self.history, *self.metrics} if step in steps)
         return Progress(
             last,
             {step: self.history[step] for step in steps if step in self.history},
@@ -106,6 +109,7 @@ def read_segment(trial: Folder, last: int) -> tuple[int, Progress]:
         if fields["checksum"] != documents.checksum(fields):
             raise ValueError("it does not match its checksum")
         documents.check_version(fields, label, _VERSION)
+        SEGMENT.check(fields)
         after, part = int(fields["after"]), Progress.from_json(fields)
         if not 0 <= after < part.step == last:
             raise ValueError("it holds other steps than its name says")

@@ -10,6 +10,7 @@ from typing import Any
 
 from trialstore._backends import tokens
 from trialstore._format import documents
+from trialstore._format.fields import check_record
 from trialstore._store.history import Progress, number_json
 
 VERSION = 2
@@ -36,15 +37,18 @@ class Status(str, Enum):
 
 TRANSITIONS: Mapping[Status, frozenset[Status]] = {
     # NEW and INTERRUPTED become COMPLETE when the study remembers what a lost record said.
-    Status.NEW: frozenset({Status.RUNNING, Status.COMPLETE}),
+    # Any trial that has no owner becomes PAUSED when it is enqueued.
+    Status.NEW: frozenset({Status.RUNNING, Status.PAUSED, Status.COMPLETE}),
     Status.RUNNING: frozenset(
         {Status.PAUSED, Status.INTERRUPTED, Status.COMPLETE, Status.PRUNED, Status.FAILED}
     ),
-    Status.PAUSED: frozenset({Status.RUNNING, Status.PRUNED}),
-    Status.INTERRUPTED: frozenset({Status.RUNNING, Status.COMPLETE, Status.PRUNED, Status.FAILED}),
-    Status.COMPLETE: frozenset({Status.RUNNING}),
-    Status.PRUNED: frozenset({Status.RUNNING}),
-    Status.FAILED: frozenset({Status.RUNNING, Status.INTERRUPTED}),
+    Status.PAUSED: frozenset({Status.RUNNING, Status.PAUSED, Status.PRUNED}),
+    Status.INTERRUPTED: frozenset(
+        {Status.RUNNING, Status.PAUSED, Status.COMPLETE, Status.PRUNED, Status.FAILED}
+    ),
+    Status.COMPLETE: frozenset({Status.RUNNING, Status.PAUSED}),
+    Status.PRUNED: frozenset({Status.RUNNING, Status.PAUSED}),
+    Status.FAILED: frozenset({Status.RUNNING, Status.PAUSED, Status.INTERRUPTED}),
 }
 RESUMABLE = frozenset({Status.PAUSED, Status.INTERRUPTED})
 FINISHED = frozenset({Status.COMPLETE, Status.PRUNED, Status.FAILED})
@@ -61,6 +65,7 @@ class Cause(str, Enum):
     DEATH = "death"
     DEVICE = "device"  # its process can use it no more
     COLLECTION = "collection"
+    ENQUEUED = "enqueued"
     REBUILT = "rebuilt"  # its record was lost
 
 
@@ -91,6 +96,8 @@ class SearchState:
     cleared: int = 0  # the highest rung that it may pass
     replaces: str | None = None  # for a scheduler's fork, the trial that gave way to it
     since: int = 0  # and the rung at which it was made
+    place: str | None = None  # and the configuration whose place it has, toward n_trials
+    extended: int = 0  # the step at which it was complete, and then enqueued
     allowed: int = 0  # under a step budget, the step up to which its owner may train
     proposed: Mapping[str, Any] = field(default_factory=dict)  # a scheduler's parameters for it
 
@@ -111,6 +118,8 @@ class SearchState:
             cleared=int(fields.get("cleared", 0)),
             replaces=None if replaces is None else str(replaces),
             since=int(fields.get("since", 0)),
+            place=fields.get("place"),
+            extended=int(fields.get("extended", 0)),
             allowed=int(fields.get("allowed", 0)),
             proposed=dict(fields.get("proposed", {})),
         )
@@ -137,6 +146,7 @@ class Record:
     supervisor: str | None = None  # the lease of the process that started the owner
     deaths: int = 0  # owners that died at `died_at`
     died_at: int = 0
+    cut_short: int = 0  # other owners that died there, but by preemption or with their caller
     search: SearchState | None = None  # None for a trial that is no part of one
 
     @property
@@ -144,6 +154,16 @@ class Record:
         if self.result is None:
             return self.progress.value
         return self.result[0] if len(self.result) == 1 else tuple(self.result)
+
+    @property
+    def values(self) -> list[float]:
+        """As `value`, but always a list."""
+        last = self.progress.value
+        return self.result or ([] if last is None else [last])
+
+    def place(self, trial: str) -> str | None:
+        """The configuration that this trial counts as, toward n_trials. A user's fork is none."""
+        return trial if self.parent is None else self.search_state.place
 
     def typed_params(self) -> dict[str, Any]:
         """With tuples for the lists that JSON made of them."""
@@ -179,8 +199,9 @@ class Record:
 
     def count_death(self, is_to_blame: bool = True) -> None:
         if self.died_at != self.progress.step:
-            self.deaths, self.died_at = 0, self.progress.step
+            self.deaths, self.cut_short, self.died_at = 0, 0, self.progress.step
         self.deaths += is_to_blame
+        self.cut_short += not is_to_blame
 
     def begin_run(self, owner: str, supervisor: str | None = None) -> None:
         self.become(Outcome(Status.RUNNING))
@@ -203,6 +224,7 @@ class Record:
         is_checked = checksum and not (version == 1 and _is_rewritten_format_1(fields))
         if is_checked and checksum != documents.checksum(fields, in_any_order=version > 1):
             raise ValueError("its record does not match its checksum")
+        check_record(fields)
         fields = fields if version > 1 else _from_format_1(fields)
         status = Status(fields["status"])
         if (status is Status.RUNNING) != isinstance(fields["owner"], str):
@@ -229,6 +251,7 @@ class Record:
             supervisor=fields["supervisor"],
             deaths=int(fields["deaths"]),
             died_at=int(fields["died_at"]),
+            cut_short=int(fields.get("cut_short", 0)),
             search=None if search is None else SearchState.from_json(search),
         )
 

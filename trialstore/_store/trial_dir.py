@@ -18,8 +18,8 @@ from trialstore._backends.base import Change, Delete, Fence, Folder, Lease, NewF
 from trialstore._errors import CorruptStateError, StateNotFoundError, TrialStoreError, warn
 from trialstore._format import documents
 from trialstore._format.header import KEY
-from trialstore._storage import meta, states
-from trialstore._store import history
+from trialstore._storage import background, meta, states
+from trialstore._store import change_log, history
 from trialstore._store.experiment_dir import ExperimentDir, subfolders
 from trialstore._store.history import Progress
 from trialstore._store.record import OWNER_DIED, REBUILT, Record, SearchState, Status
@@ -55,6 +55,11 @@ def has_post_mortem(folder: Folder) -> bool:
 def trials_in(experiment: ExperimentDir) -> list[TrialDir]:
     folders = subfolders(experiment.folder)
     return [TrialDir(experiment, each.name) for each in folders if is_trial(each.names())]
+
+
+def current_records(experiment: ExperimentDir) -> dict[str, Record]:
+    background.wait_for(experiment.folder)
+    return {trial.id: trial.current() for trial in trials_in(experiment)}
 
 
 def trial_of_lease(experiment: ExperimentDir, token: str) -> str | None:
@@ -151,6 +156,10 @@ class TrialDir:
         self._say_if_rebuilt(file)
         return file.record
 
+    def quietly_stored(self) -> Record:
+        """As `stored`, for a second look: it neither repairs nor warns."""
+        return self._read_or_rebuild().record
+
     def _has_dead_owner(self, record: Record) -> bool:
         return record.owner is not None and not self.experiment.leases.is_held(record.owner)
 
@@ -219,7 +228,7 @@ class TrialDir:
 
         def write(guard: Fence, lock: Fence) -> _MetaFile:
             change((file := self._read_or_rebuild()).record)
-            changes = *first, self.experiment.announcement(self.id), *self._writes(file, True)
+            changes = *first, change_log.announcement(self.id), *self._writes(file, True)
             self.commit(changes, guard, lock, *fences)
             return file
 
@@ -343,7 +352,7 @@ class TrialDir:
                 if last <= history.folded(info):
                     names.append(f"{history.FOLDER}/{history.segment_file(last)}")
             folder = NewFolder(new_id, files, {name: self.at(name) for name in names})
-            self.commit([self.experiment.announcement(new_id), folder], guard, lease)
+            self.commit([change_log.announcement(new_id), folder], guard, lease)
 
         with closing(self.experiment.leases.lease()) as lease:
             self.experiment.transact(create)

@@ -1,6 +1,5 @@
 """A root's marker: its format version, and the kind of locks that every worker must use."""
 
-import math
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,6 +13,7 @@ from trialstore._format import documents
 from trialstore._units import Duration, parse_duration
 
 _VERSION = 1
+_SHORTEST_LEASE, _LONGEST_LEASE = 0.1, 1e9  # seconds
 _LOCK = f"{OURS}-root.lock"
 
 
@@ -23,7 +23,7 @@ def read(root: Folder) -> dict[str, Any] | None:
         if (marker := root.read_json(MARKER, _LOCK)) is not None:
             documents.check_version(marker, label, _VERSION)
             if not _is_sound(marker):
-                raise CorruptStateError(f"{label} is damaged: its kind of locks is unknown.")
+                raise CorruptStateError(f"{label} is damaged: its locks or lease are not valid.")
     except CorruptStateError as error:
         raise CorruptStateError(
             f"{error} Stop all workers and delete it; it is made anew."
@@ -32,10 +32,10 @@ def read(root: Folder) -> dict[str, Any] | None:
 
 
 def _is_sound(marker: dict[str, Any]) -> bool:
-    lease = marker.get("lease")
+    lease: Any = marker.get("lease")
     return (
-        isinstance(lease, int | float)
-        and 0 <= lease < math.inf
+        type(lease) in (int, float)
+        and (not lease or _SHORTEST_LEASE <= lease <= _LONGEST_LEASE)
         and marker.get("locks") == ("soft" if lease else "native")
         and isinstance(marker.get("trusted", []), list)
     )
@@ -51,8 +51,10 @@ def settle_locks(
     if locks not in (None, "native", "soft"):
         raise MisuseError(f"locks is 'native', 'soft' or None, not {locks!r}.")
     seconds = None if lease is None else parse_duration(lease)
-    if seconds is not None and (not 0.1 <= seconds < math.inf or locks == "native"):
-        raise MisuseError("lease is for soft locks, and is finite and at least 0.1 seconds.")
+    if seconds is not None and (
+        not _SHORTEST_LEASE <= seconds <= _LONGEST_LEASE or locks == "native"
+    ):
+        raise MisuseError("lease is for soft locks, and is at least 0.1 seconds, and at most 1e9.")
     locks = "soft" if seconds else locks
 
     def record(fence: Fence) -> dict[str, Any]:

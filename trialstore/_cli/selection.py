@@ -1,0 +1,53 @@
+"""Which of an experiment's trials `ls` shows, and in what order."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from trialstore._backends import tokens
+from trialstore._errors import MisuseError
+from trialstore._gc.scan import ExperimentScan, TrialScan
+from trialstore._handles import results
+from trialstore._store.record import Status
+
+
+class Selection(NamedTuple):
+    trials: list[TrialScan]
+    rows: list[results.Row]  # one for each of those
+    columns: list[str]
+    sorted_by: str | None
+
+
+def _statuses(given: Sequence[str]) -> set[str]:
+    known = [status.value for status in Status]
+    names = {name for each in given for name in each.lower().replace(",", " ").split()}
+    if unknown := sorted(names.difference(known)):
+        raise MisuseError(f"There is no status {unknown[0]!r}. Use any of {', '.join(known)}.")
+    return names or set(known)
+
+
+def _row(trial: TrialScan, sign: int) -> results.Row:
+    holder = tokens.holder_of(trial.record.owner or "")
+    worker = {"host": holder and holder.host, "pid": holder and holder.pid}
+    return {**results.row(trial.dir.id, trial.record, sign), **worker}
+
+
+def _is_better_higher(experiment: ExperimentScan, column: str) -> bool:
+    if column.startswith("values_"):
+        directions = dict(enumerate(experiment.dir.settings().directions))
+        return directions.get(int(column.removeprefix("values_"))) == "maximize"
+    return column in ("value", "best_value") and experiment.sign < 0
+
+
+def select(
+    experiment: ExperimentScan, sort: str | None, top: int | None, statuses: Sequence[str]
+) -> Selection:
+    wanted, trials = _statuses(statuses), {trial.dir.id: trial for trial in experiment.trials}
+    rows, column = [_row(trial, experiment.sign) for trial in experiment.trials], None
+    columns = [*results.columns(rows), "host", "pid"]
+    if rows and (sort is not None or top is not None):
+        key = "value" if sort is None else sort
+        column = results.column_named(key.removeprefix("-"), columns)
+        descending = _is_better_higher(experiment, column) != key.startswith("-")
+        rows = results.ordered(rows, column, descending)
+    rows = [row for row in rows if row["status"] in wanted][:top]
+    return Selection([trials[row["id"]] for row in rows], rows, columns, column)

@@ -1,0 +1,80 @@
+"""Say what shape a JSON value must have. A schema is a function that says whether one has it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+Schema = Callable[[Any], bool]
+
+MAX_DEPTH = 100
+MAX_COUNT = 2**53
+
+
+def of_type(*kinds: type) -> Schema:
+    """Exactly, so that True is no int."""
+    return lambda value: type(value) in kinds
+
+
+text, flag, mapping = of_type(str), of_type(bool), of_type(dict)
+
+
+def count(value: Any) -> bool:
+    return type(value) is int and 0 <= value <= MAX_COUNT
+
+
+def number(value: Any) -> bool:
+    """One that fits a float."""
+    return type(value) is float or (type(value) is int and abs(value) < 2**1023)
+
+
+def finite(value: Any) -> bool:
+    return number(value) and math.isfinite(value)
+
+
+def shallow(value: Any, depth: int = MAX_DEPTH) -> bool:
+    """Whether any code can walk it without running out of stack."""
+    if type(value) not in (list, dict):
+        return True
+    items = value if type(value) is list else value.values()
+    return depth > 0 and all(shallow(item, depth - 1) for item in items)
+
+
+def nullable(schema: Schema) -> Schema:
+    return lambda value: value is None or schema(value)
+
+
+def list_of(schema: Schema) -> Schema:
+    return lambda value: type(value) is list and all(map(schema, value))
+
+
+def dict_of(schema: Schema, keys: Callable[[str], object] = text) -> Schema:
+    return lambda value: (
+        type(value) is dict and all(map(keys, value)) and all(map(schema, value.values()))
+    )
+
+
+class Fields:
+    """An object with these fields. One whose name ends in "?" may be absent; others are ignored."""
+
+    def __init__(self, schemas: dict[str, Schema]) -> None:
+        self._fields = [(k.rstrip("?"), k.endswith("?"), v) for k, v in schemas.items()]
+
+    def _fault(self, value: Any) -> str | None:
+        if type(value) is not dict:
+            return "it is not a JSON object"
+        for name, is_optional, schema in self._fields:
+            if name not in value:
+                if not is_optional:
+                    return f"it has no {name!r}"
+            elif not schema(value[name]):
+                inner = schema._fault(value[name]) if isinstance(schema, Fields) else None  # noqa: SLF001
+                return f"in its {name!r}, {inner}" if inner else f"its {name!r} is malformed"
+        return None
+
+    def __call__(self, value: Any) -> bool:
+        return self._fault(value) is None
+
+    def check(self, value: Any) -> None:
+        """Raises ValueError, which names the field."""
+        if fault := self._fault(value):
+            raise ValueError(fault)

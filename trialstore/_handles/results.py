@@ -1,0 +1,74 @@
+"""A search's results as rows, one for each trial, and their order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timezone
+from typing import Any
+
+from trialstore._checks import natural
+from trialstore._errors import MisuseError
+from trialstore._store.record import Record
+
+Row = dict[str, Any]
+
+_FIRST = ("id", "status", "step", "value", "best_step", "best_value", "parent", "created", "reason")
+_GROUPS = ("values_", "params_", "metrics_")
+
+
+def row(trial: str, record: Record, sign: int) -> Row:
+    """A metric is the last that was reported under its name."""
+    progress, value = record.progress, record.value
+    best = next(iter(progress.ranked(progress.history, sign)), None)
+    values = value if isinstance(value, tuple) else ()
+    created = datetime.fromtimestamp(record.created, timezone.utc) if record.created else None
+    return {
+        "id": trial,
+        "status": record.status.value,
+        "step": progress.step,
+        "value": values[0] if values else value,
+        "best_step": best,
+        "best_value": None if best is None else progress.history[best],
+        "parent": record.parent and record.parent[0],
+        "created": created,
+        "reason": record.reason,
+        **{f"values_{index}": each for index, each in enumerate(values)},
+        **{f"params_{name}": each for name, each in record.typed_params().items()},
+        **{f"metrics_{k}": v for each in progress.metrics.values() for k, v in each.items()},
+    }
+
+
+def columns(rows: Sequence[Row]) -> list[str]:
+    names = sorted({name for each in rows for name in each}, key=natural)
+    return [*_FIRST, *(name for group in _GROUPS for name in names if name.startswith(group))]
+
+
+def column_named(key: str, known: Sequence[str]) -> str:
+    """A parameter or metric may go by its bare name, and in any case, where that is unambiguous."""
+    if key in known:
+        return key
+    meant = [f"{group}{key.strip()}" for group in ("", *_GROUPS)]
+    found = [name for name in known if name in meant] or [
+        name for name in known if name.casefold() in map(str.casefold, meant)
+    ]
+    if len(found) != 1:
+        advice = f"it may mean {' or '.join(found)}" if found else f"use one of {', '.join(known)}"
+        raise MisuseError(f"Cannot sort by {key!r}: {advice}.")
+    return found[0]
+
+
+def is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def ordered(rows: Sequence[Row], column: str, descending: bool) -> list[Row]:
+    """Equals stay in their order, and rows without a value come last either way."""
+
+    def key(each: Mapping[str, Any]) -> tuple[bool, Any]:
+        is_number = isinstance(value := each[column], int | float | datetime)
+        return not is_number, value if is_number else natural(str(value))
+
+    valued = [each for each in rows if not is_missing(each.get(column))]
+    rest = [each for each in rows if is_missing(each.get(column))]
+    return sorted(valued, key=key, reverse=descending) + rest

@@ -1,0 +1,84 @@
+"""`step_timeout`: end a worker that hangs, and record where.
+
+faulthandler's timer is a thread in C that needs neither the GIL nor a signal. It writes the stacks
+to a file that the worker's parent holds, and ends the process.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import json
+import logging
+import os
+import re
+import tempfile
+import time
+from contextlib import suppress
+
+from trialstore._store.experiment_dir import ExperimentDir
+from trialstore._store.record import Cause, Record, Status
+from trialstore._store.trial_dir import TrialDir
+
+_GRACE = 5.0  # for the timer, before the parent takes it that the whole process is frozen
+
+
+class Watchdog:
+    """In the worker."""
+
+    def __init__(self, path: str, seconds: float) -> None:
+        import torch
+
+        self._fd, self._seconds = os.open(path, os.O_WRONLY | os.O_APPEND), seconds
+        os.unlink(path)
+        # A process's first optimizer imports for seconds. That is start-up, not the objective.
+        torch.optim.SGD([torch.zeros(1)], lr=0).step()
+
+    def watch(self, trial: str, place: str | None) -> None:
+        """Start the time anew, or with None stop it."""
+        faulthandler.cancel_dump_traceback_later()
+        os.ftruncate(self._fd, 0)
+        if place is not None:
+            os.write(self._fd, json.dumps([trial, place]).encode() + b"\n")
+            faulthandler.dump_traceback_later(self._seconds, exit=True, file=self._fd)
+
+
+class HangReport:
+    """In the worker's parent."""
+
+    def __init__(self, seconds: float) -> None:
+        self._fd, self.path = tempfile.mkstemp(prefix="trialstore-hang-")
+        self._seconds, self._was_frozen = seconds, False
+
+    def is_overdue(self) -> bool:
+        status = os.fstat(self._fd)
+        self._was_frozen |= bool(
+            status.st_size and time.time() > status.st_mtime + self._seconds + _GRACE
+        )
+        return self._was_frozen
+
+    def close(self, experiment: ExperimentDir) -> None:
+        """Once the worker has ended. If it hung, that goes to the log and to its trial's record."""
+        with suppress(FileNotFoundError):
+            os.unlink(self.path)
+        with open(self._fd, errors="replace") as file:
+            first, stacks = file.readline(), file.read()
+        if not (first and (stacks or self._was_frozen)):
+            return
+        trial, place = json.loads(first)
+        reason = f"it hung {place}, for over step_timeout={self._seconds:g} s"
+        # The main thread comes last, and its innermost frame first.
+        if frame := re.search('File (".*)', stacks.rpartition("\nThread ")[2]):
+            reason += f", at {frame[1]}"
+        logging.getLogger("trialstore").warning("Trial %s's worker was killed: %s", trial, reason)
+
+        def explain(record: Record) -> None:
+            is_failed = record.status is Status.FAILED  # another worker was quicker to see it
+            record.reason = f"{record.reason}; {reason}" if is_failed else reason
+            record.traceback = stacks
+
+        def write(guard: object) -> None:
+            if directory.settle().cause is Cause.DEATH:
+                directory.update(explain)
+
+        directory = TrialDir(experiment, trial)
+        experiment.transact(write)
