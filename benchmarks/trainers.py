@@ -1,22 +1,26 @@
 """What an adapter adds to an epoch, checkpoint apart.
 
-The adapter's work does not grow with the model's, so the model is tiny, which keeps the noise below
-the difference. The figure is CPU time, as a share of an epoch that takes one second.
+Two whole epochs differ by more than that from noise alone. So the clock runs inside the adapter's
+wrappers, and stops while they call the trainer. Their work does not grow with the model's, so the
+model is tiny.
 """
 
 import statistics
-import time
 import warnings
-from functools import partial
 from itertools import pairwise
+from unittest.mock import patch
 
 from torch.utils.data import DataLoader
 
 import trialstore
 from benchmarks import harness
+from benchmarks.overhead import Ledger
 from tests.helpers import hugging, lit
+from trialstore._adapters.hooks import Patches
+from trialstore.transformers._batches import Batches
 
-BATCHES, EPOCHS, ROUNDS = 50, 6, 5
+BATCHES, EPOCHS = 50, 12
+ADAPTER, TRAINER = "adapter", "trainer"
 
 
 def lightning(run, tick):
@@ -26,10 +30,7 @@ def lightning(run, tick):
         max_epochs=EPOCHS,
         enable_checkpointing=False,
     )
-    if run is None:
-        trainer.fit(module, **data)
-    else:
-        trialstore.lightning.fit(run, trainer, module, monitor="val_loss", **data)
+    trialstore.lightning.fit(run, trainer, module, monitor="val_loss", **data)
 
 
 def transformers(run, tick):
@@ -46,36 +47,41 @@ def transformers(run, tick):
             eval_strategy="epoch",
             save_strategy="no",
         )
-        if run is None:
-            trainer.train()
-        else:
-            trialstore.transformers.train(run, trainer, monitor="loss")
+        trialstore.transformers.train(run, trainer, monitor="loss")
 
 
-def epoch(train, adapted):
-    ticks = []
+def epochs(train):
+    """The median seconds of an epoch: in all, and in the adapter."""
+    ledger, ticks, wrap = Ledger(), [], Patches.wrap
+    ledger.switch(TRAINER)
 
     def tick(*_):
-        ticks.append(time.process_time())
+        ledger.switch(ledger.switch(TRAINER))
+        ticks.append((sum(ledger.seconds.values()), ledger.seconds[ADAPTER]))
 
-    if adapted:
-        experiment = trialstore.Store.in_memory().experiment("bench", "trainers", save_every="1d")
-        with experiment.trial(0).run() as run:
-            train(run, tick)
-    else:
-        train(None, tick)
-    return statistics.median(end - start for start, end in pairwise(ticks))
+    def charged_wrap(patches, obj, name, wrapper):
+        def charged(method, *arguments, **options):
+            return wrapper(ledger.charging(TRAINER, method), *arguments, **options)
+
+        wrap(patches, obj, name, ledger.charging(ADAPTER, charged))
+
+    experiment = trialstore.Store.in_memory().experiment("bench", "trainers", save_every="1d")
+    with (
+        patch.object(Patches, "wrap", charged_wrap),
+        patch.object(Batches, "_now", ledger.charging(ADAPTER, Batches._now)),  # at each fetch
+        experiment.trial(0).run() as run,
+    ):
+        train(run, tick)
+    return [statistics.median(b[i] - a[i] for a, b in pairwise(ticks)) for i in (0, 1)]
 
 
 def main():
     warnings.filterwarnings("ignore", module="lightning")
     rows, targets = [], []
     for train in lightning, transformers:
-        contenders = {adapted: partial(epoch, train, adapted) for adapted in (False, True)}
-        times, name = harness.race(contenders, ROUNDS), train.__name__.title()
-        added = times[True] - times[False]
-        rows.append([name, harness.ms(times[False]), harness.ms(times[True]), f"{added:+.1%}"])
-        targets.append(harness.at_most(f"An epoch of 1 s in {name}", 1 + added, 1.02, "plain"))
-    head = ["", "Plain", "With the adapter", "Of an epoch of 1 s"]
-    harness.show(f"An epoch of {BATCHES} batches. Median ms of CPU time.", head, rows)
+        (whole, own), name = epochs(train), train.__name__.title()
+        rows.append([name, harness.ms(whole), harness.ms(own), f"{own:.2%}"])
+        targets.append(harness.at_most(f"An epoch of 1 s in {name}", 1 + own, 1.02, "plain"))
+    head = ["", "The epoch", "The adapter's part", "Of an epoch of 1 s"]
+    harness.show(f"An epoch of {BATCHES} batches. Median ms.", head, rows)
     return targets

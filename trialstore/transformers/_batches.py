@@ -6,7 +6,7 @@ the epoch's start again, with the state that each fetch that matters had the fir
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -32,9 +32,19 @@ def _checksum(batch: Any) -> int:
 
 
 class Batches:
-    """Stands in for `loader` for one epoch. `saved` is a `state` from within that epoch."""
+    """Stands in for `loader` for one epoch. `saved` is a `state` from within that epoch.
 
-    def __init__(self, loader: Any, sources: data.Sources, saved: Mapping[str, Any] | None) -> None:
+    `may_end_within` says whether a step may end within that many updates.
+    """
+
+    def __init__(
+        self,
+        loader: Any,
+        sources: data.Sources,
+        saved: Mapping[str, Any] | None,
+        may_end_within: Callable[[int], bool],
+    ) -> None:
+        self._may_end_within = may_end_within
         self.taken: int = saved["taken"] if saved else 0
         self._loader, self._sources = loader, sources
         self._moments: dict[int, Any] = dict(saved["moments"]) if saved else {}  # by fetch
@@ -61,7 +71,7 @@ class Batches:
     def __iter__(self) -> Iterator[Any]:
         batches = self._replay() if self.taken else None
         while True:
-            moment = self._now()
+            moment = self._now() if not self.taken or self._may_end_within(_KEPT) else None
             batches = batches or iter(self._loader)
             try:
                 self._last = next(batches)

@@ -110,6 +110,10 @@ class _Loop:
         self._entry: dict[str, Any] | None = None  # where to enter the first epoch
         self._has_stopped = self._has_evaluated = self._is_epoch_over = False
         args, handler = trainer.args, trainer.callback_handler
+        # A callback with one of these hooks may ask for an evaluation at any time.
+        hooks = ("on_step_end", "on_epoch_end")
+        modules = {getattr(each, hook).__module__ for each in handler.callbacks for hook in hooks}
+        self._is_foreseeable = all(module.startswith("transformers.") for module in modules)
         # Saving as by default is no wish of the user's.
         self._saves = (args.save_strategy, args.save_steps) != ("steps", 500) or (
             args.push_to_hub or args.save_total_limit is not None
@@ -158,9 +162,7 @@ class _Loop:
         args, state = trainer.args, trainer.state
         if self._has_stopped:
             return self._run.step
-        callbacks, hooks = trainer.callback_handler.callbacks, ("on_step_end", "on_epoch_end")
-        modules = {getattr(each, hook).__module__ for each in callbacks for hook in hooks}
-        if not all(module.startswith("transformers.") for module in modules):
+        if not self._is_foreseeable:
             return None
         if args.eval_strategy == "steps":
             done = saved["progress"]["global_step"] if saved else 0
@@ -171,6 +173,13 @@ class _Loop:
         else:
             return None
         return self._run.step + max(1, int(left))
+
+    def _may_end_within(self, updates: int) -> bool:
+        state = self._trainer.state
+        if not self._is_foreseeable or state.global_step + updates >= state.max_steps:
+            return True
+        by_steps = self._trainer.args.eval_strategy == "steps"
+        return bool(by_steps and state.global_step % state.eval_steps + updates >= state.eval_steps)
 
     def _start(self, on_train_begin: _Method, *arguments: Any) -> Any:
         storage, callbacks = self._run.trial.storage, self._trainer.callback_handler.callbacks
@@ -201,7 +210,8 @@ class _Loop:
                 raise _Halt
             entry, self._entry = self._entry, None
             self._epoch, self._length = arguments["epoch"], arguments["steps_in_epoch"]
-            self._batches = Batches(arguments["train_dataloader"], self._state.sources, entry)
+            loader = arguments["train_dataloader"]
+            self._batches = Batches(loader, self._state.sources, entry, self._may_end_within)
             # Any folder turns on the trainer's counting from the middle. It reads nothing there.
             arguments.update(train_dataloader=self._batches, resume_from_checkpoint=entry and "")
             run_epoch(**arguments)
