@@ -72,13 +72,12 @@ class FreezeThaw(Scheduler):
         return Resume(forecast.waiting[gains.argmax()].id)
 
     def prospects(self, search: SearchView) -> Sequence[str]:
-        trials = _shortlist(search)
+        trials = _shortlist(search) if search.waiting else ()
         if not any(_has_value(trial) for trial in trials):
             return ()
         forecast = _Forecast(search, trials, self.min_steps)
-        return [
-            forecast.waiting[i].id for i in np.argsort(-forecast.of_waiting()[0], kind="stable")
-        ]
+        order = np.argsort(-forecast.of_waiting()[0], kind="stable")
+        return [forecast.waiting[i].id for i in order]
 
 
 def _has_value(trial: TrialView) -> bool:
