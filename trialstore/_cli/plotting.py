@@ -138,8 +138,8 @@ def _draw_steps(
     rungs = sorted(judged)
     axes.set_xlabel("step")
     axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
-    # Successive halving's rungs would crowd the left edge of a linear axis.
-    if len(rungs) > 1 and len({b / a for a, b in pairwise(rungs)}) == 1:
+    # Rungs that grow by a factor would crowd the left edge of a linear axis.
+    if len(rungs) > 1 and all(b > 1.5 * a for a, b in pairwise(rungs)):
         axes.set_xscale("log")
         first = min((min(curve) for curve in curves.values()), default=1)
         ticks = sorted({first, *rungs, last})
