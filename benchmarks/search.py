@@ -60,19 +60,17 @@ def with_interval(own, rival):
     """The 90% interval is from resampling the seeds."""
     draws = np.random.default_rng(0).integers(len(own), size=(1000, len(own)))
     low, high = np.quantile([speed_up(own[rows], rival[rows]) for rows in draws], [0.05, 0.95])
-    texts = [
-        f"{each:.1f}" if each >= 1 else "under 1" for each in (speed_up(own, rival), low, high)
-    ]
+    texts = [f"{each:.1f}" if each else "never" for each in (speed_up(own, rival), low, high)]
     return "{} ({} to {})".format(*texts)
 
 
-def compare(title, tables, seeds, cache, targets):
+def compare(title, tables, seeds, cache, cut, targets):
     rows, results = [], []
     for workers in (1, 4):
-        regrets = {
-            name: np.array([regret(name, tables, seed, workers, cache) for seed in range(seeds)])
-            for name in CONTENDERS
-        }
+        regrets = {}
+        for name in CONTENDERS:
+            options = workers, cache, cut if name == "FreezeThaw" else None
+            regrets[name] = np.array([regret(name, tables, s, *options) for s in range(seeds)])
         for name, own in regrets.items():
             last = f"{own[:, -1].mean():.3f} ± {own[:, -1].std(ddof=1) / seeds**0.5:.3f}"
             speed = with_interval(regrets["FreezeThaw"], own) if name != "FreezeThaw" else ""
@@ -81,8 +79,9 @@ def compare(title, tables, seeds, cache, targets):
                 measure, ratio = f"{title}, {workers} workers", speed_up(regrets["FreezeThaw"], own)
                 results.append(harness.at_least(measure, ratio, bound, f"fewer steps than {name}"))
     harness.show(
-        f"{title}, over {seeds} seeds. Regret is after {TRAININGS} full trainings' steps, as mean "
-        "± standard error. FreezeThaw reaches it in that many times fewer steps (90% interval).",
+        f"{title}, over {seeds} seeds. Regret is after {TRAININGS} full trainings' steps, or at "
+        "the cut, as mean ± standard error. FreezeThaw reaches it in that many times fewer steps "
+        "(90% interval).",
         ["Workers", "", "Regret", "FreezeThaw's speed-up"],
         rows,
     )
@@ -125,6 +124,7 @@ def main(arguments=()):
     parser.add_argument("--tables", type=Path, help="a folder of .npz files, as curves.py reads")
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--cache", type=Path, help="a folder that keeps each search's result")
+    parser.add_argument("--cut", type=int, help="stop FreezeThaw's searches after this many steps")
     options = parser.parse_args(arguments)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     warnings.filterwarnings("ignore", "Several trials run on threads")
@@ -136,7 +136,7 @@ def main(arguments=()):
         title, tables, targets = options.tables.name, curves.load(options.tables), TARGETS
     if len({table.curves.shape[1] for table in tables}) != 1:
         parser.error(f"{options.tables} must hold tables, all of the same number of steps")
-    return decisions() + compare(title, tables, options.seeds, options.cache, targets)
+    return decisions() + compare(title, tables, options.seeds, options.cache, options.cut, targets)
 
 
 if __name__ == "__main__":

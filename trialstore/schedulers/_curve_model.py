@@ -19,8 +19,9 @@ from numpy.typing import NDArray
 from trialstore.schedulers._space import Array
 
 # The log-normal priors: a median and a spread, for the variances and for each length scale.
-_VARIANCES = np.log([1.0, 0.5, 0.15, 0.3, 0.005])  # smooth, its drift, own, its drift, noise
-_VARIANCE_SPREAD = np.array([0.7, 1.0, 1.0, 1.0, 0.3])
+# The drift is held high, since the curves that a search has seen say little of those it has paused.
+_VARIANCES = np.log([0.7, 1.2, 0.15, 0.4, 0.005])  # smooth, its drift, own, its drift, noise
+_VARIANCE_SPREAD = np.array([0.7, 0.4, 1.0, 0.7, 0.3])
 _LENGTH, _LENGTH_SPREAD = 0.2, 1.0
 _FIT_STEPS = 8
 

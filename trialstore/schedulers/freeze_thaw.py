@@ -24,7 +24,8 @@ _GROWTH = 1.7  # from one rung to the next
 _REFIT = 1.4  # the growth in trials from one fit of the kernel to the next
 _RANDOM_STARTS = 10
 # A proposal is the best of many guesses, and so promises more than it holds.
-_NEW_DISCOUNT = 0.25
+_NEW_DISCOUNT = 0.5
+_EXPLORE_EVERY = 3  # new configurations, one is drawn at random, in case the model is wrong
 _WORTHWHILE = 0.1  # the chance of a new best for which a trial resumes once none can start
 # These bound the cost of a decision.
 _MOST_TRIALS, _MOST_MODELLED, _MOST_FITTED, _CANDIDATES = 300, 160, 80, 48
@@ -120,11 +121,20 @@ def _observations(trial: TrialView, sign: int) -> list[tuple[int, float]]:
     return found[:1] + found[1:][-2:]  # those between add little
 
 
-def _normal_scores(values: Array) -> Array:
-    """By rank, so that neither the values' scale nor a diverged trial matters."""
+def _scores(values: Array) -> Array:
+    """A blend of normal scores by rank and of the values, with the worst quarter's cut off.
+
+    Ranks tell the best apart at any scale, but alone they make a mountain of the noise on a
+    plateau, and so bury a slow starter just behind it.
+    """
     _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
     shares = (counts.cumsum() - counts / 2) / len(values)
-    return np.asarray(np.interp(shares, _SHARES, _DEVIATIONS)[which])
+    by_rank: Array = np.interp(shares, _SHARES, _DEVIATIONS)[which]
+    finite = np.sort(values[np.isfinite(values)]) / 2  # halved, so that no difference overflows
+    if not len(finite) or (low := finite[0]) == (high := finite[len(finite) * 3 // 4]):
+        return by_rank
+    by_value = ((values / 2).clip(low, high) - low) / (high - low)
+    return np.asarray(0.4 * by_rank + 0.6 * (by_value - by_value.mean()) / by_value.std())
 
 
 class _Sample:
@@ -133,7 +143,7 @@ class _Sample:
     def __init__(self, trials: Sequence[TrialView], sign: int, most: int) -> None:
         rows = [(i, *seen) for i, t in enumerate(trials) for seen in _observations(t, sign)]
         table = np.array(rows)
-        owners, scores = table[:, 0].astype(int), _normal_scores(table[:, 2])
+        owners, scores = table[:, 0].astype(int), _scores(table[:, 2])
         # In turn the best, the newest, and any, so that the model knows the bad regions too.
         best, newest = owners[np.argsort(scores, kind="stable")], owners[::-1]
         scattered = owners[np.argsort(owners * 0.618034 % 1, kind="stable")]
@@ -150,6 +160,7 @@ class _Forecast:
     def __init__(self, search: SearchView, trials: Sequence[TrialView], first: int) -> None:
         self._space = space = Space([trial for trial in trials if trial.history])
         seed = random.Random(f"{search.seed}/{len(search.trials)}").getrandbits(64)
+        self._explores = len(search.trials) % _EXPLORE_EVERY == 0
         self._rng, self._all, self._first = np.random.default_rng(seed), trials, first
         # A trial that doesn't know its length may be half way.
         ends = (t.last_step or t.step * (1 if t.status == Status.COMPLETE else 2) for t in trials)
@@ -205,4 +216,6 @@ class _Forecast:
         gains = gains_of(points)
         near = space.near(points[rng.choice(np.argsort(-gains)[:4], _CANDIDATES)], rng)
         points, gains = np.concatenate([points, near]), np.append(gains, gains_of(near))
-        return gains.max(), Start(space.decode(points[gains.argmax()]))
+        # The first are the random ones.
+        chosen = (gains > 0).argmax() if self._explores else gains.argmax()
+        return gains.max(), Start(space.decode(points[chosen]))
