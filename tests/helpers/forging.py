@@ -17,10 +17,13 @@ def take_apart(whole):
 
 
 def put_together(header, data):
-    if isinstance(metadata := header.get("__metadata__"), dict):
+    metadata = header.get("__metadata__")
+    if is_ours := isinstance(metadata, dict) and "trialstore.version" in metadata:
         texts = {key: json.dumps(metadata[key]) for key in _JSON_FIELDS if key in metadata}
         header = {**header, "__metadata__": {**metadata, **texts, "trialstore.checksum": "0" * 32}}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
     start = len(text).to_bytes(8, "little") + text
-    return start[:48] + xxhash.xxh3_128_hexdigest(start).encode() + start[80:] + data
+    if is_ours:
+        start = start[:48] + xxhash.xxh3_128_hexdigest(start).encode() + start[80:]
+    return start + data

@@ -1,12 +1,13 @@
 """Folders and bookkeeping that are deleted or damaged by hand, also in mid-search."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
 import trialstore
 from tests.helpers.searching import assert_agree, bowl, experiment_at, search, statuses
-from tests.helpers.stocked import cli
+from tests.helpers.stocked import amend, cli
 
 PBT = trialstore.PBT(1, ["x"])
 
@@ -27,9 +28,14 @@ def doing(in_step):
     return objective
 
 
-def test_a_finished_population_stays_finished_without_its_pruned_folders(experiment):
+@pytest.mark.parametrize("as_in_format_1", [False, True])
+def test_a_finished_population_stays_finished_without_its_pruned_folders(
+    experiment, as_in_format_1
+):
     search(doing(id), experiment, n_trials=4, scheduler=PBT)
     for trial in experiment.trials():
+        if as_in_format_1:
+            amend(trial, search=replace(trial._dir.stored().search, place=None))
         if trial.status == "pruned":
             shutil.rmtree(trial.path)
     search(doing(pytest.fail), experiment, n_trials=4, scheduler=PBT)

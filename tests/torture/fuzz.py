@@ -10,14 +10,17 @@ import datetime
 import json
 import logging
 import pathlib
+import re
 import resource
 import shutil
 import signal
 import traceback
 import warnings
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
+import safetensors.torch
 import torch
 
 import trialstore
@@ -108,8 +111,9 @@ def judge(verified, path, use):
     named = [text for text in complaints + said if path.name in text or "lost its record" in text]
     agree = bool(found) == bool(named) or (found and not verify())  # it may be mended in silence
     require(agree, "disagreement", f"{found} against {complaints + said}")
-    # Other choices make a sound file of another search.
-    require(named or all("search space" in text for text in complaints), "unnamed", complaints)
+    # Other choices, or more values, make a sound file of another search.
+    unnamed = [text for text in complaints if not re.search("search space|several values", text)]
+    require(named or not unnamed, "unnamed", complaints)
     return bool(found)
 
 
@@ -203,13 +207,22 @@ def _make_store(root):
 
 
 def _states(folder, count, random):
-    for name, state in (("usual", usual_values), ("every kind of", every_kind_of_value)):
+    plain = {"a": torch.ones(2, 3), "b": torch.arange(2)}
+    for name, save, share in (
+        ("a state of usual values", partial(trialstore.save, usual_values()), 1),
+        (
+            "a state of every kind",
+            lambda to: trialstore.save(every_kind_of_value(), to),
+            1,
+        ),
+        ("plain safetensors", partial(safetensors.torch.save_file, plain, metadata={"a": ""}), 0.1),
+    ):
         (path := folder / name / "fuzzed.state").parent.mkdir()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            trialstore.save(state(), path)
-        row, whole, refused = Row("nonsense", f"a state of {name} values"), path.read_bytes(), 0
-        for _ in range(count):
+            save(path)
+        row, whole, refused = Row("nonsense", name), path.read_bytes(), 0
+        for _ in range(scaled(count, share)):
             content, case = _state_file(whole, random)
             path.write_bytes(content)
             with row.judging(case), capped():

@@ -1,4 +1,4 @@
-"""The commands and their options. Only `export` and `plot` import anything heavy."""
+"""The commands and their options. Only `export`, `plot` and rarely `verify` import much."""
 
 import gc
 import os

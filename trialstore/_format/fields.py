@@ -25,6 +25,7 @@ from trialstore._format.schema import (
     text,
 )
 
+_MOST_VALUES = 10_000  # that an objective returns
 _SPACES = {
     "FloatDistribution": Fields({"low": number, "high": number, "step": nullable(finite)}),
     "IntDistribution": Fields({"low": finite, "high": finite, "step": finite}),
@@ -138,7 +139,7 @@ _RECORD = Fields(
         "status": text,
         **dict.fromkeys(("cause?", "reason", "traceback", "owner", "supervisor"), nullable(text)),
         **dict.fromkeys(("concluded", "deaths", "died_at", "cut_short?"), count),
-        "result": nullable(lambda values: bool(values) and list_of(reported)(values)),
+        "result": nullable(lambda each: list_of(reported)(each) and 0 < len(each) <= _MOST_VALUES),
         "created": unix_time,
         "saved": dict_of(unix_time, step_key),
     }

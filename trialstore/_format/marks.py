@@ -2,14 +2,34 @@
 
 import io
 import json
+import math
+import re
 import zipfile
 from enum import Enum, auto
 from typing import Any
 
-from trialstore._format.header import KEY, MAX_HEADER, Source, damaged, is_state, read_bytes
+from trialstore._format.header import (
+    ITEM_SIZES,
+    KEY,
+    MAX_HEADER,
+    Source,
+    damaged,
+    is_shape,
+    is_state,
+    read_bytes,
+)
+from trialstore._format.schema import Fields, count, dict_of, list_of, nullable, text
 
 ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_TENSOR = Fields(
+    {
+        # safetensors keeps adding types, so any that is named as they are will do.
+        "dtype": lambda name: text(name) and bool(re.fullmatch(r"BOOL|[A-Z]+\d\w*", name)),
+        "shape": lambda shape: type(shape) is list and is_shape(shape),
+        "data_offsets": list_of(count),
+    }
+)
 
 
 class FileKind(Enum):
@@ -34,6 +54,19 @@ def kind_of(source: Source) -> FileKind:
     return FileKind.UNKNOWN
 
 
+def _size_of(tensors: list[Any]) -> int:
+    """Of a safetensors file's data, which its tensors must cover exactly."""
+    end = 0
+    for tensor in tensors:
+        _TENSOR.check(tensor)
+    for tensor in sorted(tensors, key=lambda each: each["data_offsets"]):
+        (start, stop), width = tensor["data_offsets"], ITEM_SIZES.get(tensor["dtype"])
+        if start != end or (width and stop - start != width * math.prod(tensor["shape"])):
+            raise ValueError("a tensor does not fit its place")
+        end = stop
+    return int(end)
+
+
 def check_safetensors(source: Source) -> list[str]:
     """Check the header and the length, and return the tensors' names in order."""
     length = int.from_bytes(read_bytes(source, 0, 8), "little")
@@ -41,9 +74,11 @@ def check_safetensors(source: Source) -> list[str]:
         raise damaged(source, f"it is truncated: a header of {length} bytes in {source.size}")
     try:
         fields = json.loads(read_bytes(source, 8, length))
-        metadata = fields.pop("__metadata__", None) or {}
-        was_ours = any(key.startswith(f"{KEY}.") for key in metadata)
-        end = 8 + length + max((each["data_offsets"][1] for each in fields.values()), default=0)
+        metadata = fields.pop("__metadata__", None)
+        if not nullable(dict_of(text))(metadata):
+            raise ValueError("its metadata is not all text")
+        was_ours = any(key.startswith(f"{KEY}.") for key in metadata or ())
+        end = 8 + length + _size_of(list(fields.values()))
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise damaged(source, f"it is not valid safetensors ({error})") from error
     if was_ours:

@@ -73,13 +73,23 @@ class Index:
         ):
             (group.add if member and belongs else group.discard)(trial)
         counted = record if member else mark
-        self._note_place(trial, counted.place(trial) if counted else None)
+        self._note_place(trial, self._place_of(trial, counted) if counted else None)
         for records, entry in ((self.records, record if member else None), (self.deleted, mark)):
             if entry is None:
                 records.pop(trial, None)
             else:
                 records[trial] = entry
         self._observe(trial, record if member else None)
+
+    def _place_of(self, trial: str, record: Record) -> str | None:
+        """A fork of format 1 names only the trial that it replaced, so that is followed back."""
+        seen = {trial}
+        while record.place(trial) is None and record.search_state.replaces not in (None, *seen):
+            seen.add(trial := str(record.search_state.replaces))
+            if trial in self._places:
+                return self._places[trial]
+            record = TrialDir(self._experiment, trial).quietly_stored()
+        return record.place(trial)
 
     def _note_place(self, trial: str, place: str | None) -> None:
         if (old := self._places.pop(trial, None)) is not None:
