@@ -74,6 +74,7 @@ def check_safetensors(source: Source) -> list[str]:
         raise damaged(source, f"it is truncated: a header of {length} bytes in {source.size}")
     try:
         fields = json.loads(read_bytes(source, 8, length))
+        json.dumps(fields, ensure_ascii=False).encode()  # safetensors takes no lone surrogate
         metadata = fields.pop("__metadata__", None)
         if not nullable(dict_of(text))(metadata):
             raise ValueError("its metadata is not all text")
