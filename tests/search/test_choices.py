@@ -1,7 +1,8 @@
 """An objective gets the very choice that it offered, at every entry and in every kind of study."""
 
 import enum
-from collections import defaultdict, namedtuple
+from collections import Counter, defaultdict, namedtuple
+from itertools import product
 
 import numpy as np
 import optuna
@@ -9,7 +10,7 @@ import pytest
 
 from tests.helpers.sameness import exactly
 from tests.helpers.searching import experiment_at, search, statuses
-from trialstore import PBT, Store, TrialStoreWarning
+from trialstore import PBT, Store, TrialStoreWarning, open_study
 
 pytestmark = pytest.mark.filterwarnings("ignore:Choices for a categorical")
 
@@ -70,6 +71,22 @@ def test_choices_keep_their_types_over_pauses_and_forks(tmp_path, kind):
     assert [name for name in CHOICES if exactly(first[name]) != exactly(fork[name])] == mutate
     for trial, picked in (("0", first), ("2", fork)):
         assert experiment.trial(trial).params["tuple"] == picked["tuple"]
+        assert experiment.trial(trial).params["int enum"] is picked["int enum"]
+        assert kind == "memory" or experiment.trial(trial).params["enum"] is picked["enum"]
+
+
+@pytest.mark.filterwarnings("ignore:.*not supported by `GridSampler`")
+def test_a_grid_of_tuples_and_members_in_a_stored_study_trains_each_cell_once(tmp_path):
+    grid, experiment = {"shape": [(4,), (8, 8)], "norm": list(Norm)}, experiment_at(tmp_path)
+
+    def objective(trial, run):
+        return len([trial.suggest_categorical(name, grid[name]) for name in grid])
+
+    for n_trials in (1, 9):
+        study = open_study(experiment, sampler=optuna.samplers.GridSampler(grid))
+        search(objective, experiment, n_trials=n_trials, study=study)
+    cells = [(trial.params["shape"], trial.params["norm"]) for trial in experiment.trials()]
+    assert Counter(cells) == Counter(product(*grid.values()))
 
 
 @pytest.mark.parametrize("kind", ["embedded", "memory"])

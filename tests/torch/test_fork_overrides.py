@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -234,3 +235,157 @@ def test_a_later_phase_that_is_rebuilt_by_the_step_is_no_other_setting():
         return one_step
 
     assert_resumes_exactly(script)
+
+
+class Polynomial(lrs.LRScheduler):
+    def __init__(self, optimizer, total):
+        self.total = total
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [1e-3 + rate * (1 - self.last_epoch / self.total) for rate in self.base_lrs]
+
+
+class Counting(Box):
+    """Saves its count, and not its settings."""
+
+    def __init__(self, optimizer, total):
+        super().__init__(0)
+        self.optimizer, self.total, self.peak = optimizer, total, optimizer.param_groups[0]["lr"]
+
+    def step(self):
+        self.value += 1
+        self.optimizer.param_groups[0]["lr"] = 1e-3 + self.peak * (1 - self.value / self.total)
+
+
+class Told(Counting):
+    def step(self, epoch):
+        self.optimizer.param_groups[0]["lr"] = 1e-3 + self.peak * (1 - epoch / self.total)
+
+
+class Recursive(Counting):
+    def step(self):
+        self.optimizer.param_groups[0]["lr"] *= 1 - 1 / self.total
+
+
+def _handwritten(run, kind, lr=0.1, total=10):
+    optimizer = torch.optim.SGD((model := small_model()).parameters(), lr)
+    run.track(model=model, optimizer=optimizer, scheduler=(scheduler := kind(optimizer, total)))
+
+    def one_step(step):
+        rate = optimizer.param_groups[0]["lr"]
+        optimizer.step(), scheduler.step(*[step - 1] if kind is Told else [])
+        return rate
+
+    return one_step
+
+
+@pytest.mark.parametrize("new", [{"lr": 0.01}, {"total": 20}])
+@pytest.mark.parametrize("kind", [Polynomial, Counting, Told])
+def test_a_fork_is_on_a_handwritten_curve_from_its_first_step(kind, new):
+    fork, fresh = fork_and_fresh(partial(_handwritten, kind=kind), {}, new)
+    assert fork == pytest.approx(fresh)
+
+
+def test_a_handwritten_schedule_without_a_formula_takes_a_rate_and_names_another_setting():
+    script = partial(_handwritten, kind=Recursive)
+    fork, fresh = fork_and_fresh(script, {}, {"lr": 0.01})
+    assert fork == pytest.approx(fresh)
+    with pytest.warns(TrialStoreWarning, match="scheduler was built with total=20, not 10"):
+        fork_and_fresh(script, {}, {"total": 20})
+
+
+def _layer(run, setting, build, advance):
+    layer = nn.Identity()
+    layer.own, layer.cache = build(setting), None
+    run.track(model=layer)
+    return lambda step: advance(layer)
+
+
+def _count_beside(layer):
+    layer.own["calls"] += 1
+    return layer.own["loss"]["weight"] + len(layer.own["folder"]) + layer.own["calls"]
+
+
+def _config(weight):
+    return {"calls": 0, "loss": {"weight": weight}, "folder": str(weight), "act": torch.relu}
+
+
+def _halve(layer):
+    layer.own *= 0.5
+    return layer.own
+
+
+def _approach_one(layer):
+    layer.own = 1 - (1 - layer.own) / 2
+    return layer.own
+
+
+KEPT = {
+    "beside a counter": (_config, _count_beside),
+    "annealed tensor": (torch.tensor, _halve),
+    "annealed NumPy number": (np.float64, _halve),
+    "decay that stays below 1": (float, _approach_one),
+    "weight of a loss": (
+        lambda weight: nn.BCEWithLogitsLoss(pos_weight=torch.full((3,), weight)),
+        lambda layer: layer.own.pos_weight.sum(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_a_fork_keeps_a_layers_setting(name):
+    script = partial(_layer, build=KEPT[name][0], advance=KEPT[name][1])
+    fork, fresh = fork_and_fresh(script, {"setting": 0.9}, {"setting": 0.99})
+    assert fork == pytest.approx(fresh)
+
+
+def _count_down(layer):
+    layer.own -= 1
+    return layer.own
+
+
+def _fill_cache(layer):
+    layer.cache = torch.ones(2) * layer.own if layer.cache is None else layer.cache
+    return layer.cache.sum()
+
+
+@pytest.mark.parametrize(
+    ("build", "advance", "text"),
+    [
+        (int, _count_down, "model.own was built as 20, .* from its parent's 10 to 7"),
+        (float, _fill_cache, "own=20.0, but has the cache that its parent made with 10.0"),
+        (lambda x: nn.Buffer(torch.tensor(float(x))), id, "own=20, but that is a buffer"),
+    ],
+)
+def test_a_layers_setting_that_a_fork_cannot_keep_is_named(build, advance, text):
+    script = partial(_layer, build=build, advance=advance)
+    with pytest.warns(TrialStoreWarning, match=text):
+        fork_and_fresh(script, {"setting": 10}, {"setting": 20})
+
+
+def test_an_activation_beside_a_forks_new_setting_raises_no_alarm():
+    def keep_activation(layer):
+        layer.cache = torch.ones(2) * layer.own
+        return layer.cache.sum()
+
+    script = partial(_layer, build=float, advance=keep_activation)
+    fork, fresh = fork_and_fresh(script, {"setting": 10}, {"setting": 20})
+    assert fork == fresh
+
+
+def test_a_fork_keeps_a_rate_and_a_weight_that_are_in_run_state():
+    def script(run, lr, weight):
+        optimizer = torch.optim.SGD((model := small_model()).parameters(), lr)
+        run.track(model=model, optimizer=optimizer)
+        run.state.update(lr=lr, weight=weight, total=0.0)
+
+        def one_step(step):
+            run.state["total"] += 1
+            run.state["lr"] *= 0.9
+            return sum(run.state.values())
+
+        return one_step
+
+    fork, fresh = fork_and_fresh(script, {"lr": 0.1, "weight": 1.0}, {"lr": 0.2, "weight": 5.0})
+    assert fork == pytest.approx(fresh)

@@ -1,7 +1,7 @@
 """State that state_dict() leaves out comes back, or is named. Ordinary models raise no alarm."""
 
 import enum
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -184,6 +184,63 @@ def test_a_samplers_epoch_and_a_data_sets_generator_come_back_but_not_its_cache(
         return lambda step: (sampler.set_epoch(sampler.epoch + 1), next(iter(loader))[0])[1]
 
     assert "cache" not in str(assert_resumes_exactly(script).load())
+
+
+class Options(dict):
+    __getattr__ = dict.__getitem__  # so asking it for an attribute raises KeyError
+
+
+@dataclass(slots=True)
+class Meter:
+    total: int = 0
+
+
+def test_containers_of_any_class_slots_views_and_deletions_come_back():
+    def script(run):
+        layer = nn.Linear(2, 2)
+        layer.options, layer.sums = Options(calls=0, act=torch.relu), defaultdict(lambda: 1)
+        layer.meter, layer.epoch, layer.seen, layer.at = Meter(), Config(), bytearray(1), {0: None}
+        layer.is_warming_up, layer.flat = True, None
+        run.track(model=layer)
+
+        def one_step(step):
+            if step == 2:
+                del layer.is_warming_up
+                layer.epoch, layer.flat = Config(5.0), layer.weight.detach().view(-1)
+            layer.options["calls"] += 1
+            layer.sums["loss"] += 1
+            layer.meter.total += 1
+            layer.epoch.noise += 1
+            layer.seen[0] += 1
+            layer.at[layer.at.popitem()[0] + 1] = None
+            layer.weight.data += 1
+            own = layer.options.calls, layer.sums["loss"], layer.meter.total, layer.epoch.noise
+            shift = sum(own) + layer.seen[0] + sum(layer.at) + hasattr(layer, "is_warming_up")
+            return layer.options.act(shift + (layer.bias if step < 2 else layer.flat).sum())
+
+        return one_step
+
+    assert_resumes_exactly(script)
+
+
+def test_a_device_that_a_layer_noted_stays_as_it_was_built():
+    def script(run):
+        (layer := nn.Identity()).device_name = "cpu"
+        run.track(model=layer)
+        return lambda step: (len(layer.device_name), setattr(layer, "device_name", "cuda:1"))[0]
+
+    assert train(train(new_trials()(0), script, [3]), script).history[4] == len("cpu")
+
+
+def test_a_function_that_the_loop_replaced_is_named_unless_it_is_rebuilt():
+    def script(run, rebuilds):
+        (layer := nn.Identity()).act = torch.tanh if rebuilds and run.step >= 2 else torch.relu
+        run.track(model=layer)
+        return lambda step: setattr(layer, "act", torch.tanh) if step == 2 else None
+
+    assert_resumes_exactly(lambda run: script(run, rebuilds=True))
+    with pytest.warns(TrialStoreWarning, match="model.act was replaced in the loop by tanh"):
+        assert_resumes_exactly(lambda run: script(run, rebuilds=False), [3])
 
 
 class SetsItselfUp(nn.Linear):

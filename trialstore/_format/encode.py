@@ -113,7 +113,7 @@ class _Encoder:
             return {"numpy.scalar": data, "dtype": _descr(array.dtype)}
         if isinstance(value, np.dtype):
             return {"numpy.dtype": _descr(value)}
-        if callable(getattr(value, "state_dict", None)) and not isinstance(value, type):
+        if callable(getattr(kind, "state_dict", None)):
             why = f"{kind.__name__} is not plain data. Save its state_dict()"
             # Pickled, it would come back as a copy, which is seldom what goes on being trained.
             raise _NotPlain(why) if self._allow_pickle else self._refuse(f"{why}, or track it")

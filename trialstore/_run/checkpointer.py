@@ -20,7 +20,7 @@ from trialstore._storage import background, states
 from trialstore._store.claim import Claim
 from trialstore._store.history import Progress
 from trialstore._store.trial_dir import TrialDir
-from trialstore._torch import rng
+from trialstore._torch import rng, trees
 from trialstore._torch.distributed import Ranks
 from trialstore._torch.tracker import RANKS_KEY, Tracker
 
@@ -97,7 +97,7 @@ class Checkpointer:
         self._tracker.restore(saved, info, origin, is_fork, last_step)
 
     def _watch(self, state: dict[str, Any]) -> None:
-        if self._claim is not None:
+        if self._claim is not None and trees.has_tensor_of(change_watcher.SMALLEST, state):
             self._watcher.unchanging(encode.encode(state, allow_pickle=self._allow_pickle))
 
     def capture(self) -> Capture:

@@ -33,6 +33,8 @@ class _Tuple(tuple[Any, ...]):
 class _Name(str):
     """Of an enum's member, and equal to that, as a grid or a queued trial may give it."""
 
+    member: list[str] | None
+
     def __eq__(self, other: object) -> bool:
         return str.__eq__(self, other.name if isinstance(other, enum.Enum) else other)
 
@@ -42,18 +44,27 @@ class _Name(str):
     __hash__ = str.__hash__
 
 
-def _stand_in(choice: Any, keeps_objects: bool) -> Any:
+def member_of(choice: Any) -> list[str] | None:
+    """The module, class and name of an enum's member, or of what stands in for one."""
+    if isinstance(choice, enum.Enum):
+        return [type(choice).__module__, type(choice).__qualname__, choice.name]
+    return choice.member if isinstance(choice, _Name) else None
+
+
+def stand_in(choice: Any, keeps_objects: bool) -> Any:
     if isinstance(choice, np.generic):
         return choice.item()
     if isinstance(choice, list | tuple):
-        items = (_stand_in(item, keeps_objects) for item in choice)
+        items = (stand_in(item, keeps_objects) for item in choice)
         return _Tuple(items) if isinstance(choice, tuple) else list(items)
     if isinstance(choice, dict):
-        return {key: _stand_in(item, keeps_objects) for key, item in choice.items()}
+        return {key: stand_in(item, keeps_objects) for key, item in choice.items()}
     if isinstance(choice, enum.Enum) and not (
         keeps_objects or isinstance(choice, str | int | float)
     ):
-        return _Name(choice.name)
+        name = _Name(choice.name)
+        name.member = member_of(choice)
+        return name
     return choice
 
 
@@ -100,7 +111,7 @@ class TypedTrial(optuna.Trial):
 
     def suggest_categorical(self, name: str, choices: Sequence[Any]) -> Any:
         offered = list(choices)
-        stand_ins = [_stand_in(choice, self._keeps_objects) for choice in offered]
+        stand_ins = [stand_in(choice, self._keeps_objects) for choice in offered]
         with self._blaming_a_change(name, CategoricalDistribution, choices=tuple(stand_ins)):
             value = super().suggest_categorical(name, stand_ins)
         # NaN is not equal to itself.

@@ -10,8 +10,9 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution, distribution_to_json, json_to_distribution
 
+from trialstore._search.choices import member_of
 from trialstore._storage.meta import plain_json
-from trialstore._store.record import TUPLES, Record
+from trialstore._store.record import MEMBERS, TUPLES, Record
 
 
 def distributions(record: Record) -> dict[str, BaseDistribution]:
@@ -25,11 +26,13 @@ def unstored(record: Record) -> set[str]:
 
 
 def _marked(text: str, space: BaseDistribution) -> str:
-    """Say that its lists were tuples, under a key that Optuna passes over."""
-    choices = getattr(space, "choices", ())
+    """Say what JSON loses of its choices, under keys that Optuna passes over."""
+    choices, marks = getattr(space, "choices", ()), dict[str, Any]()
     if any(isinstance(c, tuple) for c in choices) and not any(type(c) is list for c in choices):
-        return json.dumps({**json.loads(text), TUPLES: True})
-    return text
+        marks[TUPLES] = True
+    if any(members := [member_of(choice) for choice in choices]):
+        marks[MEMBERS] = members
+    return json.dumps(json.loads(text) | marks) if marks else text
 
 
 def add_params(
@@ -42,7 +45,10 @@ def add_params(
             new[name] = repr(params[name])  # what can't be stored can still be shown
         with suppress(TypeError):
             if json_to_distribution(text := distribution_to_json(spaces[name])) == spaces[name]:
-                new[name], texts[name] = plain_json(params[name]), _marked(text, spaces[name])
+                # A grid hands out its own value, where the choice is what JSON can hold.
+                choices = getattr(spaces[name], "choices", ())
+                value = next((each for each in choices if each == params[name]), params[name])
+                new[name], texts[name] = plain_json(value), _marked(text, spaces[name])
     if new:
         record.params = {**record.params, **new}
         record.search = replace(record.search_state, distributions=texts)

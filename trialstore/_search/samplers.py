@@ -12,6 +12,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from trialstore._errors import warn
 from trialstore._handles.store import ATTEMPT_ATTR
+from trialstore._search.choices import stand_in
 
 
 def unwrapped(sampler: samplers.BaseSampler) -> samplers.BaseSampler:
@@ -23,6 +24,12 @@ def unwrapped(sampler: samplers.BaseSampler) -> samplers.BaseSampler:
 def is_enumerating(sampler: samplers.BaseSampler) -> bool:
     """Whether it goes through a fixed set of configurations."""
     return isinstance(unwrapped(sampler), samplers.GridSampler | samplers.BruteForceSampler)
+
+
+def make_grid_storable(sampler: samplers.BaseSampler) -> None:
+    """A grid knows its trials by a copy of itself in each, which must equal it after JSON too."""
+    if isinstance(grid := unwrapped(sampler), samplers.GridSampler):
+        vars(grid)["_search_space"] = stand_in(vars(grid)["_search_space"], keeps_objects=False)
 
 
 def has_constraints(sampler: samplers.BaseSampler) -> bool:

@@ -42,6 +42,7 @@ def unguarded_askers(experiment: ExperimentDir) -> list[str]:
 class StudySync:
     def __init__(self, study: optuna.Study, experiment: ExperimentDir) -> None:
         self.study, self._sampler_stop = studies.borrow(study)
+        samplers.make_grid_storable(study.sampler)
         self._heard = samplers.for_sampler(self.study)
         self._unheard = samplers.without_sampler(self.study)
         self._experiment, self._uid = experiment, experiment.settings().uid

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import enum
 import json
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -15,6 +17,7 @@ from trialstore._store.history import Progress, number_json
 
 VERSION = 2
 TUPLES = "tuples"  # in a distribution's JSON: its lists were tuples
+MEMBERS = "members"  # likewise: for each choice of an enum, its module, class and name
 _FORMAT_1_ORDER = (
     *("format", "status", "saved", "params", "result", "reason", "traceback", "created", "parent"),
     *("concluded", "owner", "supervisor", "deaths", "died_at", "search", "step", "history"),
@@ -166,10 +169,9 @@ class Record:
         return trial if self.parent is None else self.search_state.place
 
     def typed_params(self) -> dict[str, Any]:
-        """With tuples for the lists that JSON made of them."""
+        """With the tuples and enums' members that JSON made lists and names of."""
         spaces = self.search_state.distributions
-        names = [name for name in self.params if TUPLES in json.loads(spaces.get(name, "{}"))]
-        return {**self.params, **{name: _as_tuples(self.params[name]) for name in names}}
+        return {k: _typed(v, json.loads(spaces.get(k, "{}"))) for k, v in self.params.items()}
 
     @property
     def search_state(self) -> SearchState:
@@ -254,6 +256,19 @@ class Record:
             cut_short=int(fields.get("cut_short", 0)),
             search=None if search is None else SearchState.from_json(search),
         )
+
+
+def _typed(value: Any, space: dict[str, Any]) -> Any:
+    choices = space.get("attributes", {}).get("choices", ())
+    for choice, member in zip(choices, space.get(MEMBERS, ()), strict=False):
+        if member and choice == value:
+            # A stored name must not run code, so nothing is imported.
+            found: Any = sys.modules.get(member[0])
+            for name in member[1].split("."):
+                found = getattr(found, "__dict__", {}).get(name)
+            if isinstance(found, enum.EnumMeta):
+                return found.__members__.get(member[2], value)
+    return _as_tuples(value) if TUPLES in space else value
 
 
 def _as_tuples(value: Any) -> Any:

@@ -9,15 +9,15 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from trialstore._torch import rng
+from trialstore._torch.references import Scope
 
 
 def inexact_setups(
-    objects: Mapping[str, Any], members: Mapping[str, Any], held: Collection[int]
+    objects: Mapping[str, Any], scope: Scope, held: Collection[int]
 ) -> Iterator[str]:
-    """`members` has the nested ones too, and `held` the ids of the tensors in ``run.state``."""
-    modules = [obj for obj in members.values() if isinstance(obj, torch.nn.Module)]
-    known = {*held, *map(id, members.values())}
-    known.update(id(parameter) for module in modules for parameter in module.parameters())
+    """`scope` has the nested ones too, and `held` the ids of the tensors in ``run.state``."""
+    members = scope.objects
+    known = {*held, *map(id, members.values()), *map(id, scope.parameters.values())}
     # An object of the user's own may save an optimizer or parameters where we can't see them.
     opaque = any(
         hasattr(obj, "state_dict") and not type(obj).__module__.startswith("torch")
@@ -30,7 +30,7 @@ def inexact_setups(
                 f"{name} has persistent_workers=True. Its workers' random state can't be saved, "
                 "so a resumed trial will differ from an uninterrupted one."
             )
-        if isinstance(obj, torch.nn.Module):
+        if isinstance(obj, torch.nn.Module) and scope.devices:
             yield from _unsaved_generators(name, obj)
         if opaque or name not in objects:
             continue

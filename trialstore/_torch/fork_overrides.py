@@ -4,33 +4,24 @@ Restoring would overwrite them with the parent's. So checkpoints record each obj
 it was built, and whatever the fork built differently is carried over into the saved state.
 """
 
-import copy
 import math
 import numbers
 import re
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.optim import Optimizer, lr_scheduler
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler, SequentialLR
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from trialstore._torch import optimizers, settings, trees
+from trialstore._torch import curves, optimizers, settings, trees
 from trialstore._torch.pace import Pace, Place, keep_pace
-from trialstore._torch.settings import Settings, is_number
+from trialstore._torch.settings import ATTRIBUTE, Settings, is_number
+from trialstore._torch.wrappers import Names
 
 _TORCHS = Optimizer, LRScheduler
 _CLOCK = re.compile("time|elapsed|second", re.IGNORECASE)
-# Their get_lr does not depend on the present rate.
-_FORMULAS = (
-    LambdaLR,
-    lr_scheduler.CosineAnnealingWarmRestarts,
-    lr_scheduler.CyclicLR,
-    lr_scheduler.OneCycleLR,
-)
 # What an optimizer makes, as zeros, only at its first step and only if the setting is on.
 _BUFFERS = {
     torch.optim.Adam: {"amsgrad": "max_exp_avg_sq"},
@@ -56,19 +47,24 @@ class Overrides:
         self.states = dict(saved)
         self.problems: dict[str, str] = {}
         self.paces: dict[str, Pace] = {}
-        self._objects, self._saved = objects, saved
+        self._objects, self._saved, self._old, self._new = objects, saved, old, new
+        self._step = place.step
         known = saved.keys() & objects.keys() & old.keys() & new.keys()
         self._changed = {name for name in known if old[name] != new[name]}
         self._unrecorded = {name: new[name] for name in new.keys() - old.keys()}
         self._ratios = {
             now / then
             for name in self._changed
-            if isinstance(objects[name], _TORCHS)
+            if isinstance(objects[name], Optimizer)
+            or (isinstance(objects[name], LRScheduler) and curves.is_torchs(objects[name]))
             for then, now in settings.differences(old[name], new[name]).values()
             if type(then) is type(now) is float and then
         }
         for name in sorted(self._changed):
             obj = objects[name]
+            if isinstance(obj, torch.nn.Module):
+                self._keep_buffers(name, obj)
+                continue
             is_known = isinstance(obj, Optimizer) or settings.is_scheduler(obj)
             self.states[name] = self._carry_over(name, old[name], new[name], is_known)
             if isinstance(obj, Optimizer):
@@ -79,6 +75,19 @@ class Overrides:
             elif is_known:
                 self.states[name], pace = keep_pace(self.states[name], old[name], new[name], place)
                 self.paces.update({name: pace} if pace else {})
+
+    def _keep_buffers(self, name: str, module: torch.nn.Module) -> None:
+        """Those that the parent never changed. Outside a loss, the weights may depend on them."""
+        saved, old, new = self._saved[name], self._old[name], self._new[name]
+        for key, (buffer, is_loss) in settings.buffers(Names(module)).items():
+            if key in saved and new.get(key) != old.get(key) == settings.digest(saved[key]):
+                if is_loss:
+                    self.states[name] = trees.replaced(self.states[name], {(key,): buffer.clone()})
+                else:
+                    self.problems[name] = (
+                        f"was built with {key}={buffer.item():g}, but that is a buffer, so it has "
+                        f"its parent's {saved[key].item():g}. Register it with persistent=False."
+                    )
 
     def _carry_over(self, name: str, old: Settings, new: Settings, may_scale: bool) -> Any:
         def change(path: str, value: Any) -> Any:
@@ -98,7 +107,7 @@ class Overrides:
                 return value  # it was built from where the parent had come to
             # In a wrapper's state, what changed just as the optimizer's rate did is a rate too.
             ratio = new[key] / old[key] if old[key] else math.nan
-            if not (may_scale or any(math.isclose(ratio, other) for other in self._ratios)):
+            if not (may_scale or self._is_like_a_rate(ratio)):
                 if type(new[key]) is float and not _CLOCK.search(path):
                     self.problems[name] = (
                         f"was built with {path}={new[key]}, but training has changed that from its "
@@ -119,13 +128,14 @@ class Overrides:
         The scheduler itself would get there a step late, or from the present rate never.
         """
         names = {id(obj): name for name, obj in self._objects.items()}
-        for name, obj in self._objects.items():
-            optimizer = names.get(id(getattr(obj, "optimizer", None)))
-            if isinstance(obj, LRScheduler) and optimizer and name in self._saved:
-                before: Any = self._saved.get(optimizer)
-                is_changed = isinstance(obj, LambdaLR) or {name, optimizer} & self._changed
-                if is_changed and optimizers.is_standard(before):
-                    self._follow_curve(name, obj, before["param_groups"])
+        for name in sorted(self._objects.keys() & self._saved.keys()):
+            if not settings.is_scheduler(obj := self._objects[name]):
+                continue
+            optimizer = curves.optimizer_of(obj)
+            before: Any = self._saved.get(label := names.get(id(optimizer), ""))
+            is_changed = isinstance(obj, LambdaLR) or {name, label} & self._changed
+            if optimizer is not None and is_changed and optimizers.is_standard(before):
+                self._follow_curve(name, optimizer, before["param_groups"])
         for name, built in self._unrecorded.items():
             if isinstance(obj := self._objects.get(name), Optimizer):
                 now = settings.flat({"param_groups": obj.param_groups})
@@ -135,46 +145,29 @@ class Overrides:
                         "what that was built with. Set it in the loop."
                     )
 
-    def _follow_curve(self, name: str, scheduler: LRScheduler, before: list[Settings]) -> None:
-        groups = scheduler.optimizer.param_groups
-        try:
-            thens = _curve(scheduler, self._saved[name], before, is_saved=True)
-            nows = _curve(scheduler, self.states[name], groups, is_saved=False)
-        except Exception:  # a function of the user's that only works within a step
+    def _follow_curve(self, name: str, optimizer: Optimizer, before: list[Settings]) -> None:
+        obj, old, new = self._objects[name], self._old.get(name, {}), self._new.get(name, {})
+        if isinstance(obj, LRScheduler):
+            is_on_it = curves.follow(obj, self._saved[name], self.states[name], before)
+        else:
+            is_on_it = curves.replay(obj, optimizer, old, new, before, self._step)
+        if is_on_it or curves.is_torchs(obj):
             return
-        for index, (then, now) in enumerate(zip(thens, nows, strict=False)):
-            if math.isclose(before[index]["lr"], then["lr"], abs_tol=1e-15):
-                rate = groups[index]["lr"]
-                if isinstance(rate, torch.Tensor):
-                    groups[index].update(now, lr=rate.fill_(now["lr"]))
-                else:
-                    groups[index].update(now, lr=rate if rate == now["lr"] else now["lr"])
-                scheduler.get_last_lr()[index] = copy.deepcopy(groups[index]["lr"])
+        for path, (then, now) in settings.differences(old, new).items():
+            is_rate = type(then) is type(now) is float and then and self._is_like_a_rate(now / then)
+            if is_number(now) and not (is_rate or _CLOCK.search(path)):
+                self.problems[name] = (
+                    f"was built with {path.removeprefix(f'{ATTRIBUTE}/')}={now}, not {then}, but "
+                    "its rate for this step can't be worked out, so it goes on from its parent's. "
+                    "Have it set the rate from the step, as each step begins."
+                )
+
+    def _is_like_a_rate(self, ratio: float) -> bool:
+        return any(math.isclose(ratio, other) for other in self._ratios)
 
 
 def _like(model: Any, value: Any) -> Any:
     return torch.full_like(model, value) if isinstance(model, torch.Tensor) else value
-
-
-def _curve(
-    scheduler: Any, state: dict[str, Any], groups: list[Settings], is_saved: bool
-) -> list[Settings]:
-    """`groups` as the scheduler's formula sets them in `state`; none if it has no formula."""
-    if isinstance(scheduler, SequentialLR):
-        active = bisect_right(state["_milestones"], state["last_epoch"])
-        return _curve(scheduler._schedulers[active], state["_schedulers"][active], groups, is_saved)
-    if isinstance(scheduler, LambdaLR) and "_last_lr" in state and is_saved:
-        return [{"lr": float(rate)} for rate in state["_last_lr"]]  # its function may be another
-    formula = "get_lr" if isinstance(scheduler, _FORMULAS) else "_get_closed_form_lr"
-    if not hasattr(scheduler, formula):
-        return []
-    probe, groups = copy.copy(scheduler), [dict(group) for group in groups]
-    # A state has only placeholders for the user's functions.
-    functions = {"lr_lambdas", *(key for key, value in vars(probe).items() if callable(value))}
-    vars(probe).update({key: value for key, value in state.items() if key not in functions})
-    probe.optimizer, probe._get_lr_called_within_step = SimpleNamespace(param_groups=groups), True
-    rates = getattr(probe, formula)()  # which may also set the groups' momentum
-    return [{**group, "lr": float(rate)} for group, rate in zip(groups, rates, strict=False)]
 
 
 def _add_buffers(optimizer: Optimizer, state: dict[str, Any]) -> None:

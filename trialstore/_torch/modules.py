@@ -27,8 +27,8 @@ def extra_states(state: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in state.items() if key.endswith("_extra_state")}
 
 
-def has_extra_state(module: nn.Module) -> bool:
-    kinds = {type(layer) for layer in Names(module).layers.values()}
+def has_extra_state(names: Names) -> bool:
+    kinds = {type(layer) for layer in names.layers.values()}
     return any(kind.get_extra_state is not nn.Module.get_extra_state for kind in kinds)
 
 
@@ -64,8 +64,7 @@ def left_out(module: nn.Module) -> Callable[[], bool]:
 class Start:
     """A module as the loop began."""
 
-    def __init__(self, module: nn.Module) -> None:
-        names = Names(module)
+    def __init__(self, names: Names) -> None:
         self._layers = names.layers
         self._trainable = {key: p.requires_grad for key, p in names.parameters.items()}
         self._buffers = {
@@ -77,7 +76,7 @@ class Start:
     def changes(self, names: Names, state: Mapping[str, Any]) -> dict[str, Any]:
         replaced, reshaped = {}, []
         for path, layer in names.layers.items():
-            if self._layers.get(path, layer) is not layer:
+            if names.layers is not self._layers and self._layers.get(path, layer) is not layer:
                 replaced[path] = _describe(layer)
             for name, buffer in wrappers.buffers(layer).items():
                 first, form = self._buffers.get((path, name), (None, None))
@@ -102,8 +101,8 @@ def restore(
     module: nn.Module, state: Any, extra: Mapping[str, Any], scope: Scope
 ) -> dict[str, torch.dtype]:
     """Returns the saved dtype of each tensor that the module has in another."""
-    names = Names(module)
-    own = names.bare(module.state_dict())
+    names = scope.layout(module)
+    own = names.bare(module.state_dict(keep_vars=True))
     for key in extra.get("reshaped", ()):
         path, _, name = key.rpartition(".")
         if path in names.layers:
@@ -112,18 +111,22 @@ def restore(
     changes = references.attach(extra_states(state), extra, lambda: extra_states(own), scope)
     changes.update({key: own[key] for key in own if is_lazy(state.get(key))})
     module.load_state_dict(names.live(trees.replaced(state, {(k,): v for k, v in changes.items()})))
-    return {
-        key: saved.dtype
-        for key, tensor in names.bare(module.state_dict()).items()
-        if isinstance(tensor, torch.Tensor)
-        and isinstance(saved := state.get(key), torch.Tensor)
-        and saved.dtype != tensor.dtype
-    }
+
+    def cast(own: Mapping[str, Any]) -> dict[str, torch.dtype]:
+        return {
+            key: saved.dtype
+            for key, tensor in own.items()
+            if isinstance(tensor, torch.Tensor)
+            and isinstance(saved := state.get(key), torch.Tensor)
+            and saved.dtype != tensor.dtype
+        }
+
+    # Loading may have given a tensor its saved dtype.
+    return cast(own) and cast(names.bare(module.state_dict()))
 
 
-def restore_modes(name: str, module: nn.Module, extra: Mapping[str, Any]) -> None:
+def restore_modes(name: str, names: Names, extra: Mapping[str, Any]) -> None:
     """Train or eval mode, and which parameters are frozen: what only training on needs."""
-    names = Names(module)
     if "eval" in extra:
         in_eval = extra["eval"] if extra["eval"] is True else set(extra["eval"])
         for path, layer in names.layers.items():

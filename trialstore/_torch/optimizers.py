@@ -4,7 +4,9 @@ That casts state to its parameter's dtype, matches it by position, takes the old
 and replaces groups and tensors that others hold.
 """
 
+import copy
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -65,52 +67,55 @@ class Held:
         self._optimizer = optimizer
         self._list, self._state = (vars(optimizer).get(key) for key in ("param_groups", "state"))
         self.groups = [(group, dict(group)) for group in optimizer.param_groups]
-        self._tensors = {key: trees.tensors(own) for key, own in (self._state or {}).items()}
+        self._states = {key: copy.copy(own) for key, own in (self._state or {}).items()}
+        self._filled: set[int] = set()
 
     def put_back(self) -> None:
         """Move what the optimizer has loaded into them."""
-        optimizer, filled = self._optimizer, set()
-
-        def keep(loaded: Any, before: Mapping[trees.Path, Any], key: Any = None) -> Any:
-            changes = {}
-            for path, tensor in trees.tensors(loaded).items():
-                live = before.get(path)
-                if not isinstance(live, torch.Tensor) or live is tensor:
-                    continue
-                if id(live) in filled:  # groups share a tensor rate
-                    is_kept = live.is_meta or torch.equal(live.cpu(), tensor.cpu())
-                else:
-                    is_kept = not _is_alias(live, key) and references.fill(live, tensor)
-                filled.add(id(live))
-                changes[path] = live if is_kept else tensor.to(live.device)
-            return trees.replaced(loaded, changes)
-
+        optimizer = self._optimizer
         if self._list is not None:
             groups = list(optimizer.param_groups)
             for index, (group, before) in enumerate(self.groups[: len(groups)]):
-                settings = {k: v for k, v in groups[index].items() if k != "params"}
-                settings = keep(settings, trees.tensors({**before, "params": None}))
-                loaded = {**groups[index], **settings}
+                loaded = self._keep(groups[index], {**before, "params": None}, 0)
                 group.clear()
                 group.update(loaded)
                 groups[index] = group
             self._list[:] = groups
             optimizer.param_groups = self._list
         if self._state is not None:
-            loaded = dict(optimizer.state)
-            for key in loaded.keys() & self._tensors.keys():
-                loaded[key] = keep(loaded[key], self._tensors[key], key)
+            loaded = {
+                key: self._keep(own, self._states[key], _address(key))
+                if key in self._states
+                else own
+                for key, own in optimizer.state.items()
+            }
             self._state.clear()
             self._state.update(loaded)
             optimizer.state = self._state
 
+    def _keep(self, loaded: Any, live: Any, parameter: int) -> Any:
+        """`loaded`, in the tensors of `live`, but for any at the address `parameter`."""
+        if isinstance(live, torch.Tensor) and isinstance(loaded, torch.Tensor):
+            if id(live) in self._filled:  # groups share a tensor rate
+                is_kept = live.is_meta or torch.equal(live.cpu(), loaded.cpu())
+            else:
+                is_alias = 0 != parameter == _address(live)
+                is_kept = live is loaded or (not is_alias and references.fill(live, loaded))
+            self._filled.add(id(live))
+            return live if is_kept else loaded.to(live.device)
+        if type(loaded) is dict and isinstance(live, dict):
+            return {k: self._keep(v, live.get(k), parameter) for k, v in loaded.items()}
+        if isinstance(live, trees.CONTAINERS):
+            before, now = trees.tensors(live), trees.tensors(loaded).items()
+            return trees.replaced(
+                loaded, {p: self._keep(t, before.get(p), parameter) for p, t in now}
+            )
+        return loaded
 
-def _is_alias(tensor: torch.Tensor, parameter: Any) -> bool:
-    return (
-        isinstance(parameter, torch.Tensor)
-        and tensor.layout is parameter.layout is torch.strided
-        and 0 != tensor.data_ptr() == parameter.data_ptr()
-    )
+
+def _address(tensor: Any) -> int:
+    is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return int(tensor.data_ptr()) if is_dense else 0
 
 
 def restore(
@@ -153,14 +158,28 @@ def restore(
         )
 
 
+def has_form_of(optimizer: Optimizer, saved: Any) -> bool:
+    """A quick check of the usual state. If it fails, that of any object finds what differs."""
+
+    def form(state: Any) -> Any:
+        return [(key, t.shape, t.dtype) for own in state.values() for key, t in own.items()]
+
+    with suppress(AttributeError):  # it has other things than tensors
+        if is_standard(saved) and len(saved) == 2 and is_standard(now := optimizer.state_dict()):
+            return bool(form(now["state"]) == form(saved["state"]))
+    return False
+
+
 def _undo_casts(
     loaded: dict[Any, Any], saved: Mapping[Any, Any], group: Mapping[str, Any], extra: Any
 ) -> None:
     for key in loaded.keys() & saved.keys():
+        if loaded[key] is saved[key]:
+            continue
         if type(loaded[key]) is not type(saved[key]) or (key == "step" and group.get("fused")):
             continue
-        now, changes = trees.tensors(loaded[key]), {}
         stays = key in extra.get("on_cpu", ()) and not group.get("capturable")
+        now, changes = trees.tensors(loaded[key]), {}
         for path, tensor in trees.tensors(saved[key]).items():
             if path in now and not stays:
                 is_right = now[path].dtype == tensor.dtype

@@ -4,7 +4,9 @@ import argparse
 import inspect
 import sys
 import sysconfig
-from types import CodeType, SimpleNamespace
+from collections.abc import Iterator, MutableMapping
+from types import CodeType, MemberDescriptorType, SimpleNamespace
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 # Their private attributes are caches, hooks and handles, which each process makes for itself.
@@ -33,6 +35,38 @@ def is_users(kind: type) -> bool:
         return not is_framework(kind) and package_of(kind) not in sys.stdlib_module_names
     is_installed = "site-packages" in file or "dist-packages" in file
     return kind.__module__ == "__main__" or not (is_installed or file.startswith(_STANDARD_LIBRARY))
+
+
+class _Slots(MutableMapping[str, Any]):
+    def __init__(self, obj: Any) -> None:
+        members = (item for base in type(obj).__mro__ for item in vars(base).items())
+        self._obj = obj
+        self._slots = {name: slot for name, slot in members if type(slot) is MemberDescriptorType}
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self._slots[name].__get__(self._obj)
+        except AttributeError:
+            raise KeyError(name) from None
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._slots[name].__set__(self._obj, value)
+
+    def __delitem__(self, name: str) -> None:
+        self._slots[name].__delete__(self._obj)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._slots if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def attributes(obj: Any) -> MutableMapping[str, Any]:
+    """As ``vars``, for any object. It never runs a ``__getattr__``."""
+    if type(obj).__dictoffset__:
+        return cast(dict[str, Any], vars(obj))
+    return _Slots(obj) if hasattr(type(obj), "__slots__") else {}
 
 
 def private_names(kind: type) -> frozenset[str]:

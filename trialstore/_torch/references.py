@@ -24,16 +24,21 @@ from trialstore._torch.wrappers import Names
 
 
 class Scope:
-    """The tracked objects, the objects inside them and their parameters, by name, as of now."""
+    """The tracked objects, the objects inside them and their parameters, by name, as of now.
 
-    def __init__(self, objects: Mapping[str, Any]) -> None:
+    A module that has not changed since an `earlier` scope is not walked again.
+    """
+
+    def __init__(self, objects: Mapping[str, Any], earlier: "Scope | None" = None) -> None:
+        self._earlier: dict[int, Names] = earlier.layouts if earlier else {}
         self.objects = objects
-        self._layouts: dict[int, Names] = {}
+        self.layouts: dict[int, Names] = {}
 
     def layout(self, module: nn.Module) -> Names:
-        if id(module) not in self._layouts:
-            self._layouts[id(module)] = Names(module)
-        return self._layouts[id(module)]
+        if id(module) not in self.layouts:
+            known = self._earlier.get(id(module))
+            self.layouts[id(module)] = known if known and known.is_current() else Names(module)
+        return self.layouts[id(module)]
 
     @cached_property
     def parameters(self) -> dict[str, nn.Parameter]:
@@ -49,6 +54,11 @@ class Scope:
         """By id. Of an object's names, the same one in whatever order they were given."""
         named = {**self.parameters, **self.objects}
         return {id(named[name]): name for name in sorted(named, reverse=True)}
+
+    @cached_property
+    def by_address(self) -> dict[int, nn.Parameter]:
+        found = (p for p in self.parameters.values() if type(p) is nn.Parameter)
+        return {p.data_ptr(): p for p in found if p.layout is torch.strided and p.data_ptr()}
 
     def has(self, name: str) -> bool:
         return name in self.objects or name in self.parameters
@@ -110,9 +120,11 @@ def detach(
 
     `at_start` is from `identities`, as the loop began. Objects in `watched` are saved elsewhere.
     """
+    if not (found := trees.leaves(state)):
+        return state, {}
     links: dict[Path, Any] = {}
     held, devices = [], {}
-    for path, leaf in trees.leaves(state).items():
+    for path, leaf in found.items():
         is_same = at_start.get(path) is leaf
         if isinstance(leaf, torch.Tensor):
             if is_same:
@@ -187,14 +199,15 @@ def attach(
 def fill(live: Any, saved: torch.Tensor) -> bool:
     """Copy `saved` into `live`, if that is a tensor that can take it."""
     if not (
-        isinstance(live, torch.Tensor)
-        and not is_lazy(live)
-        and (live.shape, live.dtype) == (saved.shape, saved.dtype)
+        (type(live) is torch.Tensor or (isinstance(live, torch.Tensor) and not is_lazy(live)))
+        and live.shape == saved.shape
+        and live.dtype is saved.dtype
         and live.layout is saved.layout is torch.strided
         and (live.is_contiguous() or 0 not in live.stride())
         and not live.is_inference()
     ):
         return False
-    with torch.no_grad():
-        live.copy_(saved)
+    (live.detach() if live.requires_grad else live).copy_(
+        saved.detach() if saved.requires_grad else saved
+    )
     return True

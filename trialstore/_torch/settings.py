@@ -8,25 +8,33 @@ import functools
 import inspect
 import math
 import numbers
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
+import xxhash
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from trialstore._torch.attributes import GENERATORS
+from trialstore._torch import ownership, wrappers
+from trialstore._torch.marks import GENERATORS
 from trialstore._torch.optimizers import MACHINE_FLAGS
+from trialstore._torch.references import Scope
 
 Settings = dict[str, Any]  # JSON values by path, such as "param_groups/0/lr"
 
 KEYWORD = "partial/"  # starts the path of an argument to a schedule's function
+ATTRIBUTE = "attribute"  # starts the path of a scheduler's attribute, which it may not save
+RUN_STATE = "run.state"
+_LOSS = re.compile("Loss|Criterion")
 _NOT_SETTINGS = ("state", "params", "param_names", *MACHINE_FLAGS)
 _PROGRESS = ("last_epoch", "_step_count", "_last_lr", "T_cur")
+_MOST_CLASSES = 1 << 16
 _MOST = 256  # of an object of unknown kind, whose state may be data
 
 
@@ -40,7 +48,7 @@ def is_scheduler(obj: Any) -> bool:
     """Of any make: it holds an optimizer or a scheduler, and no model."""
     if isinstance(obj, LRScheduler | Optimizer | nn.Module):
         return isinstance(obj, LRScheduler)
-    held = getattr(obj, "__dict__", {}).values()
+    held = ownership.attributes(obj).values()
     drives = any(isinstance(each, Optimizer | LRScheduler) for each in held)
     return drives and not any(isinstance(each, nn.Module) for each in held)
 
@@ -79,21 +87,49 @@ def flat(state: Any, with_tensors: bool = True) -> Settings:
     return found
 
 
-def as_built(objects: Mapping[str, Any]) -> dict[str, Settings]:
+def as_built(objects: Mapping[str, Any], scope: Scope) -> dict[str, Settings]:
     built: dict[str, Settings] = {}
     for name, obj in objects.items():
         if isinstance(obj, Optimizer):
             built[name] = flat({"param_groups": obj.param_groups})
         elif isinstance(obj, LRScheduler):
             built[name] = flat(obj.state_dict()) | dict(_in_functions(obj))
-        elif not isinstance(obj, (nn.Module, DataLoader, *GENERATORS)):
+        elif isinstance(obj, nn.Module):
+            built[name] = {k: digest(t) for k, (t, _) in buffers(scope.layout(obj)).items()}
+        elif not isinstance(obj, (DataLoader, *GENERATORS)):
             with suppress(Exception):  # it may have no state before its first step
                 built[name] = _of_any(obj)
     return {name: settings for name, settings in built.items() if settings}
 
 
+def buffers(names: wrappers.Names) -> dict[str, tuple[torch.Tensor, bool]]:
+    """Those that may be settings: single floats, and those of a loss, which are marked True."""
+    return {
+        f"{path}.{name}" if path else name: (buffer, is_loss)
+        for path, layer in names.layers.items()
+        for name, buffer in wrappers.buffers(layer).items()
+        if type(buffer) is torch.Tensor and buffer.is_floating_point() and not buffer.is_meta
+        if (is_loss := bool(_LOSS.search(type(layer).__name__))) or buffer.numel() == 1
+        if buffer.layout is torch.strided and buffer.numel() <= _MOST_CLASSES
+    }
+
+
+def digest(tensor: torch.Tensor) -> str:
+    return xxhash.xxh3_64_hexdigest(tensor.detach().cpu().double().numpy().tobytes())
+
+
+def of_run_state(state: dict[str, Any]) -> Settings:
+    """Its floats. Its whole numbers are counters and seeds."""
+    return {
+        key: v
+        for key, v in state.items()
+        if type(key) is str and type(v) is float and key not in _NOT_SETTINGS and math.isfinite(v)
+    }
+
+
 def _of_any(obj: Any) -> Settings:
-    found = flat(obj.state_dict(), with_tensors=False).items()
+    own = {ATTRIBUTE: dict(ownership.attributes(obj))} if is_scheduler(obj) else {}
+    found = (flat(obj.state_dict(), with_tensors=False) | flat(own, with_tensors=False)).items()
     # An optimizer inside it has settings under its own name. Words are mostly paths.
     kinds = (bool, int, float, str) if is_scheduler(obj) else (bool, int, float)
     kept = [(path, v) for path, v in found if type(v) in kinds and "param_groups/" not in path]

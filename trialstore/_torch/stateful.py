@@ -19,7 +19,9 @@ from torch.utils.data import DataLoader
 
 from trialstore._errors import RestoreError, TrialStoreError, UnsupportedStateError, warn
 from trialstore._torch import attributes, modules, optimizers, references, rng, trees, wrappers
-from trialstore._torch.attributes import GENERATORS, has_state_dict
+from trialstore._torch.attribute_changes import Doubt
+from trialstore._torch.attributes import has_state_dict
+from trialstore._torch.marks import GENERATORS
 from trialstore._torch.references import Scope
 from trialstore._torch.trees import Path
 
@@ -77,28 +79,30 @@ def state_of(obj: Any) -> Any:
 class _Start:
     """What one object was like as the loop began, as far as a capture needs to know."""
 
-    def __init__(self, obj: Any, is_nested: bool) -> None:
+    def __init__(self, obj: Any, is_nested: bool, scope: Scope) -> None:
         is_inner_module = is_nested and isinstance(obj, nn.Module)
         self.is_left_out = modules.left_out(obj) if is_inner_module else lambda: False
-        self.module = modules.Start(obj) if isinstance(obj, nn.Module) else None
+        self.module = modules.Start(scope.layout(obj)) if isinstance(obj, nn.Module) else None
         self.groups = len(obj.param_groups) if isinstance(obj, Optimizer) else 0
         state = None
         if not isinstance(obj, (nn.Module, Optimizer, DataLoader, *GENERATORS)):
             state = _lenient(obj.state_dict)()
-        elif isinstance(obj, nn.Module) and modules.has_extra_state(obj):
-            state = modules.extra_states(wrappers.Names(obj).bare(_lenient(obj.state_dict)() or {}))
+        elif isinstance(obj, nn.Module) and modules.has_extra_state(scope.layout(obj)):
+            state = modules.extra_states(scope.layout(obj).bare(_lenient(obj.state_dict)() or {}))
         self.leaves = references.identities(state)
 
 
 class Tracked:
     """A tracked object from the start of the loop on. `taken` is as for `attributes.Watch`."""
 
-    def __init__(self, name: str, obj: Any, taken: set[int]) -> None:
+    def __init__(self, name: str, obj: Any, taken: set[int], scope: Scope) -> None:
         self.name, self.obj = name, obj
         if isinstance(obj, DataLoader):
             taken.update(map(id, _loader_generators(obj)))
-        self.watch = attributes.Watch(obj, taken)
-        self._starts = {path: _Start(each, bool(path)) for path, each in self._members().items()}
+        self.watch = attributes.Watch(obj, taken, scope)
+        self._starts = {
+            path: _Start(each, bool(path), scope) for path, each in self._members().items()
+        }
 
     def _members(self) -> dict[Path, Any]:
         nested = self.watch.nested.items()
@@ -110,10 +114,11 @@ class Tracked:
 
     def capture(self, scope: Scope) -> tuple[Any, dict[str, Any]]:
         """Its state, and the extras that its state leaves out but an exact resume needs."""
-        raw = {path: state_of(obj) for path, obj in self._members().items()}
+        members = self._members()
+        raw = {path: state_of(obj) for path, obj in members.items()}
         state, extra = self._capture((), self.obj, raw[()], scope)
         nested = {}
-        for path, obj in self._members().items():
+        for path, obj in members.items():
             if path:
                 own, nested[path] = self._capture(path, obj, raw[path], scope)
                 if not self._starts[path].is_left_out():
@@ -140,8 +145,7 @@ class Tracked:
             return state, {"generators": [g and g.get_state() for g in _loader_generators(obj)]}
         if isinstance(obj, Optimizer):
             notes = optimizers.notes(obj, state, start.groups, scope)
-            is_torchs = type(obj).__module__.startswith("torch.optim.")
-            return state if is_torchs else detach(state)[0], notes
+            return state if _is_torchs(obj) else detach(state)[0], notes
         return (state, {}) if isinstance(obj, GENERATORS) else detach(state)
 
 
@@ -182,14 +186,20 @@ def restore(
 
 
 class Restore:
-    """`differences` then has what did not come back as it was saved, by object."""
+    """`differences` then has what did not come back as it was saved. `running` is a run's."""
 
     def __init__(
-        self, objects: Mapping[str, Any], extras: Mapping[str, Any], origin: str, hint: bool = False
+        self,
+        objects: Mapping[str, Any],
+        extras: Mapping[str, Any],
+        origin: str,
+        running: Scope | None = None,
     ) -> None:
         self.differences: dict[str, list[str]] = {}
+        self.doubts: list[Doubt] = []
         self._objects, self._extras, self._origin = objects, extras, origin
-        self._hint = _REBUILD if hint else ""
+        self._hint = _REBUILD if running else ""
+        self._scope = Scope({label: obj for label, obj, _ in self._all()}, running)
         self._recast: set[int] = set()
 
     def _members(self, name: str) -> Iterator[tuple[str, Any, Any]]:
@@ -203,9 +213,6 @@ class Restore:
     def _all(self) -> list[tuple[str, Any, Any]]:
         return [member for name in self._objects for member in self._members(name)]
 
-    def scope(self) -> Scope:
-        return Scope({label: obj for label, obj, _ in self._all()})
-
     def load(self, states: Mapping[str, Any], is_fork: bool = False) -> None:
         """`states` is as from `saved_members`."""
         held = {id(o): optimizers.Held(o) for _, o, _ in self._all() if isinstance(o, Optimizer)}
@@ -217,7 +224,9 @@ class Restore:
                 for label, member, extra in self._members(name):
                     if label in states:
                         self._load(label, member, states[label], extra, held)
-                set_attributes(self.scope())
+                        if not _is_torchs(member):  # it may have rebuilt its parts
+                            self._scope = Scope({k: v for k, v, _ in self._all()}, self._scope)
+                self.doubts += set_attributes(self._scope)
                 self._check(name, obj, states[name])
             except (TrialStoreError, Warning):
                 raise
@@ -226,7 +235,7 @@ class Restore:
                 raise RestoreError(message.removesuffix(".") + "." + self._hint) from error
 
     def _load(self, label: str, obj: Any, state: Any, extra: Any, held: dict[int, Any]) -> None:
-        scope = self.scope()
+        scope = self._scope
         if isinstance(obj, nn.Module):
             cast = modules.restore(obj, state, extra, scope)
             parameters = scope.layout(obj).parameters
@@ -241,7 +250,7 @@ class Restore:
                 if generator is not None and generator_state is not None:
                     generator.set_state(generator_state)
         elif isinstance(obj, Optimizer):
-            if not type(obj).__module__.startswith("torch.optim."):
+            if not _is_torchs(obj):
                 state = references.attach(
                     state, {}, _lenient(obj.state_dict), scope, links_only=True
                 )
@@ -265,6 +274,8 @@ class Restore:
         """Compare structure and dtypes, which reads no tensor's values."""
         if isinstance(obj, (nn.Module, torch.amp.GradScaler, *GENERATORS, *_DATA)):
             return  # a module was checked as it loaded, and data take their state only at iter()
+        if isinstance(obj, Optimizer) and optimizers.has_form_of(obj, saved):
+            return
         arrays = torch.Tensor | np.ndarray
         then = {p: x for p, x in trees.leaves(saved).items() if isinstance(x, arrays)}
         now = trees.leaves(state := obj.state_dict())
@@ -285,7 +296,11 @@ class Restore:
     def set_modes(self) -> None:
         for label, obj, extra in self._all():
             if isinstance(obj, nn.Module):
-                modules.restore_modes(label, obj, extra)
+                modules.restore_modes(label, self._scope.layout(obj), extra)
+
+
+def _is_torchs(obj: Any) -> bool:
+    return type(obj).__module__.startswith("torch.optim.")
 
 
 def _lenient(state_dict: Callable[[], Any]) -> Callable[[], Any]:

@@ -10,9 +10,11 @@ import torch
 from trialstore._errors import MisuseError, warn
 from trialstore._format.header import KEY
 from trialstore._torch import advice, references, rng, settings, stateful, trees
+from trialstore._torch.attribute_changes import Doubt
 from trialstore._torch.fork_overrides import Overrides
 from trialstore._torch.pace import Pace, Place
 from trialstore._torch.references import Scope
+from trialstore._torch.settings import RUN_STATE
 from trialstore._torch.wrappers import Names
 
 RANKS_KEY = f"{KEY}.ranks"
@@ -26,6 +28,8 @@ class Tracker:
         self._built: dict[str, settings.Settings] = {}
         self._tracked: dict[str, stateful.Tracked] = {}
         self._paces: dict[str, Pace] = {}
+        self._scope = Scope({})
+        self._doubts: list[Doubt] = []
         self._state_at_start: Mapping[trees.Path, Any] = {}
 
     def enter(self, saved: dict[str, Any] | None, seed: int | None) -> None:
@@ -59,30 +63,38 @@ class Tracker:
         for name in new:
             for label in self._tracked.pop(name).members() if name in self._tracked else ():
                 self._built.pop(label, None)
-        taken = set(map(id, self.objects.values()))
+        taken, scope = set(map(id, self.objects.values())), self._new_scope()
         taken.update(*(each.watch.ids for each in self._tracked.values()))
         for name, obj in stateful.in_order(new):
-            self._tracked[name] = each = stateful.Tracked(name, obj, taken)
-            self._built.update(settings.as_built(each.members()))
+            self._tracked[name] = each = stateful.Tracked(name, obj, taken, scope)
+            self._built.update(settings.as_built(each.members(), scope))
 
     def _members(self) -> dict[str, Any]:
         """The tracked objects and those nested in them, by name."""
         found = (each.members().items() for each in self._tracked.values())
         return {**self.objects, **{name: obj for members in found for name, obj in members}}
 
+    def _new_scope(self) -> Scope:
+        self._scope = Scope(self._members(), self._scope)
+        return self._scope
+
     def _one_each(self, texts: dict[str, str]) -> Iterator[tuple[str, str]]:
         """One for each tracked object, though several of its members may say the same."""
         for name, each in self._tracked.items():
             if own := [texts[label] for label in each.members() if label in texts]:
                 yield name, own[0]
+        if RUN_STATE in texts:
+            yield RUN_STATE, texts[RUN_STATE]
 
     def start(self) -> None:
         """As the loop starts, and before any restore."""
         self._begin(self.objects)
         self._state_at_start = references.identities(self.run_state)
+        if floats := settings.of_run_state(self.run_state):
+            self._built[RUN_STATE] = floats
         rng.note_cuda_seed(self._entry_rng)
         held = set(map(id, self._state_at_start.values()))
-        for message in advice.inexact_setups(self.objects, self._members(), held):
+        for message in advice.inexact_setups(self.objects, self._new_scope(), held):
             warn(message)
 
     def restore(
@@ -106,16 +118,18 @@ class Tracker:
                 )
         present = {name: obj for name, obj in self.objects.items() if name in saved}
         states = stateful.saved_members(present, saved, ours["extras"])
-        restore = stateful.Restore(present, ours["extras"], origin, hint=True)
+        restore = stateful.Restore(present, ours["extras"], origin, self._scope)
         if is_fork:
             members = {k: v for name in present for k, v in self._tracked[name].members().items()}
             place = Place(info["step"], info.get("last_step"), last_step)
+            members[RUN_STATE], states[RUN_STATE] = self.run_state, ours["state"]
             overrides = Overrides(members, states, info["built"], self._built, place)
             self._paces = overrides.paces
-            states = overrides.states
+            states, ours["state"] = overrides.states, overrides.states[RUN_STATE]
         restore.load(states, is_fork)
         restore.set_modes()
-        scope = Scope(self._members())
+        self._doubts = restore.doubts
+        scope = self._new_scope()
         counters = references.attach(
             ours["state"], ours.get("state_notes", {}), lambda: self.run_state, scope
         )
@@ -173,7 +187,10 @@ class Tracker:
             )
 
     def end_step(self) -> None:
-        """After a fork's first step, see that its schedules advanced as they were taken to."""
+        """After a fork's first step, see that it went as it was taken to."""
+        while self._doubts:
+            if text := self._doubts.pop()():
+                warn(f"In this fork, {text}")
         if self._paces:
             paces, self._paces, members = self._paces, {}, self._members()
             faults = {name: paces[name].fault(members[name]) for name in paces if name in members}
@@ -183,7 +200,7 @@ class Tracker:
     def capture(self, with_replicas: bool = True) -> dict[str, Any]:
         """A checkpoint's state. Of several ranks, only the first saves what they all have."""
         self._begin(self.objects)  # a run can fail, and be captured, before its loop
-        scope = Scope(self._members())
+        scope = self._new_scope()
         saved, extras = {}, {}
         mine = self.objects if with_replicas else stateful.per_rank(self.objects)
         for name, _ in stateful.in_order(mine):
@@ -211,3 +228,4 @@ class Tracker:
         """Let go of everything that is the user's."""
         self.objects.clear()
         self._tracked.clear()
+        self._doubts, self._scope = [], Scope({})

@@ -1,10 +1,12 @@
 """Find and replace the values in a nested state, without changing the state itself."""
 
 import copy
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 Path = tuple[Any, ...]
@@ -44,7 +46,20 @@ def leaves(state: Any, path: Path = (), parents: Path = ()) -> dict[Path, Any]:
 
 
 def tensors(state: Any) -> dict[Path, torch.Tensor]:
+    if type(state) is torch.Tensor:
+        return {(): state}
     return {path: leaf for path, leaf in leaves(state).items() if isinstance(leaf, torch.Tensor)}
+
+
+def has_tensor_of(nbytes: int, state: Any, depth: int = 8) -> bool:
+    """Whether it holds a tensor or an array of at least that size."""
+    for item in state.values() if isinstance(state, dict) else state:
+        if type(item) in (torch.Tensor, torch.nn.Parameter, np.ndarray):
+            if math.prod(item.shape) * item.itemsize >= nbytes:
+                return True
+        elif depth and isinstance(item, CONTAINERS) and has_tensor_of(nbytes, item, depth - 1):
+            return True
+    return False
 
 
 def replaced(state: Any, changes: Mapping[Path, Any]) -> Any:

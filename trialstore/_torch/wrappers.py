@@ -4,10 +4,12 @@ Prefixes are found by walking the module, never by looking at keys, so a layer t
 named ``module`` keeps its name.
 """
 
+import operator
 import re
 from collections import OrderedDict
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -82,6 +84,17 @@ class Names:
         self._to_bare = {live: bare for live, bare, _ in found if live != bare}
         self._to_live = {bare: live for live, bare in self._to_bare.items()}
         self._from_uncompiled = {uncompiled(live): bare for live, bare in self._to_bare.items()}
+        self._all = [layer for _, _, layer in found]
+        self._first_parts = self._parts()
+
+    def _parts(self) -> list[Any]:
+        held = [*map(children, self._all), *map(parameters, self._all)]
+        return [*chain.from_iterable(chain.from_iterable(each.items()) for each in held if each)]
+
+    def is_current(self) -> bool:
+        """Whether the module still has these layers and parameters. Quicker than a new walk."""
+        now = self._parts()
+        return len(now) == len(self._first_parts) and all(map(operator.is_, now, self._first_parts))
 
     @cached_property
     def parameters(self) -> dict[str, nn.Parameter]:
