@@ -102,11 +102,10 @@ class _Holder:
             if name[:1] != "_" or name in ownership.private_names(type(obj))
         }
         if self.is_layer:
-            own = wrappers.parameters(obj)
             # Pruning, and the spectral and weight norms, compute these at each call.
-            found = {
-                k: v for k, v in found.items() if f"{k}_orig" not in own and f"{k}_v" not in own
-            }
+            for name, _ in wrappers.parameters(obj).items():  # a scripted layer has no more
+                if name.endswith(("_orig", "_v")):
+                    found.pop(name.rpartition("_")[0], None)
             found.update(wrappers.unsaved_buffers(obj) if wrappers.buffers(obj) else ())
         return found
 

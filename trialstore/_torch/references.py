@@ -207,7 +207,7 @@ def fill(live: Any, saved: torch.Tensor) -> bool:
         and not live.is_inference()
     ):
         return False
-    (live.detach() if live.requires_grad else live).copy_(
-        saved.detach() if saved.requires_grad else saved
-    )
+    # No graph, without the cost of entering no_grad for each tensor.
+    target = live.detach() if live.requires_grad else live
+    target.copy_(saved.detach() if saved.requires_grad else saved)
     return True

@@ -1,7 +1,6 @@
 """Find and replace the values in a nested state, without changing the state itself."""
 
 import copy
-import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -55,7 +54,7 @@ def has_tensor_of(nbytes: int, state: Any, depth: int = 8) -> bool:
     """Whether it holds a tensor or an array of at least that size."""
     for item in state.values() if isinstance(state, dict) else state:
         if type(item) in (torch.Tensor, torch.nn.Parameter, np.ndarray):
-            if math.prod(item.shape) * item.itemsize >= nbytes:
+            if (item.size if type(item) is np.ndarray else item.numel()) * item.itemsize >= nbytes:
                 return True
         elif depth and isinstance(item, CONTAINERS) and has_tensor_of(nbytes, item, depth - 1):
             return True
