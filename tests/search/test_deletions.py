@@ -8,6 +8,7 @@ import pytest
 import trialstore
 from tests.helpers.searching import assert_agree, bowl, experiment_at, search, statuses
 from tests.helpers.stocked import amend, cli
+from trialstore._search.index import Index
 
 PBT = trialstore.PBT(1, ["x"])
 
@@ -52,6 +53,36 @@ def test_a_trial_deleted_in_mid_search_is_replaced_under_a_new_id(experiment, sc
     configurations = [trial.id for trial in experiment.trials() if not trial.ancestry]
     assert len(configurations) == 3 and "0" not in configurations
     assert_agree(experiment, study)
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "leaves_a_state"), [(PBT, False), (PBT, True), (trialstore.ASHA(), False)]
+)
+def test_a_trial_deleted_just_as_its_scheduler_acts_on_it(
+    experiment, monkeypatch, scheduler, leaves_a_state
+):
+    update, deleted = Index.update, []
+
+    def delete_first(index, trial, change):
+        if not deleted and trial in index.records:
+            deleted.append(trial)
+            shutil.rmtree(experiment.path / trial)
+            if leaves_a_state:
+                experiment.trial(trial).storage.save("notes", {"a": 1})
+        return update(index, trial, change)
+
+    monkeypatch.setattr(Index, "update", delete_first)
+    search(doing(id), experiment, n_trials=4, scheduler=scheduler, seed=0)
+    assert experiment.trial(deleted[0]).status == "new"
+    assert len({t.id for t in experiment.trials() if t.params}) >= 4
+    assert statuses(experiment).keys() <= {"complete", "paused", "pruned", "new"}
+
+
+def test_a_trial_whose_folder_is_emptied_is_no_longer_the_best(experiment):
+    search(doing(id), experiment, n_trials=2, seed=0)
+    for path in experiment.top(1)[0].path.iterdir():
+        path.unlink()
+    assert_agree(experiment, search(doing(id), experiment, n_trials=1))
 
 
 def test_the_id_of_a_waiting_fork_is_not_used_again(experiment):

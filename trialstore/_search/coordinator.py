@@ -92,9 +92,6 @@ class Coordinator:
     def _dir(self, trial: str) -> TrialDir:
         return TrialDir(self.experiment, trial)
 
-    def _become(self, trial: str, outcome: Outcome) -> Record:
-        return self.index.update(trial, lambda record: record.become(outcome))
-
     def open(self, retry_failed: bool | Collection[str] = False) -> None:
         """At the start of a call: bring store and study level, and wake what waits for a call."""
         told = self.recovery.recover_records()
@@ -105,9 +102,9 @@ class Coordinator:
                 self._add_attempt(trial, self.sync.state_for(record))
             is_wanted = retry_failed if isinstance(retry_failed, bool) else trial in retry_failed
             if record.status is Status.FAILED and is_wanted:
-                self.index.update(trial, _retry)
+                self.index.amend(trial, _retry)
             elif self._waits_for_a_call(record):
-                self.index.update(trial, lambda record: _note(record, ready=True))
+                self.index.amend(trial, lambda record: _note(record, ready=True))
         self.recovery.level()
 
     def _waits_for_a_call(self, record: Record) -> bool:
@@ -214,9 +211,8 @@ class Coordinator:
         trial = budget.finalist()
         if trial is None or trial in self.index.running:
             return False
-        if self.index.drop_missing([trial]):
+        if self.index.drop_missing([trial]) or not self._promote(trial, EVERY_RUNG):
             return self._enqueue_next(self._has_room())
-        self._promote(trial, EVERY_RUNG)
         self._add_attempt(trial)
         return True
 
@@ -245,8 +241,9 @@ class Coordinator:
             self._create(self._new_id(), decision.params if decision and is_free else None)
 
     def _retire(self, trial: str, reason: str) -> None:
-        record = self._become(trial, Outcome(Status.PRUNED, Cause.SCHEDULER, reason))
-        if not self.sync.has_whole_curve(trial, record):
+        pruned = Outcome(Status.PRUNED, Cause.SCHEDULER, reason)
+        record = self.index.amend(trial, lambda record: record.become(pruned))
+        if record is not None and not self.sync.has_whole_curve(trial, record):
             self._add_attempt(trial, TrialState.PRUNED)
 
     def _retire_replaced(self) -> None:
@@ -257,8 +254,8 @@ class Coordinator:
             if is_held and not self.index.drop_missing([weak]):
                 self._retire(weak, f"it gave way to trial {fork}")
 
-    def _promote(self, trial: str, past: int | None = None) -> None:
-        """By default, past the rung at which it waits."""
+    def _promote(self, trial: str, past: int | None = None) -> bool:
+        """By default, past the rung at which it waits. False if it no longer does."""
 
         def promote(record: Record) -> None:
             _note(record, cleared=past or self._pending_rung(record))
@@ -266,7 +263,7 @@ class Coordinator:
             _note(record, ready=self._pending_rung(record) is None)
             self.note_rungs(record)
 
-        self.index.update(trial, promote)
+        return self.index.amend(trial, promote) is not None
 
     def _fork(self, fork: Fork) -> None:
         parent, child = self.index.records[fork.parent], self._new_id()

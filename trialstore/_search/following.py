@@ -67,9 +67,11 @@ class Follower:
                 attempts.setdefault(trial, []).append(attempt)
         gone = attempts.keys() - self._experiment.folder.names()
         known = trials if isinstance(trials, Mapping) else {}
+        # A folder may have been emptied, and left.
+        unknown = attempts.keys() - known.keys() if known is trials else ()
         found = {
             t: self._difference(t, None if t in gone else known.get(t), attempts.get(t, []))
-            for t in {*trials, *gone}
+            for t in {*trials, *gone, *unknown}
         }
         return {t: each for t in sorted(found, key=natural) if (each := found[t]) is not None}
 

@@ -12,6 +12,10 @@ from trialstore._store.record import Record, Status
 from trialstore._store.trial_dir import TrialDir, is_trial
 
 
+class _Stale(Exception):
+    """A stored record is not the one that a change was meant for."""
+
+
 class Index:
     """`read` gets one record. It is exact if refreshed under the guard."""
 
@@ -60,6 +64,25 @@ class Index:
     def update(self, trial: str, change: Callable[[Record], object]) -> Record:
         self.note(trial, record := TrialDir(self._experiment, trial).update(change))
         return record
+
+    def amend(self, trial: str, change: Callable[[Record], object]) -> Record | None:
+        """As `update`, for a change that was decided on the record that we have.
+
+        No lock keeps a user from deleting that. Then what is there now is noted, and not changed.
+        """
+        if (known := self.records.get(trial)) is None:
+            return None
+
+        def checked(record: Record) -> None:
+            if record.search is None or record.status is not known.status:
+                raise _Stale
+            change(record)
+
+        try:
+            return self.update(trial, checked)
+        except _Stale:
+            self.note(trial, self._read(TrialDir(self._experiment, trial)))
+            return None
 
     def note(self, trial: str, record: Record) -> None:
         self.saw_id(trial)

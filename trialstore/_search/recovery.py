@@ -89,7 +89,8 @@ class Recovery:
             reason = f"its worker died {record.deaths} times after step {record.died_at}"
             reason += "" if record.traceback is None else f"; {record.reason}"
             failed = Outcome(Status.FAILED, Cause.DEATH, reason, record.traceback)
-            warn_failed(trial, self._index.update(trial, lambda record: record.become(failed)))
+            if record := self._index.amend(trial, lambda record: record.become(failed)):
+                warn_failed(trial, record)
 
     def _close_dead(self, attempt: FrozenTrial) -> None:
         trial = self._sync.trial_of(attempt)
