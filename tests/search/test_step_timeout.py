@@ -11,16 +11,15 @@ from tests.helpers.processes import call
 from tests.helpers.searching import assert_agree, bowl, experiment_at, search
 
 
-def hang_in_c(trial, run):
-    for step in run.steps(3):
-        if (run.trial.id, step) == ("0", 2):
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            ctypes.PyDLL(None).sleep(600)  # it keeps the GIL
-        run.report(step)
-    return run.value
-
-
 def test_a_worker_that_hangs_in_c_is_ended_and_the_place_recorded(tmp_path, caplog):
+    def hang_in_c(trial, run):  # pickled by value, as a script's objective is
+        for step in run.steps(3):
+            if (run.trial.id, step) == ("0", 2):
+                signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+                ctypes.PyDLL(None).sleep(600)  # it keeps the GIL
+            run.report(step)
+        return run.value
+
     experiment = experiment_at(tmp_path)
     study = search(hang_in_c, experiment, n_trials=2, step_timeout=2, max_retries=0)
     hung, other = experiment.trials()

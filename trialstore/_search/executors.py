@@ -19,6 +19,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from types import CodeType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from trialstore._backends.base import Folder, Lease
@@ -43,6 +44,10 @@ class WorkerResult:
     lost_its_device: bool = False
 
 
+def _code_in(filename: str, make: Callable[..., CodeType], arguments: tuple[Any, ...]) -> CodeType:
+    return make(*arguments).replace(co_filename=filename)
+
+
 def pack(search: Search) -> bytes:
     import cloudpickle
 
@@ -54,6 +59,8 @@ def pack(search: Search) -> bytes:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, CodeType):  # cloudpickle drops the file that tracebacks name
+                return _code_in, (value.co_filename, *self.dispatch_table[CodeType](value))
             return (threading.Lock, ()) if id(value) in locks else super().reducer_override(value)
 
     def dumps(value: object, what: str) -> bytes:
