@@ -111,6 +111,12 @@ def test_returning_no_number_fails_the_trial_and_the_search_goes_on(experiment, 
     assert repr(returned) in experiment.trial(0).reason
 
 
+def test_several_values_for_one_direction_cost_only_one_trials_training(experiment):
+    with pytest.raises(trialstore.MisuseError, match=r"2 values.*direction=\["):
+        search(lambda trial, run: (bowl(trial, run), 1), experiment, n_trials=3, catch=Exception)
+    assert statuses(experiment) == {"failed": 1}
+
+
 def test_a_trial_that_pauses_itself_is_taken_up_first_by_the_next_call(experiment):
     order = []
 

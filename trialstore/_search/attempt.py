@@ -60,6 +60,12 @@ class Attempt(Hooks):
     def lost_its_device(self) -> bool:
         return self.record is not None and self.record.cause is Cause.DEVICE
 
+    @property
+    def has_other_objectives(self) -> bool:
+        """Whether it returned several numbers, and not as many as the study has directions."""
+        count = len(self.returned) if isinstance(self.returned, tuple | list) else 0
+        return count > 1 and count != self._objectives and _values(self.returned, count) is not None
+
     def run(self, objective: Objective) -> None:
         try:
             self._told.update(self.coordinator.sync.all()[self.asked.number].intermediate_values)

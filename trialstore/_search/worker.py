@@ -216,6 +216,16 @@ class _Worker:
             raise self._device_failed(f"After trial {trial}, the device fails: {fault}")
         if search.n_trials is None and attempt.record is not None:
             self._check_spending(attempt.record)
+        if attempt.has_other_objectives and attempt.record and attempt.record.progress.step:
+            self._refuse_to_train_in_vain(trial, len(attempt.returned))
+
+    def _refuse_to_train_in_vain(self, trial: str, count: int) -> None:
+        if not self.coordinator.sync.all(optuna.trial.TrialState.COMPLETE):
+            raise MisuseError(
+                f"Trial {trial} returned {count} values where the study takes "
+                f"{len(self._study.directions)}, so every trial would train to its "
+                f"end and fail. Open a new experiment with direction=[...], a list of {count}."
+            )
 
     def _device_failed(self, what: str) -> DeviceFailedError:
         cause = what.splitlines()[0].rstrip(".")
