@@ -36,7 +36,8 @@ def lightning(run, tick):
 def transformers(run, tick):
     parts = {
         "train_dataset": hugging.rows(BATCHES),
-        "callbacks": [hugging.hook(on_epoch_begin=tick)],
+        # The worst case: on_step_end may ask for an evaluation, so each fetch notes the RNGs.
+        "callbacks": [hugging.hook(on_epoch_begin=tick, on_step_end=lambda: None)],
     }
     with harness.scratch() as folder:
         trainer = hugging.build(

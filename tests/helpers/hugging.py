@@ -37,7 +37,7 @@ def collator(**options):
     return DataCollatorForLanguageModeling(TOKENIZER, mlm_probability=0.4, **options)
 
 
-def build(folder, model=bert, parts=dict, **options):
+def build(folder, model=bert, parts=dict, kind=transformers.Trainer, **options):
     """`parts` gives more arguments for the trainer, and `options` are its TrainingArguments."""
     seed(0)
     options = {
@@ -58,9 +58,7 @@ def build(folder, model=bert, parts=dict, **options):
         "data_collator": collator(),
         **parts(),
     }
-    trainer = transformers.Trainer(
-        args=transformers.TrainingArguments(str(folder), **options), **arguments
-    )
+    trainer = kind(args=transformers.TrainingArguments(str(folder), **options), **arguments)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
 

@@ -182,6 +182,11 @@ def test_wrong_arguments_are_named():
             fit(run, trainer, module)
 
 
+def _replace_scheduler(trainer, module):
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(trainer.optimizers[0], 0.5)
+    trainer.lr_scheduler_configs[0].scheduler = scheduler
+
+
 def _replace_optimizer(trainer, module):
     trainer.optimizers = [torch.optim.SGD(module.parameters(), 0.01)]
 
@@ -193,6 +198,7 @@ def _replace_optimizer(trainer, module):
         ({"val_check_interval": "00:00:00:00", "max_epochs": 1}, "val_check_interval is a time"),
         ({"callbacks": lambda: [callbacks.ModelPruning("l1_unstructured")]}, "ModelPruning"),
         ({"callbacks": lambda: [lit.hook(on_train_epoch_end=_replace_optimizer)]}, "replaced"),
+        ({"callbacks": lambda: [lit.hook(on_train_epoch_end=_replace_scheduler)]}, "replaced"),
         (
             {
                 "data": lambda: {

@@ -14,6 +14,7 @@ from tests.helpers import lit
 from tests.helpers.lit import Net, Noisy
 from tests.helpers.resuming import new_trials
 from tests.helpers.sameness import exactly
+from trialstore import TrialStoreWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error::trialstore.TrialStoreWarning")
 
@@ -126,6 +127,11 @@ def anneal(trainer, module):
     rows.x = rows.x * 0.9
 
 
+def clip(trainer, module):
+    if trainer.current_epoch == 0:
+        trainer.gradient_clip_val = 0.01
+
+
 def stop_early():
     return [callbacks.EarlyStopping("val_loss", min_delta=100, patience=2)]
 
@@ -201,6 +207,7 @@ SETUPS = {
     },
     "a callback's attributes": {"callbacks": lambda: [Decay()]},
     "changes to hparams and data": {"callbacks": lambda: [lit.hook(on_train_epoch_end=anneal)]},
+    "changes to the trainer": {"callbacks": lambda: [lit.hook(on_train_epoch_end=clip)]},
     "a tuner": {
         "callbacks": lambda: [callbacks.LearningRateFinder(num_training_steps=15)],
         "module": partial(Net, scheduler=None),
@@ -234,3 +241,35 @@ def test_a_finished_trial_trains_longer_from_its_unaveraged_weights():
     trainer = lit.enter(trial, pauses=False, callbacks=ema)
     assert trial.history == curve
     assert exactly(lit.outcome(trainer)) == exactly(lit.outcome(plain))
+
+
+def test_a_trial_whose_last_epoch_is_not_foreseeable_trains_longer():
+    options = {"max_epochs": -1, "reload_dataloaders_every_n_epochs": 1}
+    lit.enter(trial := new_trials()("a"), False, max_steps=5, **options)
+    trainer = lit.enter(trial, False, max_steps=10, **options)
+    plain, _ = lit.plain(max_steps=10, **options)
+    assert exactly(lit.outcome(trainer)) == exactly(lit.outcome(plain))
+
+
+def test_training_longer_from_within_an_epoch_warns():
+    lit.enter(trial := new_trials()("a"), max_steps=7)
+    lit.enter(trial, max_steps=7)
+    with pytest.warns(TrialStoreWarning, match="max_steps ended step 2 of trial a within"):
+        lit.enter(trial, max_steps=9)
+
+
+def test_a_loader_that_depends_on_the_weights_warns_only_where_it_is_not_exact():
+    class Mining(Net):
+        def train_dataloader(self):
+            rows = Noisy(40)
+            hardest = (rows.x @ self.backbone[0].weight.T).sum(1).topk(20).indices
+            return DataLoader(Subset(rows, hardest.tolist()), 4)
+
+    options = {"module": Mining, "data": lambda: {"val_dataloaders": DataLoader(Noisy(8), 4)}}
+    options.update(reload_dataloaders_every_n_epochs=2, max_epochs=5)
+    trial = new_trials()("a")
+    for _ in range(3):
+        lit.enter(trial, **options)
+    with pytest.warns(TrialStoreWarning, match=r"train_dataloader\(\) gave another loader"):
+        lit.enter(trial, **options)
+    lit.enter(trial, **options)

@@ -127,7 +127,18 @@ def test_persistent_workers_and_an_untested_version_warn(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("options", "last"), [({}, 3), ({"eval_delay": 6}, 2), ({"eval_strategy": "epoch"}, 2)]
+    ("options", "last"),
+    [
+        ({}, 3),
+        ({"eval_delay": 6}, 2),
+        (
+            {
+                "eval_strategy": "epoch",
+                "parts": {"callbacks": [hugging.hook(on_epoch_end=lambda: None)]}.copy,
+            },
+            2,
+        ),
+    ],
 )
 def test_the_run_is_told_its_last_step(options, last, tmp_path, monkeypatch):
     told, start = [], trialstore.Run.start

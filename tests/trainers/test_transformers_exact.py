@@ -4,8 +4,8 @@ import random
 
 import pytest
 import torch
-from torch.utils.data import IterableDataset
-from transformers import EarlyStoppingCallback, TrainerCallback
+from torch.utils.data import IterableDataset, WeightedRandomSampler
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 
 from tests.helpers import hugging
 from tests.helpers.resuming import new_trials
@@ -43,6 +43,28 @@ class Schedule(TrainerCallback):
 class EvaluatesFirst(TrainerCallback):
     def on_step_end(self, args, state, control, **others):
         control.should_evaluate |= state.global_step == 1
+
+
+class EvaluatesOnLog(TrainerCallback):
+    def on_log(self, args, state, control, logs, **others):
+        control.should_evaluate |= state.global_step == 3 and "loss" in logs
+
+
+class Subclass(Trainer):
+    """Has a sampler with its own generator, and attributes that the loss depends on."""
+
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.calls, self.losses = 0, []
+
+    def _get_train_sampler(self, *_):
+        return WeightedRandomSampler(range(1, 27), 26, generator=torch.Generator().manual_seed(1))
+
+    def training_step(self, *arguments):
+        self.calls += 1
+        self.losses.append(super().training_step(*arguments).item())
+        self.optimizer.param_groups[0]["lr"] = max(self.losses) / self.calls / 100
+        return torch.tensor(self.losses[-1])
 
 
 def scheduled():
@@ -99,6 +121,8 @@ SETUPS = {
     "a dispatched stream": {"parts": lambda: {"train_dataset": Stream()}, "max_steps": 16},
     "a callback's attributes": {"parts": scheduled},
     "a callback's evaluations": {"parts": lambda: {"callbacks": [EvaluatesFirst()]}},
+    "an evaluation from on_log": {"parts": lambda: {"callbacks": [EvaluatesOnLog()]}},
+    "a subclass's sampler and attributes": {"kind": Subclass},
 }
 
 
@@ -122,11 +146,12 @@ def test_a_finished_trial_that_runs_again_has_its_best_model(tmp_path):
     assert exactly(hugging.outcome(again)) == exactly(hugging.outcome(first))
 
 
-@pytest.mark.parametrize("steps", [5, 7])
-def test_a_finished_trial_trains_longer(steps, tmp_path):
+@pytest.mark.parametrize(("steps", "callbacks"), [(5, []), (7, []), (5, [EvaluatesFirst])])
+def test_a_finished_trial_trains_longer(steps, callbacks, tmp_path):
     options = {"lr_scheduler_type": "constant", "eval_steps": steps}
+    options["parts"] = lambda: {"callbacks": callbacks}
     (plain := hugging.build(tmp_path, **options)).train()
-    hugging.enter(trial := new_trials()("a"), tmp_path, max_steps=steps, **options)
+    hugging.enter(trial := new_trials()("a"), tmp_path, False, max_steps=steps, **options)
     trainer = hugging.enter(trial, tmp_path, False, **options)
     assert exactly(hugging.outcome(trainer)[1:]) == exactly(hugging.outcome(plain)[1:])
 

@@ -8,9 +8,9 @@ import warnings
 from functools import partial
 
 import pytest
+import torch
 
 import trialstore
-from tests.helpers.processes import child
 from tests.helpers.sameness import exactly
 from trialstore._search.check import processes as checking
 
@@ -48,6 +48,7 @@ def _objective(name, folder, trial, run):
 
 
 def _programs(name, folder):
+    torch.set_num_threads(1)  # a fork has none of its parent's threads
     warnings.simplefilter("error", trialstore.TrialStoreWarning)
     importlib.import_module(f"examples.{name}")
     importlib.import_module("tests.helpers.hugging" if name == "lora" else "tests.helpers.lit")
@@ -67,7 +68,12 @@ def test_a_killed_example_ends_as_it_would_have_and_check_resume_agrees(name, tm
         experiment = trialstore.Store(tmp_path / place / "runs").experiment(*path.parts[-2:])
         return [(t.status, t.history, exactly(t.load()["model"])) for t in experiment.trials()]
 
-    with child(_programs, name, tmp_path) as process:
-        process.join()
+    # Where there is an accelerator, autograd refuses a fork of a process that has trained.
+    context = multiprocessing.get_context("spawn") if torch.accelerator.is_available() else forking
+    (process := context.Process(target=_programs, args=(name, tmp_path))).start()
+    try:
+        process.join(300)
+    finally:
+        process.kill()
     assert process.exitcode == 0
     assert results("killed") == results("straight") != []

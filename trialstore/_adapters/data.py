@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 import random
+import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch.utils.data import IterableDataset
 
 from trialstore._adapters.hooks import warn
 
-_INNER = ("dataset", "datasets", "transform")
+_INNER = ("dataset", "datasets", "transform", "sampler", "batch_sampler")
 _NUMBERS, _VALUE = (bool, int, float), "value"
 _OWN_PID = "pid"  # Transformers' collators reseed when they find themselves in another process
 
@@ -43,7 +45,7 @@ def keeping_global_rngs() -> Iterator[None]:
 
 def _packed(state: Any) -> Any:
     """The state of Python's generator, with its 625 words as one array."""
-    return state[0], np.array(state[1], np.uint32), state[2]
+    return state[0], np.frombuffer(struct.pack("625I", *state[1]), np.uint32), state[2]
 
 
 def _unpacked(state: Any) -> Any:
@@ -101,11 +103,44 @@ def _is_array(value: Any) -> bool:
     return is_numbers or type(value) is torch.Tensor
 
 
+def _excerpt(value: Any) -> Any:
+    """A number, or some rows of an array, so that large data costs no more than small."""
+    if type(value) is tuple:  # as a TensorDataset has
+        return [_excerpt(each) for each in value[:8] if _is_array(each)]
+    if not _is_array(value):
+        return value if type(value) in _NUMBERS else None
+    if isinstance(value, torch.Tensor) and (value.layout is not torch.strided or value.is_nested):
+        return None
+    if type(value) is list:
+        return [each for each in value[:: len(value) // 256 + 1] if type(each) in _NUMBERS]
+    if not value.ndim:
+        return value.tolist()
+    rows = value[:: len(value) // 256 + 1]
+    return rows[(slice(None), *[slice(4)] * (value.ndim - 1))].tolist()
+
+
+def checksum_of_new(loaders: Mapping[str, Any], earlier: Mapping[str, Any]) -> int:
+    """Of the loaders' sizes, indices and weights, but for the objects that `earlier` has too."""
+    old = {id(holder) for holder in _find(earlier).values()}
+    content = [
+        (path, name, _excerpt(value))
+        for path, holder in _find(loaders).items()
+        if id(holder) not in old
+        for name, value in vars(holder).items()
+        if not isinstance(value, float) and not name.endswith("pid")  # a time, or a process
+    ]
+    return xxhash.xxh3_64_intdigest(repr(content).encode())
+
+
+def _find(sources: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(pair for item in sources.items() for pair in _holders(*item))
+
+
 class Sources:
     """The generators of data sets and collators, and the numbers and arrays that were replaced."""
 
     def __init__(self, sources: Mapping[str, Any]) -> None:
-        self._holders = self._first = self._find(sources)
+        self._holders = self._first = _find(sources)
         self._built = {
             (path, name): value
             for path, holder in self._holders.items()
@@ -113,12 +148,8 @@ class Sources:
             if type(value) in _NUMBERS or _is_array(value)
         }
 
-    @staticmethod
-    def _find(sources: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(pair for item in sources.items() for pair in _holders(*item))
-
     def follow(self, sources: Mapping[str, Any]) -> None:
-        self._holders = self._find(sources)
+        self._holders = _find(sources)
 
     def state(self) -> dict[tuple[str, str], Any]:
         found = {}

@@ -127,10 +127,12 @@ class _Loop:
             and not overrides(module, "on_train_batch_start")
             and not any(isinstance(callback, schedule) for callback in trainer.callbacks)
         )
+        left = max(0, trainer.max_steps - self._state.saved_global_step)
         if trainer.max_steps >= 0 and epochs_are_alike:
             per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
-            left = max(0, trainer.max_steps - self._state.saved_global_step)
             limits.append(self._run.step + math.ceil(left / per_epoch))
+        elif left and not limits and self._state.ended_at_a_limit:
+            return self._run.step + left  # at most; without an n, a finished run stays finished
         return min(limits, default=None)
 
     def _start(self, on_run_start: Callable[[], None]) -> None:
@@ -181,5 +183,5 @@ class _Loop:
 
     def _end_step(self, last: bool) -> None:
         self._outputs.save()
-        self._state.gather()
+        self._state.gather(last)
         self._stepper.end(last)

@@ -45,6 +45,7 @@ class Loaders:
         self._builds: list[dict[str, Any]] = []
         self._is_tracked = False
         self._warned: set[str] = set()
+        self._differing: list[str] = []
         self._sources = data.Sources(self._data_sets())
         self._sources.warn_of_iterators()
         for name, loop in self._loops.items():
@@ -66,6 +67,7 @@ class Loaders:
         before = loop._combined_loader
         # What is built anew in each epoch need not be built again for a resume.
         rngs = data.global_rngs() if before is None or every > 1 else None
+        earlier = self._all()
         setup_data()
         if loop._combined_loader is not before:
             self._is_tracked = False
@@ -75,7 +77,9 @@ class Loaders:
                     {**each, "rngs": None} if each["loop"] == name else each
                     for each in self._builds
                 ]
-                self._builds.append({"loop": name, "at": position(self._trainer), "rngs": rngs})
+                own = {key: each for key, each in self._all().items() if key.startswith(name)}
+                build = {"loop": name, "at": position(self._trainer), "rngs": rngs}
+                self._builds.append({**build, "checksum": data.checksum_of_new(own, earlier)})
 
     def rebuild(self, saved: dict[str, Any]) -> None:
         """Before the restore."""
@@ -86,7 +90,24 @@ class Loaders:
             self._trainer.validating = build["loop"] == "val"
             self._loops[build["loop"]].setup_data()
             self._trainer.training = True
+        again = {each["loop"]: each["checksum"] for each in self._builds}
+        first = {each["loop"]: each["checksum"] for each in saved["builds"]}
+        self._differing = [name for name in first if first[name] != again.get(name, first[name])]
         self._builds = saved["builds"]
+
+    def warn_of_differences(self) -> None:
+        """As training goes on. A loader that is about to be reloaded does no harm."""
+        is_due = {
+            "train": self._loops["train"]._should_reload_train_dl,
+            "val": self._loops["val"]._should_reload_val_dl,
+        }
+        for name in self._differing:
+            if not is_due[name]:
+                warn(
+                    f"{name}_dataloader() gave another loader than before the pause, so this "
+                    "resume is not exact. It is called before the restore: if it depends on the "
+                    "weights or on what training changed, set reload_dataloaders_every_n_epochs=1."
+                )
 
     def track(self) -> None:
         if self._is_tracked:

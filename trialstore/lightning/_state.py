@@ -17,6 +17,11 @@ from trialstore.lightning._loaders import Loaders, move_to, position
 from trialstore.lightning._outputs import is_about_outputs
 
 KEY = "lightning"
+# The trainer's arguments that a callback may change as it goes.
+_SETTINGS = (
+    *("accumulate_grad_batches", "gradient_clip_val", "limit_train_batches"),
+    *("check_val_every_n_epoch", "val_check_interval", "limit_val_batches"),
+)
 
 
 def overrides(obj: Any, hook: str) -> bool:
@@ -52,6 +57,10 @@ class TrainingState:
         return int(self._saved["checkpoint"]["global_step"]) if self._saved else 0
 
     @property
+    def ended_at_a_limit(self) -> bool:
+        return bool(self._saved and self._saved["is_last"] and not self._saved["should_stop"])
+
+    @property
     def _module(self) -> Any:
         return self._trainer.lightning_module
 
@@ -64,8 +73,8 @@ class TrainingState:
         """Around ``run.start``."""
         trainer, saved = self._trainer, self._saved
         self._loaders = Loaders(self._run, trainer, patches)
-        self._optimizers = list(trainer.optimizers)
-        self._accumulation = trainer.accumulate_grad_batches
+        self._optimizers = self._optimizers_and_schedulers()
+        self._settings = {k: v for k, v in vars(trainer).items() if k in _SETTINGS}
         self._description = self._describe()
         if saved:
             self._loaders.rebuild(saved["loaders"])
@@ -86,7 +95,14 @@ class TrainingState:
             # A plateau scheduler reads the last value, also in an epoch that logs none.
             trainer.callback_metrics.update(saved["metrics"])
             trainer.should_stop = saved["should_stop"]
-            trainer.accumulate_grad_batches = saved["accumulation"] or self._accumulation
+            for name, value in {**self._settings, **saved["settings"]}.items():
+                setattr(trainer, name, value)
+
+    def _optimizers_and_schedulers(self) -> list[Any]:
+        # SWA swaps in a scheduler of its own, which `go_on` sees to.
+        swaps = self._of_kind("StochasticWeightAveraging")
+        configs = [] if swaps else self._trainer.lr_scheduler_configs
+        return [*self._trainer.optimizers, *(each.scheduler for each in configs)]
 
     def _track(self) -> Callbacks:
         trainer = self._trainer
@@ -123,6 +139,13 @@ class TrainingState:
         """Restore what only further training needs."""
         if not (saved := self._saved):
             return
+        self._loaders.warn_of_differences()
+        if saved["cut_short"]:
+            warn(
+                f"max_steps ended step {self._run.step} of trial {self._run.trial.id} within its "
+                "epoch. Training goes on with the next epoch, so it won't equal one longer "
+                "training. For that, make max_steps a whole number of epochs."
+            )
         if saved["unaveraged"]:
             self._module.load_state_dict(saved["unaveraged"])
         for name, parameter in self._module.named_parameters():
@@ -148,16 +171,20 @@ class TrainingState:
         if self._of_kind("WeightAveraging"):
             self._unaveraged = copy.deepcopy(self._module.state_dict())
 
-    def gather(self) -> None:
+    def gather(self, last: bool) -> None:
         """Bring ``run.state`` up to date, for a step's end."""
         trainer, module = self._trainer, self._module
-        if list(trainer.optimizers) != self._optimizers:
-            self._optimizers = list(trainer.optimizers)
+        if (present := self._optimizers_and_schedulers()) != self._optimizers:
+            self._optimizers = present
             warn(
-                "The trainer's optimizers were replaced as it trained. A resume has those of "
-                "configure_optimizers again, and is not exact. Change their groups instead."
+                "The trainer's optimizers or schedulers were replaced as it trained. A resume has "
+                "those of configure_optimizers again, and is not exact. Change the groups, or use "
+                "SequentialLR."
             )
-        accumulation = trainer.accumulate_grad_batches
+        settings = {name: getattr(trainer, name) for name in self._settings}
+        is_whole = trainer.is_last_batch or (
+            trainer.fit_loop.epoch_loop.batch_progress.current.ready >= trainer.num_training_batches
+        )
         # Under automatic optimization, an epoch starts by dropping them.
         by_hand = () if module.automatic_optimization else module.named_parameters()
         self._run.state[KEY] = {
@@ -167,7 +194,9 @@ class TrainingState:
             "metrics": dict(trainer.callback_metrics),
             "hparams": self._changed_hparams(),
             "should_stop": bool(trainer.should_stop),
-            "accumulation": None if accumulation == self._accumulation else accumulation,
+            "is_last": last,
+            "cut_short": 0 <= trainer.max_steps <= trainer.global_step and not is_whole,
+            "settings": {k: v for k, v in settings.items() if v != self._settings[k]},
             "gradients": {name: each.grad for name, each in by_hand if each.grad is not None},
             "unaveraged": self._unaveraged,
             "sizes": self._sizes,

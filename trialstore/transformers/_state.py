@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from transformers.trainer_callback import ExportableState
 
 from trialstore import Run
 from trialstore._adapters import data
-from trialstore._adapters.callbacks import Callbacks, by_name
+from trialstore._adapters.callbacks import Callbacks, Group, by_name
 from trialstore._adapters.hooks import warn
 from trialstore.transformers._weights import pretrained_layout, trained_weights
 
@@ -35,6 +36,16 @@ def _put(callback: Any, attributes: dict[str, Any]) -> None:
         setattr(callback, name, value)
 
 
+def _subclass_names(trainer: Any) -> set[str]:
+    """The names that a subclass's methods use, and those of Transformers don't."""
+    names: dict[bool, set[str]] = {True: set(), False: set()}
+    for kind in type(trainer).__mro__:
+        for method in filter(inspect.isfunction, vars(kind).values()):
+            used = inspect.unwrap(method).__code__.co_names
+            names[kind.__module__.startswith("transformers.")].update(used)
+    return names[False] - names[True]
+
+
 class TrainingState:
     """`saved` is empty unless the run resumes."""
 
@@ -54,18 +65,24 @@ class TrainingState:
         """Around ``run.start``."""
         trainer, saved = self._trainer, self.saved
         names = ("data_collator", "train_dataset", "eval_dataset")
-        self.sources = data.Sources({name: getattr(trainer, name) for name in names})
+        loader = trainer.callback_handler.train_dataloader
+        samplers = {name: getattr(loader, name, None) for name in ("sampler", "batch_sampler")}
+        self.sources = data.Sources({**samplers, **{n: getattr(trainer, n) for n in names}})
         self.sources.warn_of_iterators()
         self._model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
         self._layout = pretrained_layout(self._model)
         named = by_name(trainer.callback_handler.callbacks, lambda each: type(each).__name__)
         callbacks, scaler = Callbacks(named, _get, _put), trainer.accelerator.scaler
+        # Stands in for the trainer, whose other attributes are not for a run to save.
+        self._own_names, self._own = _subclass_names(trainer), Group({})
+        vars(self._own).update(self._own_attributes())
         self._run.track(
             model=self._model,
             optimizer=trainer.optimizer,
             scheduler=trainer.lr_scheduler,
             callbacks=callbacks,
             **({} if scaler is None else {"scaler": scaler}),
+            **({"trainer": self._own} if self._own_names else {}),
         )
         self._sizes = saved.get("sizes") or callbacks.sizes()
         with callbacks.sparing_shared(self._sizes):
@@ -75,10 +92,14 @@ class TrainingState:
         self.sources.restore(saved["sources"])
         vars(trainer.state).update(saved["progress"], log_history=saved["log_history"])
         vars(trainer).update(saved["sums"])
+        vars(trainer).update({k: v for k, v in vars(self._own).items() if k in self._own_names})
         trainer._tr_loss.fill_(saved["loss"])
         if self._best is not None:
             folder = os.path.join(trainer.args.output_dir, f"checkpoint-{self._best['step']}")
             trainer.state.best_model_checkpoint = folder if os.path.isdir(folder) else None
+
+    def _own_attributes(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self._trainer).items() if k in self._own_names}
 
     def note_save(self) -> None:
         """The trainer's best model is the best of those that it saved.
@@ -96,6 +117,7 @@ class TrainingState:
     def gather(self, place: dict[str, Any]) -> None:
         """Bring ``run.state`` up to date, for a step's end."""
         trainer, state = self._trainer, self._trainer.state
+        vars(self._own).update(self._own_attributes())
         self._history += (
             {key: value for key, value in row.items() if not key.endswith(_TIMES)}
             for row in state.log_history[len(self._history) :]

@@ -21,6 +21,11 @@ from trialstore.transformers._state import KEY, TrainingState
 
 _TESTED = "5.27"
 _Method = Callable[..., Any]
+# Where a callback can ask for an evaluation within an epoch.
+_HOOKS_OF_AN_UPDATE = (
+    *("on_step_begin", "on_substep_end", "on_pre_optimizer_step", "on_optimizer_step"),
+    *("on_step_end", "on_log"),
+)
 
 
 class _Halt(BaseException):
@@ -98,6 +103,11 @@ def _check(trainer: Any, train_arguments: dict[str, Any]) -> None:
         warn(f"optim={args.optim.value!r} keeps its state out of reach, so a resume is not exact.")
 
 
+def _has_users_hook(trainer: Any, *hooks: str) -> bool:
+    methods = (getattr(each, hook) for each in trainer.callback_handler.callbacks for hook in hooks)
+    return not all(getattr(each, "__module__", "").startswith("transformers.") for each in methods)
+
+
 class _Loop:
     def __init__(
         self, run: Run, stepper: Stepper, trainer: Any, monitor: str, patches: Patches
@@ -110,10 +120,7 @@ class _Loop:
         self._entry: dict[str, Any] | None = None  # where to enter the first epoch
         self._has_stopped = self._has_evaluated = self._is_epoch_over = False
         args, handler = trainer.args, trainer.callback_handler
-        # A callback with one of these hooks may ask for an evaluation at any time.
-        hooks = ("on_step_end", "on_epoch_end")
-        modules = {getattr(each, hook).__module__ for each in handler.callbacks for hook in hooks}
-        self._is_foreseeable = all(module.startswith("transformers.") for module in modules)
+        self._may_end_anywhere = _has_users_hook(trainer, *_HOOKS_OF_AN_UPDATE)
         # Saving as by default is no wish of the user's.
         self._saves = (args.save_strategy, args.save_steps) != ("steps", 500) or (
             args.push_to_hub or args.save_total_limit is not None
@@ -162,21 +169,26 @@ class _Loop:
         args, state = trainer.args, trainer.state
         if self._has_stopped:
             return self._run.step
-        if not self._is_foreseeable:
-            return None
-        if args.eval_strategy == "steps":
-            done = saved["progress"]["global_step"] if saved else 0
+        done = saved["progress"]["global_step"] if saved else 0
+        by_steps = args.eval_strategy == "steps"
+        if (
+            _has_users_hook(trainer, "on_step_end")
+            or (_has_users_hook(trainer, "on_epoch_end") and (by_steps or args.eval_delay))
+            or not (by_steps or hasattr(trainer.train_dataset, "__len__"))
+        ):
+            # Without an n, a finished run stays finished. So give it the most that can be left.
+            is_extended = saved and saved["place"]["is_last"]
+            return self._run.step + int(state.max_steps - done) if is_extended else None
+        if by_steps:
             done = max(done, math.ceil(args.eval_delay) - 1)
             left = math.ceil(state.max_steps / state.eval_steps) - done // state.eval_steps
-        elif hasattr(trainer.train_dataset, "__len__"):
-            left = state.num_train_epochs - max(self._epoch, math.ceil(args.eval_delay) - 1)
         else:
-            return None
+            left = state.num_train_epochs - max(self._epoch, math.ceil(args.eval_delay) - 1)
         return self._run.step + max(1, int(left))
 
     def _may_end_within(self, updates: int) -> bool:
         state = self._trainer.state
-        if not self._is_foreseeable or state.global_step + updates >= state.max_steps:
+        if self._may_end_anywhere or state.global_step + updates >= state.max_steps:
             return True
         by_steps = self._trainer.args.eval_strategy == "steps"
         return bool(by_steps and state.global_step % state.eval_steps + updates >= state.eval_steps)
@@ -262,6 +274,7 @@ class _Loop:
             "epoch": self._epoch + is_between_epochs,
             "batches": None if batches is None else batches.state(),
             "per_epoch": self._per_epoch,
+            "is_last": last,
             "has_stopped": last and state.global_step < state.max_steps,
         }
         self._state.gather(place)
