@@ -80,6 +80,20 @@ def test_a_trial_of_unknown_length_is_completed_too(experiment, scheduler):
     assert spent(experiment) == 26 and math.isfinite(study.best_value)
 
 
+@each_search
+def test_a_loop_that_stops_long_before_its_n_is_completed_too(experiment, options):
+    def objective(trial, run):
+        x = trial.suggest_float("x", 0, 1)
+        for step in run.steps(1000):
+            run.report(x + 1 / step)
+            if step == 12:
+                break
+        return run.value
+
+    study = search(objective, experiment, step_budget=26, **options)
+    assert spent(experiment) == 26 and math.isfinite(study.best_value)
+
+
 def test_several_objectives_are_held_to_the_budget(experiment):
     study = optuna.create_study(directions=["minimize", "maximize"])
     search(lambda *given: (bowl(*given), 1), experiment, step_budget=12, study=study)

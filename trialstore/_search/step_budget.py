@@ -30,6 +30,7 @@ class StepBudget:
         self._records: dict[str, Record] = {}
         self._costs: dict[str, int] = {}
         self._length = 0  # of the longest training, once one is known
+        self._has_fitting = False  # whether any trial's n is within the whole budget
 
     def observe(self, trial: str, record: Record | None) -> None:
         self.left += self._costs.pop(trial, 0)
@@ -39,13 +40,17 @@ class StepBudget:
             self._costs[trial] = steps_trained(record) + _promised(record)
             self.left -= self._costs[trial]
             ended_at = record.progress.step if record.status is Status.COMPLETE else 0
-            self._length = max(self._length, record.last_step or ended_at)
+            if record.last_step and record.last_step <= self._total:
+                self._has_fitting, ended_at = True, record.last_step
+            self._length = max(self._length, ended_at)
 
     def _needs(self, record: Record) -> int:
         """To be complete. While no trial knows how long it is, we guess half the budget."""
         step = record.progress.step + _promised(record)
-        needs = (record.last_step or self._length or self._total // 2) - step
-        if needs <= 0 and not record.last_step:
+        # If every n is beyond the budget, only a loop that ends early can complete a trial.
+        last = record.last_step if self._has_fitting else None
+        needs = (last or self._length or self._total // 2) - step
+        if needs <= 0 and not last:
             return max(0, self.left)  # it has outlasted the guess
         return max(0, needs)
 
