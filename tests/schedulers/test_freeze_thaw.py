@@ -105,6 +105,31 @@ def test_parameters_that_only_some_trials_have_are_the_samplers():
     assert proposed == {frozenset(), frozenset({"kind", "top", "x"})}
 
 
+@pytest.mark.filterwarnings("ignore:PartialFixedSampler is experimental")
+def test_a_parameter_that_the_sampler_fixes_stays_fixed():
+    def objective(trial, run):
+        return trial.suggest_float("y", 0, 1) + bowl(trial, run, 3)
+
+    sampler = optuna.samplers.PartialFixedSampler({"y": 0.25}, optuna.samplers.RandomSampler(0))
+    study = trialstore.open_study(experiment := in_memory(), sampler=sampler)
+    thaw(objective, experiment, n_trials=13, study=study)
+    assert {trial.params["y"] for trial in experiment.trials()} == {0.25}
+    assert any("x" in attempt.system_attrs.get("fixed_params", ()) for attempt in study.trials)
+
+
+def test_a_proposal_outside_a_range_that_has_changed_is_left_to_the_sampler():
+    def objective(trial, run):
+        low = 0 if int(run.trial.id) < 10 else 2
+        x, n = trial.suggest_float("x", low, low + 1), trial.suggest_int("n", low, low + 1)
+        assert low <= x <= low + 1 and low <= n <= low + 1
+        for step in run.steps(3):
+            run.report(x + 1 / step)
+        return run.value
+
+    study = thaw(objective, in_memory(), n_trials=11)
+    assert any("x" in attempt.system_attrs.get("fixed_params", ()) for attempt in study.trials)
+
+
 @pytest.mark.parametrize("choices", [0, 12])
 def test_with_n_trials_it_repeats_no_configuration_and_completes_the_best(choices):
     def objective(trial, run):

@@ -2,6 +2,7 @@ import dataclasses
 import threading
 
 import joblib
+import numpy as np
 import pytest
 import torch
 
@@ -108,6 +109,32 @@ def test_bad_rungs_are_an_error_that_harms_no_trial(experiment, rungs):
         search(bowl, experiment, n_trials=1, scheduler=scheduler)
     assert_agree(experiment, search(bowl, experiment, n_trials=1, scheduler=ASHA()))
     assert statuses(experiment) == {"complete": 1}
+
+
+@pytest.mark.parametrize("answer", [Retire("0"), "no", np.ones(2)])
+def test_a_bad_answer_of_goes_on_is_an_error_that_harms_no_trial(experiment, answer):
+    class Muddled(trialstore.ASHA):
+        def goes_on(self, trial, search):
+            return answer
+
+        def decide(self, search):
+            return None
+
+    with pytest.raises(MisuseError, match="is not True, False or None"):
+        search(bowl, experiment, n_trials=2, scheduler=Muddled(), catch=Exception)
+    assert [(trial.status, trial.step) for trial in experiment.trials()] == [("paused", 1)]
+
+
+@pytest.mark.parametrize("value", ["a", float("nan")])
+def test_a_bad_value_for_the_very_first_trial_harms_none_either(experiment, value):
+    class Muddled(trialstore.ASHA):
+        def decide(self, search):
+            return Start({"x": value})
+
+    with pytest.raises(MisuseError, match="started trial 0 with x="):
+        search(bowl, experiment, n_trials=2, scheduler=Muddled(), catch=Exception)
+    search(bowl, experiment, n_trials=1, scheduler=trialstore.ASHA())
+    assert [trial.status for trial in experiment.trials()] == ["complete"]
 
 
 @pytest.mark.filterwarnings("ignore:Several trials run on threads")

@@ -12,6 +12,7 @@ from weakref import WeakSet
 
 import optuna
 import torch
+from optuna.distributions import BaseDistribution
 from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
 
 from trialstore._errors import MisuseError, warn
@@ -21,6 +22,7 @@ from trialstore._search import params, studies
 from trialstore._search.choices import TypedTrial
 from trialstore._search.coordinator import Coordinator
 from trialstore._search.schedule import SchedulerFault
+from trialstore._search.study_sync import contains
 from trialstore._store.claim import Claim
 from trialstore._store.history import Progress
 from trialstore._store.record import EVERY_RUNG, Cause, Outcome, Record, Status
@@ -70,7 +72,7 @@ class Attempt(Hooks):
         try:
             self._told.update(self.coordinator.sync.all()[self.asked.number].intermediate_values)
             self._judged = max(self._told, default=0)
-            typed = TypedTrial(self.asked, studies.holds_objects(self.asked.study))
+            typed = TypedTrial(self.asked, studies.holds_objects(self.asked.study), self._may_fix)
             with Run(Trial(self.claimed.trial), self) as run, self._using_study():
                 self.begin("before its loop")
                 self.returned = objective(typed, run)
@@ -82,6 +84,26 @@ class Attempt(Hooks):
         if self._fault is not None:
             raise self._fault
         self._check_reports()
+
+    def _may_fix(self, name: str, space: BaseDistribution) -> bool:
+        """A scheduler proposes a value before the objective has said what it takes."""
+        record = self.claimed.record
+        if record.parent is not None or name not in record.search_state.proposed:
+            return True
+        if contains(space, value := record.search_state.proposed[name]):
+            return True
+        try:
+            space.to_internal_repr(value)
+        except ValueError as error:
+            self._fault = SchedulerFault(
+                f"The scheduler started trial {self.claimed.trial.id} with {name}={value!r}: "
+                f"{error} No trial is harmed, as the sampler drew it instead: mend the scheduler, "
+                "and call optimize again."
+            )
+            return False
+        # It went by another trial's range, unless it has left the range on purpose.
+        others = (each.distributions for each in self.coordinator.sync.all())
+        return not any(name in spaces and contains(spaces[name], value) for spaces in others)
 
     def _check_reports(self) -> None:
         coordinator, record = self.coordinator, self.record

@@ -7,13 +7,18 @@ choices anew at each entry, so the stand-in's place among them is enough to find
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import optuna
-from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
 
 from trialstore._errors import SearchSpaceError, warn
 
@@ -69,15 +74,26 @@ def stand_in(choice: Any, keeps_objects: bool) -> Any:
 
 
 class TypedTrial(optuna.Trial):
-    """The Optuna trial that an objective gets. `keeps_objects` is for a study in memory."""
+    """The Optuna trial that an objective gets. `keeps_objects` is for a study in memory.
 
-    __slots__ = ("_chosen", "_keeps_objects")
+    `may_fix` says whether a queued value is used for a parameter, or the sampler draws one.
+    """
 
-    def __init__(self, asked: optuna.Trial, keeps_objects: bool) -> None:
+    __slots__ = ("_chosen", "_keeps_objects", "_may_fix")
+
+    def __init__(
+        self,
+        asked: optuna.Trial,
+        keeps_objects: bool,
+        may_fix: Callable[[str, BaseDistribution], bool],
+    ) -> None:
         # One state for both: Optuna's constructor would show the trial to the sampler again.
         self.__dict__ = asked.__dict__
         self._chosen: dict[str, Any] = {}
-        self._keeps_objects = keeps_objects
+        self._keeps_objects, self._may_fix = keeps_objects, may_fix
+
+    def _is_fixed_param(self, name: str, distribution: BaseDistribution) -> bool:
+        return self._may_fix(name, distribution) and super()._is_fixed_param(name, distribution)
 
     @property
     def params(self) -> dict[str, Any]:

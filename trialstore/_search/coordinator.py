@@ -237,8 +237,8 @@ class Coordinator:
         elif isinstance(decision, Retire):
             self._retire(decision.trial, decision.reason)
         else:
-            is_free = decision is not None and not samplers.is_enumerating(self._study.sampler)
-            self._create(self._new_id(), decision.params if decision and is_free else None)
+            params = {} if decision is None else decision.params
+            self._create(self._new_id(), samplers.open_to_a_scheduler(self._study.sampler, params))
 
     def _retire(self, trial: str, reason: str) -> None:
         pruned = Outcome(Status.PRUNED, Cause.SCHEDULER, reason)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Any
 
 import optuna
@@ -19,6 +19,14 @@ def unwrapped(sampler: samplers.BaseSampler) -> samplers.BaseSampler:
     """The one inside a PartialFixedSampler."""
     inner = getattr(sampler, "_base_sampler", None)
     return sampler if inner is None else unwrapped(inner)
+
+
+def open_to_a_scheduler(sampler: samplers.BaseSampler, params: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a scheduler's parameters that the user has not settled through the sampler."""
+    if isinstance(sampler, samplers.PartialFixedSampler):
+        fixed, inner = vars(sampler)["_fixed_params"], vars(sampler)["_base_sampler"]
+        return open_to_a_scheduler(inner, {k: v for k, v in params.items() if k not in fixed})
+    return {} if is_enumerating(sampler) else dict(params)
 
 
 def is_enumerating(sampler: samplers.BaseSampler) -> bool:

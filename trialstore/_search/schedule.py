@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from optuna.distributions import BaseDistribution
 
 from trialstore._checks import check_count
@@ -85,6 +86,8 @@ class Schedule:
         """For a trial that has just reached its rung, and is shown as waiting there."""
         with self._calling("goes_on"):
             goes_on = self._scheduler.goes_on(self.standings.trials[trial], search)
+            if not isinstance(goes_on, bool | np.bool_ | None):
+                raise MisuseError(f"{goes_on!r} is not True, False or None.")
         if goes_on is not None:
             return Resume(trial) if goes_on else None
         decision = self.decide(search)
