@@ -428,6 +428,14 @@ def test_a_link_that_is_not_ours_is_left_running(experiment):
     assert study.trials[theirs.number].state == TrialState.RUNNING
 
 
+def test_a_configuration_that_is_turned_down_before_the_loop_is_no_cause_to_warn(experiment):
+    def objective(trial, run):
+        return 99 if run.trial.id == "1" else bowl(trial, run, 2)
+
+    search(objective, experiment, n_trials=2, scheduler=trialstore.ASHA())
+    assert (experiment.trial(1).status, experiment.trial(1).step) == ("complete", 0)
+
+
 def test_a_scheduler_with_nothing_to_judge_warns_once(tmp_path):
     with pytest.warns(trialstore.TrialStoreWarning, match="Trial 0 .* nothing to judge") as caught:
         search(

@@ -111,6 +111,9 @@ class Attempt(Hooks):
             return
         has_run = record.status is Status.COMPLETE or record.cause is Cause.SCHEDULER
         if has_run and not record.progress.history:
+            records = coordinator.index.records.values()
+            if not record.progress.step and any(each.progress.history for each in records):
+                return  # the objective turned this configuration down before its loop
             _warned.add(coordinator)
             warn(
                 f"Trial {self.claimed.trial.id} never gave run.report a value, so the scheduler "
