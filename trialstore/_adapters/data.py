@@ -7,6 +7,7 @@ import random
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -136,6 +137,12 @@ def _find(sources: Mapping[str, Any]) -> dict[str, Any]:
     return dict(pair for item in sources.items() for pair in _holders(*item))
 
 
+@cache
+def _may_be_state(kind: type) -> bool:
+    generators = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+    return issubclass(kind, (*_NUMBERS, *generators, list, np.ndarray, torch.Tensor))
+
+
 class Sources:
     """The generators of data sets and collators, and the numbers and arrays that were replaced."""
 
@@ -155,8 +162,11 @@ class Sources:
         found = {}
         for path, holder in self._holders.items():
             for name, value in vars(holder).items():
+                kind: type = type(value)
+                if not _may_be_state(kind):  # most are not, and this runs often
+                    continue
                 built = self._built.get((path, name))
-                if value is built or (type(value) is type(built) in _NUMBERS and value == built):
+                if value is built or (kind is type(built) in _NUMBERS and value == built):
                     continue
                 if own := _describe(name, value):
                     found[path, name] = own
