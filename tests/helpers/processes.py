@@ -7,7 +7,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 
-PATIENCE = 60
+PATIENCE = 120  # only against a hang, and some children run a whole cluster
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(["torch", "torch._dynamo", "optuna", "trialstore", "pytest"])

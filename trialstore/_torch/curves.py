@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, SequentialLR
 
 from trialstore._format import encode
 from trialstore._torch import ownership, settings
-from trialstore._torch.settings import ATTRIBUTE, Settings
+from trialstore._torch.settings import ATTRIBUTE, BuiltSettings
 
 # Their get_lr does not depend on the present rate.
 _FORMULAS = (
@@ -41,7 +41,7 @@ def optimizer_of(scheduler: Any) -> Optimizer | None:
     return next((each for each in held if isinstance(each, Optimizer)), None)
 
 
-def follow(scheduler: LRScheduler, saved: Any, state: Any, before: list[Settings]) -> bool:
+def follow(scheduler: LRScheduler, saved: Any, state: Any, before: list[BuiltSettings]) -> bool:
     """Put the rates on the curve. `saved` and `before` are the parent's state and groups."""
     groups = scheduler.optimizer.param_groups
     try:
@@ -57,8 +57,8 @@ def follow(scheduler: LRScheduler, saved: Any, state: Any, before: list[Settings
 
 
 def _curve(
-    scheduler: Any, state: dict[str, Any], groups: list[Settings], is_saved: bool
-) -> list[Settings]:
+    scheduler: Any, state: dict[str, Any], groups: list[BuiltSettings], is_saved: bool
+) -> list[BuiltSettings]:
     """`groups` as the scheduler's formula sets them in `state`; none if it has no formula."""
     if isinstance(scheduler, SequentialLR):
         active = bisect_right(state["_milestones"], state["last_epoch"])
@@ -80,9 +80,9 @@ def _curve(
 def replay(
     scheduler: Any,
     optimizer: Optimizer,
-    old: Settings,
-    new: Settings,
-    before: list[Settings],
+    old: BuiltSettings,
+    new: BuiltSettings,
+    before: list[BuiltSettings],
     step: int,
 ) -> bool:
     """As `follow`, for one that is no LRScheduler: a copy repeats its last ``step``."""
@@ -90,7 +90,7 @@ def replay(
     if not all(callable(value) or encode.is_plain(value) for value in own.values()):
         return False
 
-    def rates(built: Settings, groups: list[Settings], arguments: tuple[int, ...]) -> Any:
+    def rates(built: BuiltSettings, groups: list[BuiltSettings], arguments: tuple[int, ...]) -> Any:
         def change(path: str, value: Any) -> Any:
             if path in built and path in new and value == new[path]:
                 return built[path]
@@ -121,19 +121,19 @@ def replay(
     return True
 
 
-def _without_rates(groups: list[Settings]) -> list[Settings]:
+def _without_rates(groups: list[BuiltSettings]) -> list[BuiltSettings]:
     """So that only a rate that is worked out from the step can come out right."""
     return [{**group, "lr": math.nan} for group in groups]
 
 
-def _agree(ones: list[Settings], others: list[Settings]) -> bool:
+def _agree(ones: list[BuiltSettings], others: list[BuiltSettings]) -> bool:
     pairs = zip(ones, others, strict=False)
     return len(ones) == len(others) > 0 and all(
         math.isclose(one["lr"], other["lr"], abs_tol=1e-15) for one, other in pairs
     )
 
 
-def _set(group: Settings, values: Settings) -> None:
+def _set(group: BuiltSettings, values: BuiltSettings) -> None:
     rate, now = group["lr"], values["lr"]
     if not math.isnan(now):
         group.update(values, lr=rate.fill_(now) if isinstance(rate, torch.Tensor) else now)

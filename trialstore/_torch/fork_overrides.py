@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from trialstore._torch import curves, optimizers, settings, trees
 from trialstore._torch.pace import Pace, Place, keep_pace
-from trialstore._torch.settings import ATTRIBUTE, Settings, is_number
+from trialstore._torch.settings import ATTRIBUTE, BuiltSettings, is_number
 from trialstore._torch.wrappers import Names
 
 _TORCHS = Optimizer, LRScheduler
@@ -40,8 +40,8 @@ class Overrides:
         self,
         objects: Mapping[str, Any],
         saved: Mapping[str, Any],
-        old: Mapping[str, Settings],
-        new: Mapping[str, Settings],
+        old: Mapping[str, BuiltSettings],
+        new: Mapping[str, BuiltSettings],
         place: Place,
     ) -> None:
         self.states = dict(saved)
@@ -89,7 +89,9 @@ class Overrides:
                         f"its parent's {saved[key].item():g}. Register it with persistent=False."
                     )
 
-    def _carry_over(self, name: str, old: Settings, new: Settings, may_scale: bool) -> Any:
+    def _carry_over(
+        self, name: str, old: BuiltSettings, new: BuiltSettings, may_scale: bool
+    ) -> Any:
         def change(path: str, value: Any) -> Any:
             # A scheduled rate follows its base, since under a warm-up it is built as 0 either way.
             base = path.replace("_last_lr/", "base_lrs/")
@@ -145,7 +147,7 @@ class Overrides:
                         "what that was built with. Set it in the loop."
                     )
 
-    def _follow_curve(self, name: str, optimizer: Optimizer, before: list[Settings]) -> None:
+    def _follow_curve(self, name: str, optimizer: Optimizer, before: list[BuiltSettings]) -> None:
         obj, old, new = self._objects[name], self._old.get(name, {}), self._new.get(name, {})
         if isinstance(obj, LRScheduler):
             is_on_it = curves.follow(obj, self._saved[name], self.states[name], before)

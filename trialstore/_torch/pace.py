@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from trialstore._torch import settings
-from trialstore._torch.settings import Settings
+from trialstore._torch.settings import BuiltSettings
 
 
 class Place(NamedTuple):
@@ -32,7 +32,9 @@ class Pace(NamedTuple):
         )
 
 
-def keep_pace(state: Any, old: Settings, new: Settings, place: Place) -> tuple[Any, Pace | None]:
+def keep_pace(
+    state: Any, old: BuiltSettings, new: BuiltSettings, place: Place
+) -> tuple[Any, Pace | None]:
     """If a schedule spanned the parent's training, put it as far through its new length."""
     saved = settings.flat(state)
     starts = {

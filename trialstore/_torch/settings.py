@@ -26,7 +26,7 @@ from trialstore._torch.marks import GENERATORS
 from trialstore._torch.optimizers import MACHINE_FLAGS
 from trialstore._torch.references import Scope
 
-Settings = dict[str, Any]  # JSON values by path, such as "param_groups/0/lr"
+BuiltSettings = dict[str, Any]  # JSON values by path, such as "param_groups/0/lr"
 
 KEYWORD = "partial/"  # starts the path of an argument to a schedule's function
 ATTRIBUTE = "attribute"  # starts the path of a scheduler's attribute, which it may not save
@@ -69,8 +69,8 @@ def map_settings(value: Any, change: Callable[[str, Any], Any], path: str = "") 
     return value
 
 
-def flat(state: Any, with_tensors: bool = True) -> Settings:
-    found: Settings = {}
+def flat(state: Any, with_tensors: bool = True) -> BuiltSettings:
+    found: BuiltSettings = {}
 
     def note(path: str, value: Any) -> None:
         if isinstance(value, Counter):  # MultiStepLR's milestones
@@ -87,8 +87,8 @@ def flat(state: Any, with_tensors: bool = True) -> Settings:
     return found
 
 
-def as_built(objects: Mapping[str, Any], scope: Scope) -> dict[str, Settings]:
-    built: dict[str, Settings] = {}
+def as_built(objects: Mapping[str, Any], scope: Scope) -> dict[str, BuiltSettings]:
+    built: dict[str, BuiltSettings] = {}
     for name, obj in objects.items():
         if isinstance(obj, Optimizer):
             built[name] = flat({"param_groups": obj.param_groups})
@@ -118,7 +118,7 @@ def digest(tensor: torch.Tensor) -> str:
     return xxhash.xxh3_64_hexdigest(tensor.detach().cpu().double().numpy().tobytes())
 
 
-def of_run_state(state: dict[str, Any]) -> Settings:
+def of_run_state(state: dict[str, Any]) -> BuiltSettings:
     """Its floats. Its whole numbers are counters and seeds."""
     return {
         key: v
@@ -127,7 +127,7 @@ def of_run_state(state: dict[str, Any]) -> Settings:
     }
 
 
-def _of_any(obj: Any) -> Settings:
+def _of_any(obj: Any) -> BuiltSettings:
     own = {ATTRIBUTE: dict(ownership.attributes(obj))} if is_scheduler(obj) else {}
     found = (flat(obj.state_dict(), with_tensors=False) | flat(own, with_tensors=False)).items()
     # An optimizer inside it has settings under its own name. Words are mostly paths.
@@ -149,10 +149,10 @@ def _in_functions(scheduler: LRScheduler) -> Iterator[tuple[str, int]]:
         yield from ((kind + key, value) for key, value in given.items() if type(value) is int)
 
 
-def differences(old: Settings, new: Settings) -> dict[str, tuple[Any, Any]]:
+def differences(old: BuiltSettings, new: BuiltSettings) -> dict[str, tuple[Any, Any]]:
     """Old and new, by path, leaving out what only follows from another setting."""
 
-    def base(settings: Settings, path: str) -> Any:
+    def base(settings: BuiltSettings, path: str) -> Any:
         # Under a scheduler, the rate is the schedule's first value.
         initial = path.removesuffix("lr") + "initial_lr" if path.endswith("/lr") else path
         return settings.get(initial, settings[path])

@@ -25,7 +25,7 @@ class Tracker:
         self.objects: dict[str, Any] = {}
         self.run_state: dict[str, Any] = {}
         self._entry_rng: dict[str, Any] = {}
-        self._built: dict[str, settings.Settings] = {}
+        self._built: dict[str, settings.BuiltSettings] = {}
         self._tracked: dict[str, stateful.Tracked] = {}
         self._paces: dict[str, Pace] = {}
         self._scope = Scope({})
@@ -152,7 +152,7 @@ class Tracker:
             rng.restore(ours["rng"], scope.devices)
 
     def _keep_saved_settings(
-        self, states: dict[str, Any], old: dict[str, settings.Settings], origin: str
+        self, states: dict[str, Any], old: dict[str, settings.BuiltSettings], origin: str
     ) -> None:
         """A resume that is no fork goes on with the saved settings, and says so."""
         members, changes = self._members(), {}

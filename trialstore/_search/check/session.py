@@ -27,7 +27,7 @@ from trialstore._handles.trial import Run, Trial
 from trialstore._run.hooks import Hooks
 from trialstore._search.attempt import Objective
 from trialstore._store.history import Progress
-from trialstore._store.record import PAUSED_ITSELF, Outcome
+from trialstore._store.record import PAUSED_ITSELF, Outcome, Status
 from trialstore._torch.marks import GENERATORS
 
 _STATEFUL = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, *GENERATORS)
@@ -124,7 +124,7 @@ def _train(objective: Objective, job: Job, result: Result) -> None:
         torch.cuda.set_device(hooks.device)
     with suppress(optuna.TrialPruned), _Run(trial, hooks) as run:
         returned = objective(asked, run)
-    result.params, result.is_over = asked.params, trial.status != "paused"
+    result.params, result.is_over = asked.params, trial.status != Status.PAUSED
     history, metrics = trial.history, trial.metrics
     for number, step in result.steps.items():
         state = trial.load(number)
