@@ -1,4 +1,4 @@
-"""A search on scikit-learn's handwritten digits. Kill it at any moment and run it again."""
+"""ASHA on scikit-learn's handwritten digits. Kill it at any moment and run it again."""
 
 import sys
 
@@ -57,12 +57,11 @@ def objective(trial, run):
     return run.value
 
 
-def main(root="runs", step_budget=300):
+def main(root="runs", n_trials=81):
     experiment = trialstore.Store(root).experiment("digits", "mlp", direction="maximize")
     before = sum(trial.step for trial in experiment.trials())
-    scheduler = trialstore.FreezeThaw()
     trialstore.optimize(
-        objective, experiment, step_budget=step_budget, n_jobs=2, scheduler=scheduler, seed=0
+        objective, experiment, n_trials=n_trials, n_jobs=2, scheduler=trialstore.ASHA(), seed=0
     )
 
     best = experiment.best()
@@ -73,7 +72,7 @@ def main(root="runs", step_budget=300):
     print(f"Best trial: {best.trial.id} at step {best.step}, with {params}")
     print(f"Validation accuracy: {best.value:.4f}")
     print(f"Held-out accuracy, from the reloaded checkpoint: {accuracy(model, held_out):.4f}")
-    print(f"Steps trained: {steps} in {len(experiment.trials())} trials, {steps - before} just now")
+    print(f"Steps trained: {steps}, {steps - before} of them now; {n_trials * EPOCHS} without ASHA")
     print(f"Disk used: {experiment.usage().disk_bytes / 2**20:.1f} MiB in {experiment.path}")
 
 

@@ -219,7 +219,7 @@ def test_killing_the_demo_costs_a_step_per_worker_and_a_third_run_trains_nothing
         "    run.report = noting\n"
         "    return train(trial, run)\n"
         "LOG, digits.objective = sys.argv[2], objective\n"
-        "digits.main(sys.argv[1], step_budget=45)\n"
+        "digits.main(sys.argv[1], n_trials=9)\n"
     )
     command = [sys.executable, "-c", demo, tmp_path / "runs", tmp_path / "trained"]
     log = Logged(tmp_path)
@@ -233,9 +233,9 @@ def test_killing_the_demo_costs_a_step_per_worker_and_a_third_run_trains_nothing
     assert sum(log.repeated().values()) <= 4 and len(log.repeated()) <= 2
 
     experiment = trialstore.Store(tmp_path / "runs").experiment("digits", "mlp")
-    assert sum(trial.step for trial in experiment.trials()) == 45
+    assert len(experiment.trials()) == 9
     assert_agree(experiment, trialstore.open_study(experiment))
-    search(lambda trial, run: pytest.fail("it ran"), experiment, step_budget=45)
+    search(lambda trial, run: pytest.fail("it ran"), experiment, n_trials=9, scheduler=ASHA())
 
 
 def test_threads_can_share_an_in_memory_store_and_study():
