@@ -6,11 +6,9 @@ not give back is refused here, by its key path.
 
 import argparse
 import io
-import json
 import pickle
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -60,14 +58,6 @@ def is_plain(value: Any) -> bool:
     except UnsupportedStateError:
         return False
     return True
-
-
-def merge(snapshot: Snapshot, more: Snapshot) -> Snapshot:
-    """Join the snapshots of two dicts that have no key in common."""
-    items = json.loads(snapshot.tree)["dict"] + json.loads(more.tree)["dict"]
-    return replace(
-        snapshot, tree=header.dumps({"dict": items}), pieces=snapshot.pieces + more.pieces
-    )
 
 
 class _Encoder:
