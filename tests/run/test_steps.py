@@ -326,6 +326,59 @@ def test_save_every_skips_checkpoints_but_never_a_pause_or_the_end(store):
     assert (kept(trial), list(trial.history)) == ([3, 6], [1, 2, 3, 4, 5, 6])
 
 
+class Clock:
+    """Time that passes only as a step or a save is said to take it."""
+
+    def __init__(self, save_takes):
+        self.now, self.save_takes = 0.0, save_takes
+
+    def monotonic(self):
+        return self.now
+
+    def state_dict(self):
+        self.now += self.save_takes
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def train_by_the_clock(trial, clock, steps, pause_at=None):
+    with trial.run() as run:
+        run.track(clock=clock)
+        for step in run.steps(steps):
+            clock.now += 1
+            if step == pause_at:
+                run.pause()
+
+
+@pytest.mark.parametrize(
+    ("save_takes", "saved"), [(0.01, [*range(1, 26)]), (0.28, [1, 11, 21, 25]), (5, [1, 25])]
+)
+@pytest.mark.parametrize("auto", ["auto", " Auto"])
+def test_auto_saves_as_often_as_3_percent_of_the_time_allows(
+    tmp_path, monkeypatch, auto, save_takes, saved
+):
+    monkeypatch.setattr("trialstore._run.run.time", clock := Clock(save_takes))
+    trial = experiment_at(tmp_path, save_every=auto, keep_last=99).trial(0)
+    train_by_the_clock(trial, clock, 25)
+    assert kept(trial) == saved
+
+
+def test_auto_saves_at_a_pause_and_remembers_the_cost_for_the_next_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("trialstore._run.run.time", clock := Clock(save_takes=5))
+    experiment = experiment_at(tmp_path, save_every="auto", keep_last=99)
+    train_by_the_clock(experiment.trial(0), clock, 9, pause_at=4)
+    train_by_the_clock(experiment.trial(0), clock, 9)
+    train_by_the_clock(experiment.trial(1), clock, 9)
+    assert (kept(experiment.trial(0)), kept(experiment.trial(1))) == ([1, 4, 9], [9])
+
+
+def test_a_bad_save_every_names_auto(tmp_path):
+    with pytest.raises(MisuseError, match="may also be 'auto'"):
+        experiment_at(tmp_path, save_every="automatic")
+
+
 def test_a_run_works_off_the_main_thread_and_warns_of_shared_rngs(experiment):
     thread = threading.Thread(target=count, args=(experiment.trial("b"), 2))
     with pytest.warns(TrialStoreWarning, match="share its RNGs"), experiment.trial("a").run():

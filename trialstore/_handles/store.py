@@ -22,7 +22,7 @@ from trialstore._storage import background
 from trialstore._store import steering
 from trialstore._store.experiment_dir import ExperimentDir, experiment_folders, workers_in
 from trialstore._store.trial_dir import TrialDir, current_records, trials_in
-from trialstore._units import Duration, Size, parse_duration
+from trialstore._units import Duration, Size
 
 if TYPE_CHECKING:
     import pandas
@@ -249,17 +249,15 @@ class Store:
                 or else 2.
             keep_best: How many of its best to keep besides. None is as recorded, or else 1.
             background: Whether a step waits only for a copy in memory. This is not recorded.
-            save_every: The least time between checkpoints; a pause, a signal and the last step
-                always save. This is not recorded.
+            save_every: The least time between checkpoints, or "auto" to keep them under about 3%
+                of the time. A pause, a signal and the last step always save. This is not recorded.
 
         Raises:
             MisuseError: A name or setting is bad, or another direction is recorded.
         """
         task, name = check_name(task, "task's name"), check_name(name, "experiment's name")
         folder = self._folder.child(task).child(name)
-        directory = ExperimentDir(
-            folder, self._allow_pickle, background, parse_duration(save_every)
-        )
+        directory = ExperimentDir(folder, self._allow_pickle, background, save_every)
         directory.configure(direction=direction, keep_last=keep_last, keep_best=keep_best)
         return Experiment(directory)
 

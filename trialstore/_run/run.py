@@ -97,7 +97,7 @@ class ActiveRun:
         self.tracker, self.progress, self.resumed = Tracker(), Progress(), False
         self.device = torch.device(hooks.device)
         self._trial, self._hooks, self._distributed = trial, hooks, distributed
-        self._save_post_mortem, self._save_every = save_post_mortem, trial.experiment.save_every
+        self._save_post_mortem, self._interval = save_post_mortem, trial.experiment.save_interval
         self._phase = _Phase.UNOPENED
         self._has_loop = self._pause_asked = self._needs_end = False
         self._last_step: int | None = None
@@ -248,7 +248,7 @@ class ActiveRun:
 
     def _judge(self) -> Verdict:
         is_last = self._is_last()
-        is_due = time.monotonic() - self._committed_at >= self._save_every
+        is_due = time.monotonic() - self._committed_at >= self._interval.seconds
         if is_last or self._ranks.gather(is_due)[0]:
             self._commit(ended=self._ended_early)
         self._hooks.begin(None)
@@ -286,12 +286,14 @@ class ActiveRun:
         if self._committed == self.progress.step:
             return
         self._hooks.begin(f"while saving step {self.progress.step}")
+        began = time.monotonic()
         # The capture too: the step is done, and a handler that raised would throw it away.
         with Protected():
             info = {"trial": self._trial.id, "ended": ended, "last_step": self._last_step}
             info.update(self._owner.record_info())
             self._checkpointer.commit(capture or self._checkpointer.capture(), self.progress, info)
             self._committed, self._committed_at = self.progress.step, time.monotonic()
+        self._interval.note_save(self._committed_at - began)
         self._hooks.begin(f"after step {self.progress.step}")
 
     def leave_step(self, how: Left) -> None:

@@ -21,6 +21,8 @@ from trialstore._format import documents
 from trialstore._signals import protected_once
 from trialstore._storage import background
 from trialstore._store import change_log
+from trialstore._store.save_interval import SaveInterval
+from trialstore._units import Duration
 
 T = TypeVar("T")
 
@@ -111,13 +113,13 @@ class ExperimentDir:
         folder: Folder,
         allow_pickle: bool = False,
         in_background: bool = False,
-        save_every: float = 0,
+        save_every: Duration = 0,
     ) -> None:
         self.folder = folder
         self.bookkeeping = folder.child(OURS)
         self.leases = self.bookkeeping.child(_LEASES)
         self.pool = self.bookkeeping.child(shared.POOL)
-        self.allow_pickle, self.save_every = allow_pickle, save_every
+        self.allow_pickle, self.save_interval = allow_pickle, SaveInterval(save_every)
         self.writer = background.Writer(folder.label) if in_background else None
 
     @property

@@ -300,7 +300,7 @@ class TrialDir:
             why = "was damaged, and is set aside"
         elif 0 < step <= record.progress.step:
             why = "was removed by retention or collection"
-            why += ", or skipped under save_every" if self.experiment.save_every else ""
+            why += ", or skipped under save_every" if self.experiment.save_interval.may_skip else ""
         else:
             why = "has not been reached"
         return StateNotFoundError(f"Step {step} of trial {self.folder.label} {why}. {kept}")
