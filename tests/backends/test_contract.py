@@ -126,6 +126,28 @@ def test_states_with_unchanging_tensors_are_copies_and_are_deleted_one_by_one(fo
     assert state["of"] == "b" and torch.equal(state["w"], weights - 1)
 
 
+def test_a_ranks_part_is_put_under_anothers_lease_beside_its_shared_files(folder, leases, lease):
+    weights, fence = torch.arange(100_000.0), leases.fence_of(lease.token)
+    parts = [shared.file_name(digit * 32) for digit in "012"]
+
+    def put(rank):
+        snapshot = encode({"w": weights + rank}, allow_pickle=False)
+        folder.commit([Put(f"a/s.shared/{parts[rank]}", snapshot, ["w"])], fence)
+
+    put(0), put(1)
+    lease.close()
+    with pytest.raises(OwnershipLostError):
+        put(2)
+    beside = folder.child("a").child("s.shared")
+    assert beside.names() and sorted(beside.names()) == sorted(shared.names_in(beside))
+    assert [part in beside.names() for part in parts] == [True, True, False]
+    about = states.describe(beside, parts[1])
+    assert about.shared_folder == ("s.shared" if about.shared else "")
+    assert all(shared.file_name(each) in beside.names() for each in about.shared.values())
+    folder.commit([Delete("a/s.state")])
+    assert folder.child("a").names() == []
+
+
 def test_a_states_shared_files_go_even_if_it_is_already_gone(folder):
     folder.commit([Put(f"s.shared/{shared.file_name('0' * 32)}", b""), Delete("s.state")])
     assert folder.names() == []

@@ -54,7 +54,8 @@ class Put:
     """Write a file, whole and durably.
 
     `unchanging` names tensors that are likely to be saved again. A back end may keep each once for
-    the folder that commits, as a shared file.
+    the folder that commits, as a shared file in `shared.folder_for` this file. Several processes
+    may add to one such folder at once.
     """
 
     name: str
@@ -160,6 +161,10 @@ class Folder(ABC):
     @abstractmethod
     def lease(self) -> Lease:
         """Open a lease in this folder. It is held until closed or revoked, or this process dies."""
+
+    @abstractmethod
+    def fence_of(self, token: str) -> Fence:
+        """The right to commit under another process's lease, for as long as that is open."""
 
     @abstractmethod
     def is_held(self, token: str) -> bool: ...

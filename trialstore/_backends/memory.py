@@ -199,6 +199,9 @@ class MemoryFolder(Folder):
             self._set(token := tokens.new_token(0), {})
         return _MemoryLease(self, token)
 
+    def fence_of(self, token: str) -> Fence:
+        return _MemoryLease(self, token)
+
     def is_held(self, token: str) -> bool:
         return token in self._entries()
 

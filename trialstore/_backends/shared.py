@@ -16,6 +16,12 @@ def folder_name(state_file: str) -> str:
     return state_file.removesuffix(STATE_SUFFIX) + FOLDER_SUFFIX
 
 
+def folder_for(file: Folder) -> Folder:
+    """Where a state's shared files lie. A rank's part is in that folder itself, beside its own."""
+    home = file.parent()
+    return home if _FILE.fullmatch(file.name) else home.child(folder_name(file.name))
+
+
 def file_name(checksum: str) -> str:
     return f"{checksum}.safetensors"
 

@@ -40,7 +40,6 @@ def share(snapshot: Snapshot, names: Collection[str], pool: Folder, links: Folde
     return replace(
         snapshot,
         pieces=[piece for piece in snapshot.pieces if piece.name not in names],
-        shared_folder=links.name,
         shared={p.name: actual[checksum] for p, checksum in zip(pieces, checksums, strict=True)},
     )
 

@@ -7,6 +7,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -131,6 +132,9 @@ class PosixFolder(Folder):
     def lease(self) -> Lease:
         return leases.PosixLease(self.label, self._lease_seconds())
 
+    def fence_of(self, token: str) -> Fence:
+        return atomic.FolderFence(self._at(token))
+
     def is_held(self, token: str) -> bool:
         return leases.is_held(self._at(token))
 
@@ -189,8 +193,8 @@ class _Batch:
     def _put_sharing(self, file: Folder, snapshot: container.Snapshot, put: Put) -> None:
         """The links are made, synced and published before the state that needs them."""
         assert self._fence is not None, "only the holder of a lease shares tensors"
-        links = file.parent().child(shared.folder_name(file.name))
-        staged = PosixFolder(f"{self._fence}/{links.name}")
+        links = shared.folder_for(file)
+        staged = PosixFolder(atomic.staging_path(self._fence, 0))
         try:
             with atomic.blaming(file.label, self._fence):
                 snapshot = dedup.share(snapshot, put.unchanging, self._pool, staged)
@@ -198,13 +202,22 @@ class _Batch:
             with self._landing(file.label):
                 if links.stat() is None:
                     atomic.rename(staged.label, links.label, self._fence)
-                for name in shared.names_in(staged):  # the folder was there, with other files
-                    atomic.rename(f"{staged.label}/{name}", f"{links.label}/{name}", self._fence)
+                else:
+                    self._add_links(staged, links)
         finally:
             with suppress(OSError):
                 dedup.unlink(staged, self._pool, None)
             atomic.discard(staged.label)
-        self._put(file.label, snapshot)
+        self._put(file.label, replace(snapshot, shared_folder=links.name))
+
+    def _add_links(self, staged: Folder, links: Folder) -> None:
+        """To a folder that has other files, with one sync for all."""
+        assert self._fence is not None
+        with atomic.blaming(links.label, self._fence):
+            atomic.check_fence(self._fence, links.label)
+            for name in shared.names_in(staged):
+                os.replace(f"{staged.label}/{name}", f"{links.label}/{name}")
+            atomic.sync_folder(links.label)
 
     def _delete(self, file: Folder, delete: Delete) -> None:
         if atomic.stager_of(file.name):
