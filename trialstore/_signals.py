@@ -3,6 +3,7 @@
 Handlers are swapped rather than signals masked: a mask covers one thread, and torch has many.
 """
 
+import _signal  # type: ignore[import-not-found]
 import ctypes
 import os
 import signal
@@ -20,6 +21,9 @@ STOP_SIGNALS = (SIGINT, SIGTERM, SIGUSR1, SIGUSR2)
 HELD_SIGNALS = (*STOP_SIGNALS, SIGHUP, SIGCHLD)
 _FATAL_BY_DEFAULT = (SIGTERM, SIGHUP, SIGUSR1, SIGUSR2)
 
+# signal's own wrappers try each handler as an enum, which costs ten times the call. These give and
+# take SIG_DFL and SIG_IGN as plain numbers.
+_get_handler, _set_handler = _signal.getsignal, _signal.signal
 _sigaction = ctypes.PyDLL(None).sigaction
 _Action = ctypes.c_void_p * 32  # room for a struct sigaction, which starts with the handler
 
@@ -48,12 +52,12 @@ class Swap:
         _swaps.append(self)
         try:
             for signum in signals:
-                handler = signal.getsignal(signum)
+                handler = _get_handler(signum)
                 if signum not in self.previous and self._takes(signum, handler):
                     if handler == signal.SIG_DFL and (action := _action_set_from_c(signum)):
                         self.from_c[signum] = action
                     self.previous[signum] = handler
-                    signal.signal(signum, self)
+                    _set_handler(signum, self)
         except BaseException:
             self.close()
             raise
@@ -73,10 +77,11 @@ class Swap:
             previous(signum, frame)
 
     def _is_in_place(self, signum: int) -> bool:
-        return signal.getsignal(signum) is self
+        return _get_handler(signum) is self
 
     def _put_back(self, signum: int) -> None:
-        signal.signal(signum, self.previous[signum])
+        previous = self.previous[signum]
+        _set_handler(signum, previous if callable(previous) else int(previous))
         if signum in self.from_c:
             _sigaction(signum, self.from_c[signum], None)
 

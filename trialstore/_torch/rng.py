@@ -2,7 +2,8 @@
 
 import random
 import struct
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,7 @@ def restore(state: dict[str, Any], devices: Sequence[torch.device] = ()) -> None
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
     if "cuda" not in state:
-        torch.cuda.manual_seed_all(state.get("cuda_seed", torch.initial_seed()))
+        _seed(torch.cuda.manual_seed_all, state.get("cuda_seed", torch.initial_seed()))
         return
     # The streams of the GPUs that the trial trained on follow it to the GPUs that it has now.
     if "cuda_devices" in state:
@@ -79,4 +80,16 @@ def derive_seed(*parts: object) -> int:
 def seed_all(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    _seed(torch.manual_seed, seed)
+
+
+def _seed(call: Callable[[int], object], seed: int) -> None:
+    """torch formats the whole stack for each kind of device that has not started: 1 ms a trial."""
+    if hasattr(sys, "tracebacklimit"):
+        call(seed)
+        return
+    try:
+        sys.tracebacklimit = 0
+        call(seed)
+    finally:
+        vars(sys).pop("tracebacklimit", None)

@@ -121,20 +121,26 @@ def _clear_stranded_once(folder: str) -> None:
                 discard(f"{folder}/{name}")
 
 
-@contextmanager
-def blaming(path: str, fence: str | None = None) -> Iterator[None]:
+class blaming:  # a class, as contextlib.suppress is: a generator costs as much as the call within
     """Make an OSError name `path`, not a staging file or nothing."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno is None:
-            raise
-        if fence is not None and nfs_cache.is_missing(error):
-            check_fence(fence, path)
-        raise OSError(error.errno, error.strerror, path) from error
+
+    def __init__(self, path: str, fence: str | None = None) -> None:
+        self._path, self._fence = path, fence
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError) and error.errno is not None:
+            if self._fence is not None and nfs_cache.is_missing(error):
+                check_fence(self._fence, self._path)
+            raise OSError(error.errno, error.strerror, self._path) from error
 
 
 def check_fence(fence: str, path: str) -> None:
+    with suppress(OSError):
+        if not mounts.is_remote(fence, os.stat(fence)):
+            return
     # By listing, because NFS can still reach a renamed folder under its old name.
     if os.path.basename(fence) not in nfs_cache.listdir(os.path.dirname(fence)):
         raise OwnershipLostError(

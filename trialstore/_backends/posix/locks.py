@@ -64,7 +64,7 @@ def check_holds(path: str) -> None:
     """Refuse to change `path` if a lock that this thread took has been taken over."""
     thread = os.getpid(), threading.get_ident()
     for key, held in _holds.copy().items():
-        if key[:2] == thread:
+        if held.folder is not None and key[:2] == thread:
             held.check(path)
 
 
@@ -108,8 +108,10 @@ def _try_native(path: str, keep: bool) -> _Hold | None:
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ESTALE):
             raise
-        atomic.make_folder(os.path.dirname(path))
-        return None
+        if os.path.isdir(folder := os.path.dirname(path)):
+            return None
+        atomic.make_folder(folder)
+        return _try_native(path, keep)
 
     def release() -> None:
         if not keep:

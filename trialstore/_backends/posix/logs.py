@@ -15,11 +15,16 @@ def read_from(path: str, offset: int) -> bytes | None:
         if not nfs_cache.is_missing(error):
             raise
         return None if offset else b""
-    with atomic.blaming(path), open(fd, "rb", buffering=0) as file:
-        if status.st_size <= offset:
-            return b"" if status.st_size == offset else None
-        file.seek(offset)
-        return file.readall()
+    with atomic.blaming(path):
+        try:
+            data, wanted = b"", status.st_size - offset
+            while len(data) < wanted and (
+                more := os.pread(fd, wanted - len(data), offset + len(data))
+            ):
+                data += more
+            return None if wanted < 0 else data
+        finally:
+            os.close(fd)
 
 
 def _has_whole_record(path: str, offset: int) -> bool:
