@@ -154,6 +154,7 @@ _INFO = Fields(
         "cpu": list_of(text),
     }
 )
+_NOTE = Fields({"params": params, "search": _SEARCH})
 SEGMENT = Fields({**_PROGRESS, "after": count})
 
 
@@ -166,6 +167,15 @@ def _check_trial(fields: dict[str, Any], shape: Fields) -> None:
 
 def check_record(fields: dict[str, Any]) -> None:
     _check_trial(fields, _RECORD)
+
+
+def are_params(fields: dict[str, Any]) -> bool:
+    """Whether it is a sound note of a running trial's parameters."""
+    try:
+        _check_trial(fields, _NOTE)
+    except ValueError:
+        return False
+    return True
 
 
 def check_info(info: dict[str, Any]) -> None:

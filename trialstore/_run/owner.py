@@ -69,7 +69,7 @@ class Owner:
 
     def record_params(self) -> None:
         if self.claim is not None and self._hooks.add_params(self.claim.record):
-            self.claim.update(self._hooks.add_params)
+            self.claim.note_params()
 
     def record_info(self) -> dict[str, Any]:
         """What a checkpoint carries of the record, so that a lost one can be rebuilt."""

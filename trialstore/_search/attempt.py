@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -29,6 +29,7 @@ from trialstore._store.record import EVERY_RUNG, Cause, Outcome, Record, Status
 from trialstore._store.trial_dir import TrialDir
 
 Objective = Callable[[optuna.Trial, Run], Any]
+_VALUED = Status.PAUSED, Status.PRUNED
 _warned: WeakSet[Coordinator] = WeakSet()  # that their objective reports nothing
 
 
@@ -53,7 +54,7 @@ class Attempt(Hooks):
         self._fault: SchedulerFault | None = None
         self._objectives = len(asked.study.directions)
         self._told: set[int] = set()  # the steps whose values Optuna has
-        self._judged = 0
+        self._judged: int | None = None
         self._params: tuple[dict[str, Any], dict[str, Any]] = {}, {}
         self._study_failed = False
         self._lost = {name for name in params.unstored(claim.record) if name not in asked.params}
@@ -71,7 +72,6 @@ class Attempt(Hooks):
     def run(self, objective: Objective) -> None:
         try:
             self._told.update(self.coordinator.sync.all()[self.asked.number].intermediate_values)
-            self._judged = max(self._told, default=0)
             typed = TypedTrial(self.asked, studies.holds_objects(self.asked.study), self._may_fix)
             with Run(Trial(self.claimed.trial), self) as run, self._using_study():
                 self.begin("before its loop")
@@ -149,14 +149,19 @@ class Attempt(Hooks):
 
     def _report(self, progress: Progress, is_last: bool) -> None:
         """An attempt may have begun without the early values, which a trial's last one gets."""
-        values = progress.between(0 if is_last else self._judged, progress.step).history
+        if self._judged is None:  # under a scheduler, earlier attempts have the values so far
+            is_whole = self.coordinator.schedule is None
+            self._judged = max(self._told, default=0) if is_whole else progress.step
+        self._tell(progress.between(0 if is_last else self._judged, progress.step).history)
+        self._judged = progress.step
+
+    def _tell(self, values: Mapping[int, float]) -> None:
         if new := [step for step in values if step not in self._told]:
             self.claimed.check()  # an owner that was replaced tells Optuna nothing
             with self._using_study():
                 for step in new:
                     self.asked.report(values[step], step)
         self._told.update(new)
-        self._judged = progress.step
 
     def judge(self, progress: Progress, is_last: bool) -> Outcome | None:
         self._check_params()
@@ -188,7 +193,12 @@ class Attempt(Hooks):
             self.add_params(record)
             self.coordinator.note_release(record)
 
-        self.record = claim.release(self._final(outcome), amend)
+        outcome, before = self._final(outcome), claim.before.progress.history
+        if self._objectives == 1 and outcome.status is Status.COMPLETE:
+            self._tell(before if self._judged is None else {})  # it returned before its loop
+        elif self._objectives == 1 and outcome.status in _VALUED and not self._told:
+            self._tell(dict([*before.items()][-1:]))  # samplers see only a trial's last attempt
+        self.record = claim.release(outcome, amend)
 
     def _final(self, outcome: Outcome) -> Outcome:
         if outcome.status is Status.FAILED and self._study_failed:  # the database's fault

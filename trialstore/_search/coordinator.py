@@ -7,14 +7,15 @@ durable change to one record.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
 import optuna
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
+from trialstore._backends.base import Lease
 from trialstore._checks import natural
 from trialstore._errors import CorruptStateError, warn
 from trialstore._handles.store import ATTEMPT_ATTR
@@ -42,7 +43,7 @@ from trialstore.schedulers.views import SearchView
 _OUT_OF_STEPS = Outcome(Status.PAUSED, Cause.BUDGET, "the step budget has no step left for it")
 
 
-def _trials_in(decision: Decision | None) -> list[str]:
+def _trials_in(decision: Decision) -> list[str]:
     if isinstance(decision, Fork):
         return [decision.parent, decision.replaces]
     return [decision.trial] if isinstance(decision, Resume | Retire) else []
@@ -66,8 +67,8 @@ class Coordinator:
         self.schedule, self._n_trials, self._budget = schedule, n_trials, None
         if step_budget is not None:
             self._budget = StepBudget(step_budget, experiment.settings().sign, schedule is not None)
-        self._question: SearchView | None = None  # what `ask` needs a decision on
-        self._has_decided = False  # since the last `ask`
+        self._question: SearchView | None = None  # what `take_up` needs a decision on
+        self._has_decided = False  # since the last `take_up`
         self._successors: dict[str, str] = {}  # forks, by the trial that has yet to give way
         self.index = Index(experiment, TrialDir.settle, self._observe)
         self.recovery = Recovery(experiment, self.index, self.sync, max_retries)
@@ -116,15 +117,20 @@ class Coordinator:
 
     # Choosing the next trial
 
-    def _add_attempt(self, trial: str, state: TrialState = TrialState.WAITING) -> None:
-        record = self.index.records[trial]
+    def _attempt(self, trial: str, state: TrialState) -> FrozenTrial:
+        record = self.index.records.get(trial, Record())
         parent = self.index.records.get(record.parent[0]) if record.parent else None
-        whole_curve = self.schedule is None or state != TrialState.WAITING
-        if self.schedule is not None and not whole_curve:
-            # With no pruner, only a trial's last attempt needs it. Copies at close rungs add up.
+        after = 0  # a pruner compares whole curves, and a complete trial's is for people
+        if self.schedule is not None and state != TrialState.COMPLETE:
             rung = self.schedule.rungs.after(record.search_state.cleared)
-            whole_curve = rung >= min(1.5 * record.progress.step, record.last_step or math.inf)
-        self.sync.add(trial, record, state, parent, whole_curve)
+            if state.is_finished():
+                after = min(record.parent[1], record.progress.step - 1) if record.parent else 0
+            elif rung < (record.last_step or EVERY_RUNG):  # it may pause again
+                after = record.progress.step
+        return self.sync.attempt(trial, record, state, parent, after)
+
+    def _add_attempt(self, trial: str, state: TrialState = TrialState.WAITING) -> None:
+        self.sync.study.add_trial(self._attempt(trial, state))
 
     def _ready(self) -> list[str]:
         def order(trial: str) -> tuple[bool, bool, int, str]:
@@ -147,20 +153,39 @@ class Coordinator:
                 if trial not in queued:
                     self._add_attempt(trial)
 
-    def ask(self) -> optuna.Trial | None:
-        """The next Optuna trial to run. With None, see whether `decide` brings another."""
+    def take_up(self, supervisor: str | None) -> tuple[optuna.Trial, Claim] | None:
+        """Claim the next trial to run. With None, see whether `decide` brings another."""
         self._question = None
         self.recovery.sweep()
-        while self._enqueue_next(has_room := self._has_room()):
-            asked = self._study.ask()
-            if has_room or ATTEMPT_ATTR in asked.user_attrs:
-                return asked
-            # Optuna hands out the oldest, so the user's surplus has to go behind a resume.
-            self.sync.put_back(asked.number)
-        return None
+        while True:
+            has_room, waiting = self._has_room(), self.sync.all(TrialState.WAITING)
+            if any(has_room or self.sync.trial_of(attempt) for attempt in waiting):
+                self._has_decided, asked = False, self._study.ask()
+                if not has_room and ATTEMPT_ATTR not in asked.user_attrs:
+                    # Optuna hands out the oldest, so the user's surplus has to go behind a resume.
+                    self.sync.put_back(asked.number)
+                    continue
+                claim = self.claim(asked, supervisor, None)
+            elif (trial := self._choose()) is not None:
+                asked, claim = self._start(trial, supervisor)
+            else:
+                return None
+            if claim is not None:
+                return asked, claim
+            self.sync.close(asked.number)
+
+    def _start(self, trial: str, supervisor: str | None) -> tuple[optuna.Trial, Claim | None]:
+        """The lease comes first, so that one write to the study makes the attempt and names it."""
+        with ExitStack() as undo:
+            undo.callback((lease := self.experiment.leases.lease()).close)
+            asked = self.sync.start(self._attempt(trial, TrialState.RUNNING), lease.token)
+            is_new = trial not in self.index.records
+            if (claim := self._claim(asked, trial, is_new, supervisor, lease)) is not None:
+                undo.pop_all()
+            return asked, claim
 
     def decide(self) -> bool:
-        """Outside the guard: get the decision that `ask` lacked, and say if it lacked one."""
+        """Outside the guard: get the decision that `take_up` lacked, and say if it lacked one."""
         if self.schedule is None or self._question is None:
             return False
         self.schedule.decide(self._question)
@@ -180,14 +205,12 @@ class Coordinator:
         steps_left = None if self._budget is None else max(0, self._budget.left)
         return schedule.standings.view(can_start, steps_left)
 
-    def _enqueue_next(self, has_room: bool) -> bool:
+    def _choose(self) -> str | None:
+        """A trial that is ready, or the id for a new one, whose claim writes its first record."""
         is_recent, self._has_decided = self._has_decided, False
-        waiting = self.sync.all(TrialState.WAITING)
-        if any(has_room or self.sync.trial_of(attempt) for attempt in waiting):
-            return True
         self._retire_replaced()
         if self._budget is not None and self._budget.is_ending():
-            return self._enqueue_finalist(self._budget)
+            return self._choose_finalist(self._budget)
         while not self.index.ready:
             can_start, decision = self._can_start(), None
             if self.schedule is not None:
@@ -195,26 +218,24 @@ class Coordinator:
                     view := self._view(self.schedule, can_start), is_recent
                 ):
                     self._question = view
-                    return False
+                    return None
                 decision, is_recent = self.schedule.decision, False
-            if decision is None and not can_start:
-                return self.index.drop_missing() and self._enqueue_next(self._has_room())
-            if self.index.drop_missing(_trials_in(decision)):
-                continue
-            self._carry_out(decision)
-        if self.index.drop_missing(first := self._ready()[:1]):
-            return self._enqueue_next(self._has_room())
-        self._add_attempt(first[0])
-        return True
+            if decision is None and can_start:
+                return self._new_id()
+            if decision is None:
+                return self._choose() if self.index.drop_missing() else None
+            if not self.index.drop_missing(_trials_in(decision)):
+                self._carry_out(decision)
+        first = self._ready()[0]
+        return self._choose() if self.index.drop_missing([first]) else first
 
-    def _enqueue_finalist(self, budget: StepBudget) -> bool:
+    def _choose_finalist(self, budget: StepBudget) -> str | None:
         trial = budget.finalist()
         if trial is None or trial in self.index.running:
-            return False
+            return None
         if self.index.drop_missing([trial]) or not self._promote(trial, EVERY_RUNG):
-            return self._enqueue_next(self._has_room())
-        self._add_attempt(trial)
-        return True
+            return self._choose()
+        return trial
 
     def _new_id(self) -> str:
         while True:
@@ -225,11 +246,7 @@ class Coordinator:
     def _count_as_ours(self) -> None:
         self._created = None if self._created is None else self._created + 1
 
-    def _create(self, trial: str, proposed: Mapping[str, Any] | None = None) -> None:
-        self.index.update(trial, lambda record: _note(record, proposed=proposed or {}))
-        self._count_as_ours()
-
-    def _carry_out(self, decision: Decision | None) -> None:
+    def _carry_out(self, decision: Decision) -> None:
         if isinstance(decision, Fork):
             self._fork(decision)
         elif isinstance(decision, Resume):
@@ -237,14 +254,13 @@ class Coordinator:
         elif isinstance(decision, Retire):
             self._retire(decision.trial, decision.reason)
         else:
-            params = {} if decision is None else decision.params
-            self._create(self._new_id(), samplers.open_to_a_scheduler(self._study.sampler, params))
+            params = samplers.open_to_a_scheduler(self._study.sampler, decision.params)
+            self.index.update(self._new_id(), lambda record: _note(record, proposed=params))
+            self._count_as_ours()
 
     def _retire(self, trial: str, reason: str) -> None:
         pruned = Outcome(Status.PRUNED, Cause.SCHEDULER, reason)
-        record = self.index.amend(trial, lambda record: record.become(pruned))
-        if record is not None and not self.sync.has_whole_curve(trial, record):
-            self._add_attempt(trial, TrialState.PRUNED)
+        self.index.amend(trial, lambda record: record.become(pruned))
 
     def _retire_replaced(self) -> None:
         """A fork is made before the trial that it replaces is retired, so a crash loses neither."""
@@ -292,14 +308,33 @@ class Coordinator:
         `token` is the lease that keeps the attempt alive, by default the claim's own.
         """
         trial = self.sync.trial_of(asked)
-        if trial is None and ATTEMPT_ATTR not in asked.user_attrs:
+        if is_new := trial is None and ATTEMPT_ATTR not in asked.user_attrs:
             self.sync.mark(asked, trial := self._new_id())
-            self._create(trial)
         if trial is None:
             return None
         if token is not None:
             self.sync.name(asked, trial, token)
-        self.index.note(trial, record := self._dir(trial).settle())
+        claim = self._claim(asked, trial, is_new, supervisor)
+        if claim is not None and token is None:
+            try:
+                self.sync.name(asked, trial, claim.lease.token)
+            except BaseException:
+                claim.withdraw()
+                raise
+        return claim
+
+    def _claim(
+        self,
+        asked: optuna.Trial,
+        trial: str,
+        is_new: bool,
+        supervisor: str | None,
+        lease: Lease | None = None,
+    ) -> Claim | None:
+        if is_new:
+            self._count_as_ours()
+        record = Record(search=SearchState()) if is_new else self._dir(trial).settle()
+        self.index.note(trial, record)
         self.recovery.fail_if_deadly(trial)
         if trial not in self.index.ready:
             return None
@@ -313,14 +348,7 @@ class Coordinator:
             _ = asked.relative_params  # it draws the next index without a lock of its own
         search = replace(record.search_state, attempt=asked.number, ready=False)
         search = replace(search, allowed=self._allow(trial, record, in_loop=False))
-        claim = Claim(self._dir(trial), supervisor, search)
-        try:
-            if token is None:
-                self.sync.name(asked, trial, claim.lease.token)
-        except BaseException:
-            claim.withdraw()
-            raise
-        return claim
+        return Claim(self._dir(trial), supervisor, search, lease, record)
 
     # Judging a running trial
 

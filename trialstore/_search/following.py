@@ -99,7 +99,9 @@ class Follower:
             self._journal.withdraw({t: d.values for t, d in differences.items() if d.outdated})
         for trial, (record, _, _, is_untold) in differences.items():
             if is_untold and record is not None:
-                self._sync.add(trial, record, TrialState.COMPLETE, None)
+                self._sync.study.add_trial(
+                    self._sync.attempt(trial, record, TrialState.COMPLETE, None)
+                )
 
     def _warn(self, differences: dict[str, _Difference]) -> None:
         study = self._sync.study

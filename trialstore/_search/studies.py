@@ -73,6 +73,13 @@ def is_in_memory(study: optuna.Study) -> bool:
     return holds_objects(study)
 
 
+def start(study: optuna.Study, trial: optuna.trial.FrozenTrial) -> optuna.Trial:
+    """As ``study.ask``, for a given RUNNING trial. Queueing it first would take more writes."""
+    inner = vars(study)
+    inner["_thread_local"].cached_all_trials = None  # what samplers saw during the last trial
+    return optuna.Trial(study, inner["_storage"].create_new_trial(inner["_study_id"], trial))
+
+
 class StopRequest:
     """Stands in for ``study.stop``, which raises outside ``study.optimize``."""
 

@@ -47,6 +47,7 @@ class StudySync:
         self._unheard = samplers.without_sampler(self.study)
         self._experiment, self._uid = experiment, experiment.settings().uid
         self._unnamed_since: dict[int, float] = {}
+        self._count = 0  # of the study's trials, when `attempt` last looked
 
     def all(self, *states: TrialState) -> list[FrozenTrial]:
         return self.study.get_trials(deepcopy=False, states=states or None)
@@ -73,24 +74,24 @@ class StudySync:
             return attempts[number]
         return None
 
-    def has_whole_curve(self, trial: str, record: Record) -> bool:
-        last = self._last(trial, record, self.all())
-        return last is None or last.intermediate_values.keys() >= record.progress.history.keys()
+    def start(self, attempt: FrozenTrial, token: str) -> optuna.Trial:
+        """Add a RUNNING attempt, as if it had been queued, asked for and named."""
+        trial = attempt.user_attrs[TRIAL_ATTR]
+        attempt.user_attrs |= marks(self._uid, trial, worker=token, number=self._count)
+        asked = studies.start(self._heard, attempt)
+        if asked.number != self._count:  # another was added meanwhile, outside the guard
+            self.name(asked, trial, token)
+        return asked
 
-    def add(
-        self,
-        trial: str,
-        record: Record,
-        state: TrialState,
-        parent: Record | None,
-        whole_curve: bool = True,
-    ) -> None:
-        """Add an attempt with all that the last had, so that samplers and pruners see one trial.
+    def attempt(
+        self, trial: str, record: Record, state: TrialState, parent: Record | None, after: int = 0
+    ) -> FrozenTrial:
+        """A new attempt with all that the last had, so that samplers and pruners see one trial.
 
-        Without `whole_curve`, it starts with only the last value.
+        Of the curve, it has the values past step `after`.
         """
         attempts = self.all()
-        last = self._last(trial, record, attempts)
+        self._count, last = len(attempts), self._last(trial, record, attempts)
         source = last or (
             record.parent and parent and self._last(record.parent[0], parent, attempts)
         )
@@ -103,8 +104,8 @@ class StudySync:
             name: params[name] for name in params if not contains(spaces[name], params[name])
         }
         curve = {**(last.intermediate_values if last else {}), **record.progress.history}
-        curve = {step: value for step, value in curve.items() if step <= record.progress.step}
-        curve = curve if whole_curve else dict(sorted(curve.items())[-1:])
+        curve = {step: v for step, v in curve.items() if step <= record.progress.step}
+        curve = {step: v for step, v in curve.items() if step > after} if after else curve
         system_attrs = dict(last.system_attrs) if last else {}
         if last is None and record.parent and samplers.is_enumerating(self.study.sampler):
             # Or the fork would be given a cell of the grid, which then no trial trains.
@@ -113,16 +114,14 @@ class StudySync:
             system_attrs["fixed_params"] = {}
         if fixed := {**record.search_state.proposed, **outside}:
             system_attrs["fixed_params"] = {**system_attrs.get("fixed_params", {}), **fixed}
-        self.study.add_trial(
-            optuna.trial.create_trial(
-                state=state,
-                values=record.values if state == TrialState.COMPLETE else None,
-                params={name: params[name] for name in params if name not in outside},
-                distributions={name: spaces[name] for name in params if name not in outside},
-                user_attrs={**(last.user_attrs if last else {}), **marks(self._uid, trial)},
-                system_attrs=system_attrs,
-                intermediate_values=curve if len(self.study.directions) == 1 else {},
-            )
+        return optuna.trial.create_trial(
+            state=state,
+            values=record.values if state == TrialState.COMPLETE else None,
+            params={name: params[name] for name in params if name not in outside},
+            distributions={name: spaces[name] for name in params if name not in outside},
+            user_attrs={**(last.user_attrs if last else {}), **marks(self._uid, trial)},
+            system_attrs=system_attrs,
+            intermediate_values=curve if len(self.study.directions) == 1 else {},
         )
 
     def state_for(self, record: Record) -> TrialState:

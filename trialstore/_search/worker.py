@@ -177,12 +177,9 @@ class _Worker:
         attempt = None
         with ExitStack() as undo:  # leaving the guard delivers signals, whose handlers may raise
             with self._experiment.lock():
-                while (asked := self.coordinator.ask()) is not None:
-                    if (claim := self.coordinator.claim(asked, self.supervisor, None)) is not None:
-                        undo.callback(claim.withdraw)
-                        attempt = _GuardedAttempt(self, asked, claim)
-                        break
-                    self.coordinator.sync.close(asked.number)
+                if (taken := self.coordinator.take_up(self.supervisor)) is not None:
+                    undo.callback(taken[1].withdraw)
+                    attempt = _GuardedAttempt(self, *taken)
             undo.pop_all()
         return attempt
 

@@ -13,16 +13,22 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from trialstore._backends import shared, tokens
-from trialstore._backends.base import Change, Delete, Fence, Move, Put
+from trialstore._backends.base import Change, Delete, Fence, Lease, Move, Put
 from trialstore._errors import CorruptStateError, OwnershipLostError, TrialBusyError, warn
-from trialstore._format import header
+from trialstore._format import documents, header
 from trialstore._format.container import Snapshot
 from trialstore._signals import protected_once
 from trialstore._storage import states
 from trialstore._store import history
 from trialstore._store.history import Progress
 from trialstore._store.record import Cause, Outcome, Record, SearchState, Status
-from trialstore._store.trial_dir import DAMAGED, LEASE_PREEMPTED, LEASE_TRIAL, TrialDir
+from trialstore._store.trial_dir import (
+    DAMAGED,
+    LEASE_PARAMS,
+    LEASE_PREEMPTED,
+    LEASE_TRIAL,
+    TrialDir,
+)
 
 
 @dataclass(frozen=True)
@@ -36,10 +42,18 @@ class Retention:
 
 
 class Claim:
-    """`search` is recorded with the claim. `supervisor` is the lease of whoever started us."""
+    """`search` is recorded with the claim. `supervisor` is the lease of whoever started us.
+
+    A caller that holds the guard may give a new `lease` to use, and the record that it `settled`.
+    """
 
     def __init__(
-        self, trial: TrialDir, supervisor: str | None = None, search: SearchState | None = None
+        self,
+        trial: TrialDir,
+        supervisor: str | None = None,
+        search: SearchState | None = None,
+        lease: Lease | None = None,
+        settled: Record | None = None,
     ) -> None:
         self.trial, self._experiment = trial, trial.experiment
         self.was_replaced = False
@@ -51,7 +65,7 @@ class Claim:
             record.search = search or record.search
 
         def claim(guard: Fence) -> tuple[Record, Record]:
-            if (before := trial.settle()).owner is not None:
+            if (before := settled or trial.settle()).owner is not None:
                 raise TrialBusyError(
                     f"Trial {trial.folder.label} is being run by "
                     f"{tokens.holder_of(before.owner)}. It is free once that run ends or its "
@@ -62,7 +76,7 @@ class Claim:
             return before, trial.update(begin, self.lease, first=[note])
 
         with protected_once():
-            self.lease = self._experiment.leases.lease()
+            self.lease = lease or self._experiment.leases.lease()
             try:
                 self.before, self.record = self._experiment.transact(claim)
             except BaseException:
@@ -74,6 +88,13 @@ class Claim:
         """If the kill comes before the step ends, it is not the trial's fault."""
         with suppress(OSError):
             self.trial.commit([self._experiment.lease_note(self.lease.token, LEASE_PREEMPTED)])
+
+    def note_params(self) -> None:
+        """Show readers the parameters in `record`. The next checkpoint makes them durable."""
+        search = {"distributions": dict(self.record.search_state.distributions)}
+        line = documents.format_line({"params": self.record.params, "search": search})
+        note = self._experiment.lease_note(self.lease.token, LEASE_PARAMS, line.decode())
+        self.trial.commit([note], self.lease)
 
     def check(self) -> None:
         self.lease.check(self.trial.folder.label)

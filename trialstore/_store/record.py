@@ -6,7 +6,7 @@ import enum
 import json
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
@@ -198,6 +198,16 @@ class Record:
         if outcome.status not in TRANSITIONS[self.status]:
             raise AssertionError(f"A trial that is {self.status} can't become {outcome.status}.")
         vars(self).update(vars(outcome), owner=None, supervisor=None)
+
+    def learn_params(self, params: Mapping[str, Any], spaces: Mapping[str, str]) -> None:
+        """Add those that a search's trial has suggested since its record was written."""
+        if self.search is None:
+            return
+        known = self.search.distributions
+        new = {name: space for name, space in spaces.items() if name not in known}
+        if new or params.keys() - self.params.keys():
+            self.params = {**params, **self.params, **{name: params[name] for name in new}}
+            self.search = replace(self.search, distributions={**known, **new})
 
     def count_death(self, is_to_blame: bool = True) -> None:
         if self.died_at != self.progress.step:

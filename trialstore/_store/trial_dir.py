@@ -17,6 +17,7 @@ from trialstore._backends import shared
 from trialstore._backends.base import Change, Delete, Fence, Folder, Lease, NewFolder, Put
 from trialstore._errors import CorruptStateError, StateNotFoundError, TrialStoreError, warn
 from trialstore._format import documents
+from trialstore._format.fields import are_params
 from trialstore._format.header import KEY
 from trialstore._storage import background, meta, states
 from trialstore._store import change_log, history
@@ -29,6 +30,7 @@ DAMAGED = ".damaged"
 # Notes in an owner's lease.
 LEASE_TRIAL = "trial"
 LEASE_PREEMPTED = "preempted"
+LEASE_PARAMS = "params"
 
 
 def pin_file(step: int) -> str:
@@ -111,6 +113,8 @@ class TrialDir:
                 if record is None:
                     lost = f"{self.folder.label} has lost its record."
                     return _MetaFile(data, self._rebuild(), lost)
+            if record is not None and record.owner is not None and record.search is not None:
+                self._add_noted_params(record, record.owner)
             return _MetaFile(data, record or Record())
         except CorruptStateError as error:
             data = {}
@@ -118,6 +122,12 @@ class TrialDir:
                 data = meta.read(self.folder)
             data.pop(KEY, None)
             return _MetaFile(data, self._rebuild(), str(error))
+
+    def _add_noted_params(self, record: Record, owner: str) -> None:
+        """A damaged note is passed over, since the checkpoints and the study have them too."""
+        note = self.experiment.leases.child(owner).read_log(LEASE_PARAMS, 0)
+        if note and (fields := documents.parse_line(note)) is not None and are_params(fields):
+            record.learn_params(fields["params"], fields["search"].get("distributions", {}))
 
     def _rebuild(self) -> Record:
         record = Record(**vars(REBUILT))
@@ -194,6 +204,8 @@ class TrialDir:
         if newest is not None:
             record.progress = self.history_of(newest, record.progress)[0]
             record.last_step = newest.get("last_step")
+            if record.owner and record.search and newest["search"] and newest["trial"] == self.id:
+                record.learn_params(newest["params"], newest["search"].get("distributions", {}))
         return newest
 
     def history_of(
@@ -251,8 +263,10 @@ class TrialDir:
             and (record.supervisor is None or leases.is_held(record.supervisor))
         )
         leases.revoke(token)
+        noted = record.params, record.search_state.distributions  # which went with the lease
 
         def note_death(record: Record) -> None:
+            record.learn_params(*noted)
             had_saved = bool(record.saved)
             if self.catch_up(record) is None and not had_saved:
                 record.progress = Progress()  # a rung can be passed before the first checkpoint
