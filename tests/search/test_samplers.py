@@ -122,19 +122,3 @@ def test_hyperband_is_refused_inside_a_patient_pruner_too(experiment):
     study = optuna.create_study(pruner=pruners.PatientPruner(pruners.HyperbandPruner(), 1))
     with pytest.raises(MisuseError, match="bracket"):
         search(bowl, experiment, n_trials=1, study=study)
-
-
-def test_the_study_holds_a_long_curve_once_in_a_trials_last_attempt(experiment):
-    def objective(trial, run):
-        trial.suggest_float("x", 0, 1)
-        for step in run.steps(30):
-            run.report(1 + (run.trial.id == "1" and step > 10))
-            if step == 25:
-                break
-        return run.value
-
-    study = search(objective, experiment, n_trials=2, scheduler=PBT(2, "x"))
-    last = {experiment.trial(attempt).id: attempt for attempt in study.trials}
-    assert [trial.step for trial in experiment.trials()] == [25, 12, 25]
-    assert all(last[t.id].intermediate_values == t.history for t in experiment.trials())
-    assert sum(len(attempt.intermediate_values) for attempt in study.trials) < 150

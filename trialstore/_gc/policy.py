@@ -24,6 +24,7 @@ class Policy:
     for_search: bool = False
     finalist: str | None = None  # that trial, if the search has chosen it
     prospects: Sequence[str] = ()  # those that wait for its scheduler, likeliest to resume first
+    stopping: Collection[str] = ()  # running trials that count, since they are about to stop
 
     @classmethod
     def parse(cls, ttl: Duration | None, max_bytes: Size | None, include_paused: bool) -> Policy:
@@ -163,9 +164,15 @@ def choose(
         staying = scan.blobs(item for item in items if item not in spare)
         staying.update(*(experiment.elsewhere for experiment in experiments))
         left_out = [Protection.RUNNING] if policy.for_search else []
-        ledger = Ledger(i for i in items if i not in chosen and i.protection not in left_out)
+        trials = (trial for experiment in experiments for trial in experiment.trials)
+        counted = [item for t in trials if t.dir.id in policy.stopping for item in t.items]
+        counted += [i for i in items if i not in chosen and i.protection not in left_out]
+        ledger = Ledger(set(counted).difference(chosen))
         rest = (candidate for candidate in candidates if candidate.item not in chosen)
-        chosen.update(_over_budget(rest, ledger, staying, policy.max_bytes))
+        over = _over_budget(rest, ledger, staying, policy.max_bytes)
+        # If nothing makes room for a trial that is stopping, it may itself be the one to go.
+        if not policy.stopping or ledger.total <= policy.max_bytes:
+            chosen.update(over)
     return [(each, chosen[each.item]) for each in candidates if each.item in chosen]
 
 

@@ -124,12 +124,12 @@ def _is_folder(found: list[Stat]) -> bool:
     return bool(found) and found[0].is_folder
 
 
-def _walk(folder: Folder, name: str) -> list[Stat]:
+def walk(folder: Folder, name: str) -> list[Stat]:
     """An entry and everything under it."""
     found = _entry(folder, name)
     if _is_folder(found):
         inner = folder.child(name)
-        found += [stat for entry in inner.names() for stat in _walk(inner, entry)]
+        found += [stat for entry in inner.names() for stat in walk(inner, entry)]
     return found
 
 
@@ -141,7 +141,7 @@ def _strays(folder: Folder, name: str) -> Iterator[Item]:
     """Anything unknown is never deleted, but for what dead writers left."""
     try:
         if folder.is_litter(name):
-            yield Item(Kind.LITTER, folder, name, _walk(folder, name))
+            yield Item(Kind.LITTER, folder, name, walk(folder, name))
             return
         found = _entry(folder, name)
         yield Item(Kind.OTHER, folder, name, found)
@@ -326,7 +326,7 @@ def _add_bookkeeping(experiment: ExperimentScan) -> None:
         if name not in (directory.leases.name, directory.pool.name):
             experiment.items += _strays(directory.bookkeeping, name)
     for token in directory.leases.names():
-        found = _walk(directory.leases, token)
+        found = walk(directory.leases, token)
         is_litter = _is_folder(found) and directory.leases.is_abandoned(token)
         item = Item(Kind.LITTER if is_litter else Kind.OTHER, directory.leases, token, found)
         item.protection = None if is_litter else Protection.RUNNING

@@ -30,6 +30,7 @@ from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.history import Progress
 from trialstore._store.record import (
     EVERY_RUNG,
+    FINISHED,
     Cause,
     Outcome,
     Record,
@@ -80,7 +81,9 @@ class Coordinator:
 
     def _observe(self, trial: str, record: Record | None) -> None:
         if self._budget is not None:
-            self._budget.observe(trial, record or self.index.deleted.get(trial))
+            self._budget.observe(
+                trial, self.index.records.get(trial, self.index.deleted.get(trial))
+            )
         self.recovery.follower.observe(trial, record)
         if self.schedule is not None:
             self.schedule.standings.observe(trial, record)
@@ -119,6 +122,8 @@ class Coordinator:
 
     def _attempt(self, trial: str, state: TrialState) -> FrozenTrial:
         record = self.index.records.get(trial, Record())
+        if record.status in FINISHED:
+            record = replace(record, progress=self._dir(trial).quietly_stored().progress)
         parent = self.index.records.get(record.parent[0]) if record.parent else None
         after = 0  # a pruner compares whole curves, and a complete trial's is for people
         if self.schedule is not None and state != TrialState.COMPLETE:
@@ -158,8 +163,7 @@ class Coordinator:
         self._question = None
         self.recovery.sweep()
         while True:
-            has_room, waiting = self._has_room(), self.sync.all(TrialState.WAITING)
-            if any(has_room or self.sync.trial_of(attempt) for attempt in waiting):
+            if self._has_queued(has_room := self._has_room()):
                 self._has_decided, asked = False, self._study.ask()
                 if not has_room and ATTEMPT_ATTR not in asked.user_attrs:
                     # Optuna hands out the oldest, so the user's surplus has to go behind a resume.
@@ -183,6 +187,23 @@ class Coordinator:
             if (claim := self._claim(asked, trial, is_new, supervisor, lease)) is not None:
                 undo.pop_all()
             return asked, claim
+
+    def is_finished(self) -> bool:
+        """Whether a worker would find nothing to do. It takes the guard, and starts nothing."""
+        with self.experiment.lock():
+            self.recovery.sweep()
+            self._retire_replaced()
+            if self.index.running or self._has_queued(self._has_room()):
+                return False
+            if self._budget is not None and self._budget.is_ending():
+                return self._budget.finalist() is None
+            if self.index.ready or self._can_start():
+                return False
+        return self.schedule is None or not self.schedule.decide(self._view(self.schedule, False))
+
+    def _has_queued(self, has_room: bool) -> bool:
+        waiting = self.sync.all(TrialState.WAITING)
+        return any(has_room or self.sync.trial_of(attempt) for attempt in waiting)
 
     def decide(self) -> bool:
         """Outside the guard: get the decision that `take_up` lacked, and say if it lacked one."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from trialstore._store import steering
 from trialstore._store.change_log import ChangeReader
 from trialstore._store.experiment_dir import ExperimentDir, subfolders
-from trialstore._store.record import Record, Status
+from trialstore._store.history import Progress
+from trialstore._store.record import FINISHED, Record, Status
 from trialstore._store.trial_dir import TrialDir, is_trial
 
 
@@ -16,8 +18,18 @@ class _Stale(Exception):
     """A stored record is not the one that a change was meant for."""
 
 
+def _cut(record: Record) -> Record:
+    if record.status not in FINISHED:
+        return record
+    progress = record.progress
+    return replace(record, progress=Progress(progress.step, dict([*progress.history.items()][-1:])))
+
+
 class Index:
-    """`read` gets one record. It is exact if refreshed under the guard."""
+    """`read` gets one record. It is exact if refreshed under the guard.
+
+    Of a finished trial's curve it keeps only the last value, since each fork has its parent's.
+    """
 
     def __init__(
         self,
@@ -97,7 +109,10 @@ class Index:
             (group.add if member and belongs else group.discard)(trial)
         counted = record if member else mark
         self._note_place(trial, self._place_of(trial, counted) if counted else None)
-        for records, entry in ((self.records, record if member else None), (self.deleted, mark)):
+        for records, entry in (
+            (self.records, _cut(record) if member else None),
+            (self.deleted, mark),
+        ):
             if entry is None:
                 records.pop(trial, None)
             else:

@@ -219,6 +219,8 @@ class _Call:
                     stack.enter_context(showing(shown, search.n_trials, search.step_budget))
                 try:
                     while not signals.received and time.monotonic() < self._deadline:
+                        if not alone and coordinator.is_finished():  # workers take seconds to start
+                            break
                         if search.stop_requests.is_made() or self._one_round(signals):
                             break
                 except BaseException:

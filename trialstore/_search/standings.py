@@ -6,11 +6,11 @@ from __future__ import annotations
 import copy
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from types import MappingProxyType
 from typing import Any
 
 from trialstore._search.params import distributions
+from trialstore._search.series import SeriesPool
 from trialstore._store.record import EVERY_RUNG, Record, Status
 from trialstore.schedulers.views import SearchView, TrialView, age, rank_at
 
@@ -73,6 +73,7 @@ class Standings:
         self._facts: dict[str, object] = {}
         self._spaces: dict[object, Mapping[str, Any]] = {}  # most trials share one
         self._view: SearchView | None = None
+        self._pool = SeriesPool()
 
     def observe(self, trial: str, record: Record | None) -> None:
         """A trial may have changed, or with None is gone."""
@@ -111,9 +112,9 @@ class Standings:
             last_step=record.last_step,
             params=MappingProxyType(copy.deepcopy({**proposed, **record.params})),
             distributions=self._spaces[space],
-            history=MappingProxyType(dict(progress.history)),
+            history=self._pool.series(progress.history.items()),
             value=progress.value,
-            rung_values=MappingProxyType(dict(self._rungs.values(record))),
+            rung_values=self._pool.series(self._rungs.values(record)),
             waits_at=self._waits_at(record),
             passed=search.cleared,
             forked_at=search.since,
@@ -126,7 +127,9 @@ class Standings:
             return groups[rung]
 
         yield self._all
-        yield from map(partial(at, self._reached), trial.rung_values)
+        for rung in trial.rung_values:
+            if rung >= trial.forked_at:
+                yield at(self._reached, rung)
         if trial.status == Status.RUNNING:
             yield self._running
         if trial.waits_at is not None:

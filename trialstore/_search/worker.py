@@ -11,7 +11,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import optuna
@@ -19,20 +19,17 @@ import torch
 
 from trialstore._errors import DeviceFailedError, Interrupted, MisuseError, OwnershipLostError
 from trialstore._format.devices import check_device, fault_of
-from trialstore._gc.collect import CollectionReport, collect
-from trialstore._gc.policy import Policy
-from trialstore._gc.scan import ExperimentScan, scan_experiment
-from trialstore._gc.usage import unique_bytes
+from trialstore._gc.collect import CollectionReport
 from trialstore._search import studies
 from trialstore._search.attempt import Attempt, Objective
 from trialstore._search.coordinator import Coordinator
+from trialstore._search.disk_budget import DiskBudget
 from trialstore._search.recovery import warn_failed
 from trialstore._search.schedule import Schedule, SchedulerFault
-from trialstore._search.step_budget import StepBudget
 from trialstore._search.watchdog import Watchdog
 from trialstore._store.claim import Claim
 from trialstore._store.experiment_dir import ExperimentDir
-from trialstore._store.record import FINISHED, Outcome, Record, Status
+from trialstore._store.record import FINISHED, Cause, Outcome, Record, Status
 from trialstore._store.steering import StopRequests
 from trialstore._torch import rng
 from trialstore.schedulers.base import Scheduler
@@ -75,33 +72,14 @@ class Search:
         """Whether the workers of the call with that lease are to go on."""
         return self.experiment.leases.is_held(caller) and not self.stop_requests.is_made()
 
-    def hold_to_budget(self) -> CollectionReport | None:
+    def disk_budget(self) -> DiskBudget | None:
         if self.max_bytes is None:
             return None
-        scanned = scan_experiment(self.experiment)
-        policy = Policy(max_bytes=self.max_bytes, include_paused=True, for_search=True)
-        if unique_bytes(scanned.all_items()) > self.max_bytes:
-            policy = self._with_prospects(policy, scanned)
-        return collect([scanned], [], policy)
+        limits = self.n_trials, self.step_budget
+        return DiskBudget(self.experiment, self.max_bytes, self._schedule, *limits)
 
-    def _with_prospects(self, policy: Policy, scanned: ExperimentScan) -> Policy:
-        """From the scan's records, since on a full disk the guard may be out of reach."""
-        records = {t.dir.id: t.record for t in scanned.trials if t.record.search is not None}
-        schedule, steps_left = self._schedule(), None
-        if self.step_budget is not None:
-            budget = StepBudget(self.step_budget, scanned.sign, schedule is not None)
-            for trial, record in records.items():
-                budget.observe(trial, record)
-            policy, steps_left = replace(policy, finalist=budget.finalist()), max(0, budget.left)
-        if schedule is None:
-            return policy
-        for trial, record in records.items():
-            schedule.standings.observe(trial, record)
-        started = len({record.place(trial) for trial, record in records.items()} - {None})
-        view = schedule.standings.view(self.n_trials is None or started < self.n_trials, steps_left)
-        return replace(
-            policy, prospects=[t for t in schedule.prospects(view) if t != policy.finalist]
-        )
+    def hold_to_budget(self) -> CollectionReport | None:
+        return None if (budget := self.disk_budget()) is None else budget.hold()
 
     def work(
         self,
@@ -138,7 +116,7 @@ class _Worker:
         is_signalled: Callable[[], bool],
         watchdog: Watchdog | None,
     ) -> None:
-        self.watchdog = watchdog
+        self.watchdog, self.disk_budget = watchdog, search.disk_budget()
         self.search, self.device, self.coordinator = search, device, search.coordinator()
         self._experiment, self._caller, self._is_signalled = search.experiment, caller, is_signalled
         self.supervisor = caller if apart else None
@@ -204,7 +182,8 @@ class _Worker:
                 raise
         if attempt.record is not None and attempt.record.status is Status.FAILED:
             warn_failed(trial, attempt.record)
-        search.hold_to_budget()
+        if self.disk_budget is not None:
+            self.disk_budget.after_stop()
         for callback in search.callbacks if attempt.closed is not None else ():
             callback(self._study, attempt.closed)  # type: ignore[arg-type]
         if self._stop_request.made and not self.must_stop():
@@ -259,6 +238,10 @@ class _GuardedAttempt(Attempt):
 
     def release(self, claim: Claim, outcome: Outcome) -> None:
         self.begin(None)
+        budget, others = self._worker.disk_budget, self.coordinator.index.running - {claim.trial.id}
+        # A preemption leaves no time for it.
+        if budget and (others or self._worker.supervisor) and outcome.cause is not Cause.STOP:
+            budget.before_stop(claim)
         with self.coordinator.experiment.lock():
             super().release(claim, outcome)
             self.closed = self.coordinator.sync.close(self.asked.number, self.record)

@@ -66,7 +66,8 @@ class SearchView:
     Attributes:
         trials: All of them, oldest first.
         running: Those that workers have.
-        reached: For each rung, the ranking of the trials that have reached it.
+        reached: For each rung, the ranking of the trials that have reached it. A fork is in
+            none below the rung at which it was made.
         waiting: For each rung at which trials wait, their ranking.
         can_start: Whether there is room for a new configuration.
         steps_left: What is left of `step_budget`, if there is one.

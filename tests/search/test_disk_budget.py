@@ -1,0 +1,98 @@
+import shutil
+
+import pytest
+import torch
+
+import trialstore
+from tests.helpers.searching import experiment_at, search, statuses
+from trialstore._backends.posix.folder import PosixFolder
+from trialstore._gc.gauge import Gauge
+from trialstore._handles.store import directory_of
+from trialstore._search import worker
+from trialstore._search.attempt import Attempt
+from trialstore._search.disk_budget import DiskBudget
+from trialstore._store.claim import Claim
+from trialstore._store.trial_dir import TrialDir
+
+KIB = 1024
+
+
+def weighty(trial, run, steps=1):
+    x = trial.suggest_float("x", 0, 1)
+    for step in run.steps(steps):
+        run.state["weights"] = torch.full((50 * KIB,), x + step)
+        run.report(x + 1 / step)
+    return run.value
+
+
+def test_a_budget_that_is_far_off_costs_each_trial_the_same(tmp_path, monkeypatch):
+    looks, stat, counts = [], PosixFolder.stat, []
+    monkeypatch.setattr(PosixFolder, "stat", lambda *given: looks.append(1) or stat(*given))
+    callbacks = [lambda *_: counts.append(len(looks))]
+    search(weighty, experiment_at(tmp_path), n_trials=40, max_bytes="1TB", callbacks=callbacks)
+    assert counts[39] - counts[29] <= 1.1 * (counts[14] - counts[4])
+
+
+@pytest.mark.parametrize("change", ["copy", "delete", "add a file", "lose the log", "fork"])
+def test_the_gauge_comes_level_after_a_change_by_hand(tmp_path, change):
+    search(weighty, experiment := experiment_at(tmp_path), n_trials=4)
+    gauge, path = Gauge(directory_of(experiment)), experiment.path
+    assert gauge.read() == experiment.usage().disk_bytes
+    if change == "copy":
+        shutil.copytree(path / "1", path / "copy")
+    elif change == "fork":
+        experiment.trial(1).fork("fork")
+    elif change == "add a file":
+        (path / "2" / "notes").write_bytes(bytes(100 * KIB))
+    else:
+        shutil.rmtree(path / "3")
+    if change == "lose the log":
+        (path / ".trialstore" / "changes.log").unlink()
+    assert [gauge.read() for _ in range(3)][-1] == experiment.usage().disk_bytes
+
+
+def test_a_lone_worker_is_within_the_budget_at_every_step(store):
+    experiment, sizes, budget = store.experiment("t", "e"), [], 1200 * KIB
+
+    def objective(trial, run):
+        usage = experiment.usage()
+        own = usage.by_status["running"]
+        sizes.append(usage.disk_bytes + usage.memory_bytes - own.disk_bytes - own.memory_bytes)
+        return weighty(trial, run)
+
+    search(objective, experiment, n_trials=9, max_bytes=budget)
+    assert budget / 2 < max(sizes) <= budget
+
+
+def test_beside_others_a_trial_fits_the_moment_that_it_stops(tmp_path, monkeypatch):
+    experiment, sizes, budget, release = experiment_at(tmp_path), [], 2000 * KIB, Attempt.release
+    init = worker._Worker.__init__
+
+    def as_one_of_several(self, search, device, caller, apart, *more):
+        init(self, search, device, caller, True, *more)
+
+    def measured(*given):
+        release(*given)
+        sizes.append(experiment.usage().disk_bytes)
+
+    monkeypatch.setattr(worker._Worker, "__init__", as_one_of_several)
+    monkeypatch.setattr(Attempt, "release", measured)
+    options = {"n_trials": 15, "scheduler": trialstore.ASHA(), "max_bytes": budget, "seed": 0}
+    study = search(lambda *given: weighty(*given, 4), experiment, **options)
+    assert budget / 2 < max(sizes) <= budget
+    assert statuses(experiment)["pruned"] and experiment.best().value == study.best_value
+
+
+@pytest.mark.parametrize(("limit", "kept"), [(1000, [2, 2, 1]), (400, [3, 3, 3])])
+def test_room_is_made_for_all_who_are_stopping_unless_that_is_in_vain(tmp_path, limit, kept):
+    search(weighty, experiment := experiment_at(tmp_path), n_trials=3)
+    directory, counts = directory_of(experiment), []
+    for trial, stops in (("a", True), ("b", False), ("c", True)):
+        claim = Claim(TrialDir(directory, trial))
+        (experiment.path / trial / "data").write_bytes(bytes(250 * KIB))
+        if stops:
+            DiskBudget(directory, limit * KIB, lambda: None, None, None).before_stop(claim)
+        counts.append((claim, experiment.usage().checkpoints))
+    for claim, _ in counts:
+        claim.close()
+    assert [count for _, count in counts] == kept

@@ -1,0 +1,55 @@
+"""Read-only values by step. A fork has its parent's, and copies would grow as a search's square."""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
+from numbers import Real
+from types import MappingProxyType
+
+_CHUNK = 16
+_NUMBERS: tuple[type, ...] = int, Real
+
+
+class _Series(Mapping[int, float]):
+    __slots__ = ("_chunks",)
+
+    def __init__(self, chunks: tuple[dict[int, float], ...]) -> None:
+        self._chunks = chunks
+
+    def __getitem__(self, step: int) -> float:
+        if not isinstance(step, _NUMBERS):
+            raise KeyError(step)
+        at = bisect_right(self._chunks, step, key=lambda chunk: next(iter(chunk)))
+        return self._chunks[max(0, at - 1)][step]
+
+    def __iter__(self) -> Iterator[int]:
+        return chain.from_iterable(self._chunks)
+
+    def __reversed__(self) -> Iterator[int]:
+        return chain.from_iterable(map(reversed, reversed(self._chunks)))
+
+    def __len__(self) -> int:
+        return sum(map(len, self._chunks))
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+class SeriesPool:
+    """The series that it makes share the stretches in which they are equal."""
+
+    def __init__(self) -> None:
+        self._chunks: dict[bytes, dict[int, float]] = {}
+
+    def series(self, pairs: Iterable[tuple[int, float]]) -> Mapping[int, float]:
+        """`pairs` are in the order of their steps."""
+        rest, chunks = iter(pairs), []
+        while len(chunk := dict(islice(rest, _CHUNK))) == _CHUNK:
+            key = array("d", [*chunk, *chunk.values()]).tobytes()  # in which NaN equals NaN
+            chunks.append(self._chunks.setdefault(key, chunk))
+        if not chunks:
+            return MappingProxyType(chunk)
+        return _Series((*chunks, chunk) if chunk else tuple(chunks))
