@@ -295,7 +295,7 @@ def test_a_worker_replaced_at_a_rung_forgets_what_it_could_not_write(tmp_path, m
 def test_a_handler_that_raises_during_a_claim_leaves_the_trial_free(
     tmp_path, monkeypatch, own_study
 ):
-    experiment, claim = experiment_at(tmp_path), Coordinator.claim
+    experiment, claim = experiment_at(tmp_path), Coordinator._claim
 
     def start():
         if not own_study:
@@ -308,7 +308,7 @@ def test_a_handler_that_raises_during_a_claim_leaves_the_trial_free(
     try:
         with monkeypatch.context() as patch, pytest.raises(SystemExit):
             patch.setattr(
-                Coordinator, "claim", lambda *a: signal.raise_signal(signal.SIGHUP) or claim(*a)
+                Coordinator, "_claim", lambda *a: signal.raise_signal(signal.SIGHUP) or claim(*a)
             )
             start()
     finally:
