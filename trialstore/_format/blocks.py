@@ -24,6 +24,7 @@ Sink = Callable[[memoryview, int], None]  # takes bytes, and their offset in the
 
 BLOCK = 1 << 20  # part of the format: the data's checksum is made of one digest per block
 SHORT = BLOCK // 4
+CHECK_ONLY = -1  # in place of an address
 _PARALLEL_FROM = 8 * BLOCK
 _MOST_THREADS = 4
 
@@ -88,7 +89,7 @@ def write_data(spans: Iterator[Span], put: Sink, offset: int) -> str:
 def read_data(source: Source, header: Header, targets: Sequence[int] | None = None) -> None:
     """Check all the data, or else copy each entry to its address in `targets`, unless that is 0.
 
-    With `targets`, a section that holds none of them is not read.
+    With `targets`, a section that holds none of them is not read, unless for CHECK_ONLY.
     """
     ends, sections = list(accumulate(entry.nbytes for entry in header.entries)), header.sections
     if targets is not None:
@@ -101,7 +102,7 @@ def read_data(source: Source, header: Header, targets: Sequence[int] | None = No
     def read_block(span: tuple[int, int]) -> bytes:
         start, stop = span
         index = bisect_right(ends, start)
-        if targets is not None and targets[index] and stop <= ends[index]:  # all for one tensor
+        if targets is not None and targets[index] > 0 and stop <= ends[index]:  # for one tensor
             block = view_of(
                 targets[index] + start - (ends[index - 1] if index else 0), stop - start
             )
@@ -114,7 +115,7 @@ def read_data(source: Source, header: Header, targets: Sequence[int] | None = No
             position = start
             while targets is not None and position < stop:
                 end = min(ends[index], stop)
-                if target := targets[index]:
+                if (target := targets[index]) > 0:
                     within = position - (ends[index - 1] if index else 0)
                     copy(target + within, base + position - start, end - position)
                 index, position = index + 1, end

@@ -259,12 +259,21 @@ class Checkpoint:
         Raises:
             RestoreError: The checkpoint has no such name, or its state does not fit the object.
         """
-        from trialstore._torch import stateful
+        from trialstore._torch import in_place, stateful
 
         for name, obj in objects.items():
             stateful.check_trackable(name, obj)
         trial = directory_of(self.trial)
-        state = _with_step(trial, self.step, partial(trial.load, only={*objects, KEY})).state
+
+        def load(step: int) -> Any:
+            state, _, _, unread = trial.load(step, {*objects, KEY}, to_restore=True)
+            if unread is not None:
+                unread.read(
+                    in_place.places(objects, state) if objects.keys() <= state.keys() else {}
+                )
+            return state
+
+        state = _with_step(trial, self.step, load)
         origin = f"step {self.step} of trial {trial.folder.label}"
         if missing := [name for name in objects if name not in state]:
             held = [name for name in self.load() if not name.startswith(KEY)]

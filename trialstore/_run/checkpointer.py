@@ -20,7 +20,7 @@ from trialstore._storage import background, states
 from trialstore._store.claim import Claim
 from trialstore._store.history import Progress
 from trialstore._store.trial_dir import TrialDir
-from trialstore._torch import rng, trees
+from trialstore._torch import in_place, rng, trees
 from trialstore._torch.distributed import Ranks
 from trialstore._torch.tracker import RANKS_KEY, Tracker
 
@@ -88,7 +88,9 @@ class Checkpointer:
             with suppress(UnsupportedStateError):  # the first save will say why
                 self._watch(self._tracker.large_modules(change_watcher.SMALLEST))
             return
-        (saved, info, _), self.loaded = self.loaded, None
+        (saved, info, _, unread), self.loaded = self.loaded, None
+        if unread is not None:
+            unread.read(in_place.places(self._tracker.objects, saved))
         origin = f"step {info['step']} of trial {self._trial.folder.label}"
         record = self._claim.record if self._claim else self._trial.stored()
         is_fork = info["trial"] != self._trial.id and record.parent is not None

@@ -13,6 +13,7 @@ from trialstore._errors import CorruptStateError
 from trialstore._format import blocks, outline
 from trialstore._format.container import Piece, Snapshot
 from trialstore._format.header import Header, Source, TensorEntry, damaged, is_state, read_header
+from trialstore._storage.unread import Unread, worth_leaving
 
 if TYPE_CHECKING:
     import torch
@@ -35,6 +36,7 @@ class Loaded(NamedTuple):
     state: Any
     info: dict[str, Any]
     parts: list[str]
+    unread: Unread | None = None
 
 
 def describe(folder: Folder, file: str) -> Header | Snapshot:
@@ -108,24 +110,40 @@ def check_tree(folder: Folder, file: str, source: Source, header: Header) -> Non
 
 
 def _read(
-    folder: Folder, file: str, source: Source, header: Header, wanted: Collection[str] | None
+    folder: Folder,
+    file: str,
+    source: Source,
+    header: Header,
+    wanted: Collection[str] | None,
+    unread: Unread | None = None,
 ) -> dict[str, torch.Tensor]:
     """The tensors in `wanted`, checked. None wants all, and checks the ranks' parts too."""
     from trialstore._format.tensors import allocate
 
-    tensors: dict[str, torch.Tensor] = {}
+    def read(source: Source, header: Header, names: list[str]) -> dict[str, torch.Tensor]:
+        tensors = {
+            name: allocate(entry)
+            for name, entry in zip(names, header.entries, strict=True)
+            if wanted is None or name in wanted
+        }
+        targets = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+        if unread is not None:
+            left = {name: tensors[name] for name in tensors.keys() & unread.names}
+            unread.note(source, header, list(map(left.get, names)))
+            targets.update(dict.fromkeys(left, blocks.CHECK_ONLY))
+        blocks.read_data(source, header, [targets.get(name, 0) for name in names])
+        return tensors
 
-    def target(name: str, entry: Any) -> int:
-        if wanted is not None and name not in wanted:
-            return 0
-        tensors[name] = allocate(entry)
-        return tensors[name].data_ptr()
+    def read_shared(name: str) -> dict[str, torch.Tensor]:
+        with open_shared(folder, file, header, header.shared[name]) as opened:
+            only_entry(*opened)
+            return read(*opened, [name])
 
-    blocks.read_data(source, header, [target(entry.name, entry) for entry in header.entries])
-    for name, checksum in header.shared.items():
-        if wanted is None or name in wanted:
-            with open_shared(folder, file, header, checksum) as (other, about):
-                blocks.read_data(other, about, [target(name, only_entry(other, about))])
+    tensors = read(source, header, [entry.name for entry in header.entries])
+    names = [name for name in header.shared if wanted is None or name in wanted]
+    # Their sizes are not known yet, but none is small.
+    for found in blocks.in_parallel(read_shared, names, len(names) * blocks.BLOCK // 2):
+        tensors.update(found)
     _check_shared(folder, file, header, header.parts if wanted is None else ())
     return tensors
 
@@ -150,11 +168,15 @@ def load(
     allow_pickle: bool,
     foreign: bool = False,
     only: Collection[str] | None = None,
+    to_restore: bool = False,
 ) -> Loaded:
-    """`only` names the top-level keys to load. What else has a checksum of its own is not read."""
+    """`only` names the top-level keys to load. What else has a checksum of its own is not read.
+
+    With `to_restore`, the state is not whole until the caller has read any `Loaded.unread`.
+    """
     from trialstore._format import decode, tensors
 
-    label = f"{folder.label}/{file}"
+    label, unread = f"{folder.label}/{file}", None
     about: Header | Snapshot | None = folder.snapshot(file)
     if isinstance(about, Snapshot):
         tree = decode.parse_tree(label, about.tree, only)
@@ -168,8 +190,10 @@ def load(
             about = read_header(source)
             tree = decode.parse_tree(label, about.tree, only)
             wanted = None if only is None else set(decode.tensor_names(tree))
-            found = _read(folder, file, source, about, wanted)
-    return Loaded(decode.decode(label, tree, found, allow_pickle), about.info, about.parts)
+            if to_restore and not about.parts and (names := worth_leaving(source, about, tree)):
+                unread = Unread(names)
+            found = _read(folder, file, source, about, wanted, unread)
+    return Loaded(decode.decode(label, tree, found, allow_pickle), about.info, about.parts, unread)
 
 
 def whole_copy(folder: Folder, file: str) -> Snapshot | bytes:

@@ -41,7 +41,7 @@ def load_onto(
 
     target = None if device is None else devices.check_device(device)
     try:
-        state, info, _ = states.load(folder, file, allow_pickle=allow_pickle, foreign=foreign)
+        state, info, *_ = states.load(folder, file, allow_pickle=allow_pickle, foreign=foreign)
     except CorruptStateError as error:
         raise CorruptStateError(f"{error} Restore it from a copy, or load another.") from error
     return state if target is None else devices.move(state, target, info.get("cpu", ()))

@@ -118,7 +118,7 @@ class Claim:
         for step in reversed(steps):
             file = states.step_file(step)
             try:
-                if (loaded := self.trial.load(step)).info.get("step") == step:
+                if (loaded := self.trial.load(step, to_restore=True)).info.get("step") == step:
                     break
                 raise CorruptStateError(f"{label}/{file} is not step {step}'s checkpoint.")
             except CorruptStateError as error:

@@ -296,12 +296,15 @@ class TrialDir:
     def steps(self) -> list[int]:
         return steps_in(self.folder.names())
 
-    def load(self, step: int, only: Iterable[str] | None = None) -> states.Loaded:
+    def load(
+        self, step: int, only: Iterable[str] | None = None, to_restore: bool = False
+    ) -> states.Loaded:
         return states.load(
             self.folder,
             states.step_file(step),
             allow_pickle=self.experiment.allow_pickle,
             only=None if only is None else set(only),
+            to_restore=to_restore,
         )
 
     def missing(self, step: int | None) -> StateNotFoundError:
