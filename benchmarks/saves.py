@@ -83,9 +83,9 @@ def main():
     caption = "Saves to a new file. safetensors is handed the tensors alone, already flattened."
     harness.show_times(caption, medians, TORCH, ("Durable", durable))
     for size, times in medians.items():
-        small, what = size in (states.SMALL, states.MANY), f"Background stall, {size}"
+        what = f"Background stall, {size}"
         for peer, name, bound in (
-            (TORCH, TORCH, 3 if small else 5),
+            (TORCH, TORCH, {states.SMALL: 4, states.MANY: 10}.get(size, 7)),
             (DCP_ASYNC, "`async_save`", 2.5),
         ):
             ratio = times[peer] / times[OURS_ASYNC]

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
@@ -28,13 +28,17 @@ class Piece:
 class Snapshot:
     """Its pieces are the caller's live tensors until it has been through `tensors.freeze`."""
 
-    tree: str
+    tree_source: str | Callable[[], str]  # a background save leaves the JSON to its thread
     pieces: list[Piece]
     info: dict[str, Any] = field(default_factory=dict)
     saved: float | None = field(default_factory=time.time)
     shared_folder: str = ""
     shared: dict[str, str] = field(default_factory=dict)
     parts: list[str] = field(default_factory=list)
+
+    @cached_property
+    def tree(self) -> str:
+        return self.tree_source if isinstance(self.tree_source, str) else self.tree_source()
 
     @property
     def nbytes(self) -> int:

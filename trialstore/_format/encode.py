@@ -9,6 +9,7 @@ import io
 import pickle
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ SPARSE_PARTS = {
 _NATIVE_ARRAYS = frozenset(map(np.dtype, "? u1 i1 u2 i2 f2 u4 i4 f4 u8 i8 f8".split()))  # noqa: SIM905
 LONGEST_DTYPE = 100_000  # parsing one takes hundreds of times its length in memory
 _LONGEST_INLINE_BYTES = 256
+_NOT_NAMES = frozenset({"", "__metadata__"})
 _INFINITY = float("inf")
 _SHARDED = (
     "a {} is spread over several ranks, and each would get one rank's shard back. Sharded "
@@ -47,7 +49,7 @@ class _NotPlain(Exception):
 
 def encode(state: Any, *, allow_pickle: bool, info: dict[str, Any] | None = None) -> Snapshot:
     encoder = _Encoder(allow_pickle)
-    tree = header.dumps(encoder.node(state))
+    tree = partial(header.dumps, encoder.node(state))
     return Snapshot(tree, list(encoder.pieces.values()), info or {})
 
 
@@ -67,7 +69,8 @@ class _Encoder:
         self._path: list[Any] = []
         self._prefix: str | None = None  # the label of all but the last key of the path
         self._parents: list[Any] = []
-        self._names: dict[Any, str] = {}  # by place in memory: this is what finds tied weights
+        # By place in memory, which finds tied weights. The first flat one goes by its address.
+        self._places: dict[Any, Piece] = {}
         self._arrays: dict[int, tuple[Any, dict[str, Any]]] = {}
 
     def node(self, value: Any) -> Any:
@@ -124,15 +127,38 @@ class _Encoder:
                     del self._path[depth:]
                     raise self._refuse("it contains itself")
             raise self._refuse(f"it is nested more than {header.MAX_DEPTH} levels deep")
-        nodes, path, node = [], self._path, self.node
+        nodes: list[Any] = []
+        path, node, places, pieces = self._path, self.node, self._places, self.pieces
+        codes, sizes = tensors.CODES, header.ITEM_SIZES
         self._parents.append(parent)
         path.append(None)
         prefix, self._prefix = self._prefix, None
         for key, value in items:
             path[-1] = key
+            is_name = type(key) is str and key.isascii()
             if keyed:
-                nodes.append(key if type(key) is str and key.isascii() else node(key))
-            nodes.append(node(value))
+                nodes.append(key if is_name else node(key))
+            # `_tensor` for the usual one, with no call of ours: this is most of a save's stall.
+            if (
+                type(value) is torch.Tensor
+                and (code := codes.get(value.dtype))
+                and value.is_cpu
+                and value.layout is torch.strided
+                and not (value.is_nested or value.requires_grad or value.is_neg())
+                and value.is_contiguous()
+                and (address := value.data_ptr()) > value.storage_offset() * sizes[code]
+                and address not in places
+            ):
+                if self._prefix is None:
+                    self._prefix = self._label_of_parent()
+                name = self._prefix + (key if is_name else _label(key))
+                if name in pieces or name in _NOT_NAMES:
+                    name = self._new_name()
+                piece = Piece(name, code, value.shape, value.nbytes, address, value)
+                places[address] = pieces[name] = piece
+                nodes.append({"tensor": name})
+            else:
+                nodes.append(node(value))
         path.pop()
         self._parents.pop()
         self._prefix = prefix
@@ -168,15 +194,17 @@ class _Encoder:
             return {type(value).__name__: value.hex()}
         return {type(value).__name__: {"tensor": self._raw(np.frombuffer(value, np.uint8))}}
 
+    def _label_of_parent(self) -> str:
+        return "".join([f"{_label(key)}." for key in self._path[:-1]])
+
     def _new_name(self, part: str = "") -> str:
-        if not self._path:
-            base = part
-        else:
+        base = part
+        if self._path:
             if self._prefix is None:
-                self._prefix = "".join([f"{_label(key)}." for key in self._path[:-1]])
+                self._prefix = self._label_of_parent()
             base = self._prefix + _label(self._path[-1]) + (part and f".{part}")
         name = base = base or "state"
-        while name in self.pieces or name == "__metadata__":
+        while name in self.pieces or name in _NOT_NAMES:
             name = f"{base}#{len(self.pieces)}" if name == base else f"{name}#"
         return name
 
@@ -204,11 +232,9 @@ class _Encoder:
     def _tensor(self, value: torch.Tensor) -> Any:
         if value.is_nested:
             raise self._refuse("a nested tensor can't be stored. Save its unbind()")
-        if plain := self._plain(value):
-            node = plain
-        elif value.is_meta:
+        if value.is_meta:
             raise self._refuse("a tensor on the meta device has no values")
-        elif value.layout is not torch.strided:
+        if value.layout is not torch.strided:
             node = self._sparse(value.detach())
         elif value.is_quantized:
             node = self._quantized(value)
@@ -228,35 +254,22 @@ class _Encoder:
             "requires_grad": value.requires_grad,
         }
 
-    def _plain(self, value: torch.Tensor, part: str = "") -> dict[str, Any] | None:
-        """The usual tensor, in as few calls into torch as can be: they are most of a stall."""
-        if not (
-            (code := tensors.CODES.get(value.dtype))
-            and value.is_cpu
-            and value.layout is torch.strided
-            and value.is_contiguous()
-            and not value.is_neg()
-            and (address := value.data_ptr()) > value.storage_offset() * header.ITEM_SIZES[code]
-        ):
-            return None
-        shape = value.shape
-        if (name := self._names.get(place := (address, code, shape))) is None:
-            name = self._names[place] = self._new_name(part)
-            self.pieces[name] = Piece(name, code, shape, value.nbytes, address, value)
-        return {"tensor": name}
-
     def _dense(self, value: torch.Tensor, part: str = "") -> dict[str, Any]:
-        if plain := self._plain(value, part):
-            return plain
         address, dtype, stride = value.data_ptr(), value.dtype, value.stride()
         # A view of freed memory lies at its offset from address 0.
         if address == value.storage_offset() * dtype.itemsize and value.numel():
             raise self._refuse("this tensor's memory has been freed")
-        place = address, dtype, value.shape, stride, value.device, value.is_conj(), value.is_neg()
-        if not address or (name := self._names.get(place)) is None:
-            name = self._names[place] = self._new_name(part)
-            self.pieces[name] = tensors.piece_of(name, value)
-        node: dict[str, Any] = {"tensor": name}
+        place: Any = address, dtype, value.shape
+        if tensors.is_flat(value) and (code := tensors.CODES.get(dtype)):
+            first = self._places.get(address)
+            if first is None or (first.dtype, first.shape) == (code, value.shape):
+                place = address
+        else:
+            place += stride, value.device, value.is_conj(), value.is_neg()
+        if not address or (piece := self._places.get(place)) is None:
+            name = self._new_name(part)
+            piece = self._places[place] = self.pieces[name] = tensors.piece_of(name, value)
+        node: dict[str, Any] = {"tensor": piece.name}
         if dtype not in tensors.CODES:
             node["dtype"] = scalars.torch_name(dtype)
         if not value.is_contiguous() and 0 not in stride:

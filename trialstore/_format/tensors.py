@@ -39,12 +39,17 @@ _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
+def is_flat(tensor: torch.Tensor) -> bool:
+    """Whether its values lie in host memory, in row-major order."""
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
 def piece_of(name: str, tensor: torch.Tensor) -> Piece:
     """A dense tensor's values in row-major order. A dtype that safetensors lacks goes as bytes."""
     code, shape = CODES.get(tensor.dtype), tuple(tensor.shape)
     if code is None:
         code, shape = "U8", (*shape, tensor.element_size())
-    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+    if is_flat(tensor):
         return Piece(name, code, shape, tensor.nbytes, tensor.data_ptr(), tensor)
     tensor = tensor.detach()
     return Piece(name, code, shape, tensor.nbytes, 0, tensor, partial(_stream, tensor))
@@ -95,11 +100,11 @@ def allocate(entry: Tensor) -> torch.Tensor:
 
 
 def room_for(pieces: Sequence[Piece]) -> int:
-    return sum(piece.nbytes + -piece.nbytes % _ALIGN for piece in pieces)
+    return sum([piece.nbytes + -piece.nbytes % _ALIGN for piece in pieces])
 
 
 def on_cuda(pieces: Sequence[Piece]) -> bool:
-    return any(piece.stream is not None and piece.owner.is_cuda for piece in pieces)
+    return any(piece.owner.is_cuda for piece in pieces if piece.stream is not None)
 
 
 def new_buffer(size: int, pinned: bool = False) -> torch.Tensor:
@@ -110,29 +115,42 @@ def new_buffer(size: int, pinned: bool = False) -> torch.Tensor:
     return buffer
 
 
-def freeze(snapshot: Snapshot, buffer: torch.Tensor | None = None) -> Snapshot:
-    """Copy the live tensors into `buffer`, so that later changes to them don't matter."""
-    if buffer is None:
-        buffer = new_buffer(room_for(snapshot.pieces))
+def freeze(snapshot: Snapshot) -> Snapshot:
+    """Copy the live tensors, so that later changes to them don't matter."""
+    buffer = new_buffer(room_for(snapshot.pieces))
+    copy_into(buffer, snapshot.pieces)
+    return held_in(buffer, snapshot)
+
+
+def copy_into(buffer: torch.Tensor, pieces: Sequence[Piece]) -> None:
     base, offset = buffer.data_ptr(), 0
-    frozen, copies, devices = [], [], set()
-    for piece in snapshot.pieces:
-        if piece.stream is None:
-            copies.append((base + offset, piece.address, piece.nbytes))
-        elif piece.nbytes:
-            source = copyable(piece.owner)
-            place = buffer[offset : offset + piece.nbytes].view(source.dtype).view(source.shape)
-            place.copy_(source, non_blocking=source.is_cuda)
-            devices.add(source.device)
-        frozen.append(
-            Piece(piece.name, piece.dtype, piece.shape, piece.nbytes, base + offset, buffer)
-        )
-        offset += piece.nbytes + -piece.nbytes % _ALIGN
-    _copy_all(copies)
+    large, devices, copy_short = [], set(), blocks.copy_short
+    for piece in pieces:
+        size = piece.nbytes
+        if piece.stream is not None:
+            if size:
+                source = copyable(piece.owner)
+                place = buffer[offset : offset + size].view(source.dtype).view(source.shape)
+                place.copy_(source, non_blocking=source.is_cuda)
+                devices.add(source.device)
+        elif size < blocks.SHORT:
+            copy_short(base + offset, piece.address, size)
+        else:
+            large.append((base + offset, piece.address, size))
+        offset += size + -size % _ALIGN
+    _copy_all(large)
     for device in devices:
         if device.type == "cuda":
             torch.cuda.current_stream(device).synchronize()
-    return replace(snapshot, pieces=frozen)
+
+
+def held_in(buffer: torch.Tensor, snapshot: Snapshot) -> Snapshot:
+    """The snapshot of what `copy_into` made of its pieces."""
+    address, pieces = buffer.data_ptr(), []
+    for piece in snapshot.pieces:
+        pieces.append(Piece(piece.name, piece.dtype, piece.shape, piece.nbytes, address, buffer))
+        address += piece.nbytes + -piece.nbytes % _ALIGN
+    return replace(snapshot, tree_source=snapshot.tree, pieces=pieces)
 
 
 def thaw(pieces: Sequence[Piece]) -> dict[str, torch.Tensor]:

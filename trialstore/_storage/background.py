@@ -156,6 +156,7 @@ class Writer:
         def run(earlier: list[Save], called_before: Save | None) -> None:
             failure = None
             try:
+                frozen = tensors.held_in(copy, live.pop())
                 for other in earlier:
                     other.written.wait()
                 write(frozen)
@@ -176,10 +177,11 @@ class Writer:
             buffer = None
             try:
                 buffer = self._take_buffer(snapshot)
-                frozen = tensors.freeze(snapshot, buffer)
+                tensors.copy_into(buffer, snapshot.pieces)
             except BaseException:
                 self._give_back(buffer)
                 raise
+            copy, live = buffer, [snapshot]  # the thread lets go of the live tensors first of all
             with _mutex:
                 earlier = [other for other in _pending if other.label == save.label]
                 _pending.append(save)

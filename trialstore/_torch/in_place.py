@@ -24,7 +24,7 @@ def places(objects: Mapping[str, Any], states: Mapping[str, Any]) -> dict[int, t
         for key, saved in state.items():
             live, is_copied = slots.get(key, (None, False))
             if live is not None and (storage := _storage(live)) is not None:
-                start = storage.data_ptr() + live.storage_offset() * live.itemsize
+                start = live.data_ptr()
                 size = live.nbytes if live.is_contiguous() else storage.nbytes()
                 spans.add((start, start + size, id(saved)))
                 is_copied = is_copied and _is_like(live, saved)
