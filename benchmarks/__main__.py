@@ -12,6 +12,7 @@ NAMES = [
     "saves",
     "loads",
     "restores",
+    "gpu",
     "memory",
     "sharing",
     "pauses",

@@ -14,9 +14,9 @@ def layers(width, depth):
     return nn.Sequential(*(nn.TransformerEncoderLayer(width, 4, 4 * width) for _ in range(depth)))
 
 
-def transformer(size):
+def transformer(size, device="cpu"):
     """A model and its AdamW, one step into training."""
-    model = layers(*TRANSFORMERS[size])
+    model = layers(*TRANSFORMERS[size]).to(device)
     optimizer = torch.optim.AdamW(model.parameters())
     for parameter in model.parameters():
         parameter.grad = torch.randn_like(parameter)
