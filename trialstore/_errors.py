@@ -65,6 +65,14 @@ class LockTimeoutError(TrialStoreError, TimeoutError):
     """A lock stayed with a live holder for too long."""
 
 
+class BucketError(TrialStoreError, OSError):
+    """A bucket can't be reached, or refuses a request, which is no trial's fault."""
+
+
+class BucketAccessError(BucketError, PermissionError):
+    """There are no credentials, or they lack a permission."""
+
+
 class Interrupted(TrialStoreError):
     """A stop signal ended the run or search, and the signal's handler returned."""
 

@@ -1,5 +1,6 @@
 """What `Folder` promises, on every back end."""
 
+import os
 import threading
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -8,19 +9,21 @@ import pytest
 import torch
 
 import trialstore
-from tests.helpers.back_ends import BACK_ENDS
+from tests.helpers.back_ends import BACK_ENDS, in_bucket
 from trialstore import OwnershipLostError
 from trialstore._backends import shared
+from trialstore._backends.addresses import folder_at
 from trialstore._backends.base import Append, Delete, Move, NewFolder, Put
 from trialstore._format.encode import encode
 from trialstore._storage import states
 
 ROOTS = {**BACK_ENDS, "soft locks": lambda folder: trialstore.Store(folder, locks="soft")}
+ROOTS["bucket"] = in_bucket
 
 
 @pytest.fixture(params=ROOTS)
 def folder(request, tmp_path):
-    return ROOTS[request.param](tmp_path)._folder.child("work")
+    return ROOTS[request.param](tmp_path)._folder.child("task").child("name").child("work")
 
 
 @pytest.fixture
@@ -74,6 +77,29 @@ def test_a_file_that_is_open_stays_whole_while_it_is_replaced(folder):
     assert (found, folder.read("a")) == (b"old", b"newer")
 
 
+@pytest.mark.parametrize("size", [0, 5, 2**20 + 1, 17 * 2**20])
+@pytest.mark.parametrize("name", ["a", "a.state"])
+def test_an_open_file_of_another_folder_is_put_whole(folder, tmp_path, size, name):
+    (tmp_path / "file").write_bytes(data := os.urandom(size))
+    with folder_at(tmp_path).open("file") as source:
+        folder.commit([Put(name, source)])
+    with folder.open(name) as source:
+        folder_at(tmp_path).commit([Put("back", source)])
+    assert (tmp_path / "back").read_bytes() == data
+    folder.commit([Append(name, b"more")])
+    assert folder.read_log(name, max(0, size - 3)) == data[-3:] + b"more"
+
+
+def test_what_follows_a_commit_sees_it_and_may_be_a_transaction(folder, leases, lease):
+    def then():
+        if folder.stat("new.state"):
+            leases.transact("a.lock", lambda fence: folder.commit([Delete("old")], fence))
+
+    folder.commit([Put("old", b"")])
+    folder.commit_then([Put("new.state", b"1")], lease, then)
+    assert tree(folder) == {"new.state": b"1"}
+
+
 def test_deleting_what_is_missing_fails_only_if_it_had_to_exist(folder):
     folder.commit([Put("a", b""), Delete("b")])
     with pytest.raises(FileNotFoundError):
@@ -97,14 +123,14 @@ def test_a_log_is_read_from_any_offset_and_loses_only_a_torn_line(folder):
 
 
 def test_a_new_folder_shares_its_copies_and_outlives_their_source(folder, lease):
-    folder.commit([Put("a/x", b"x"), Put("a/deep/y", b"y")])
-    new = NewFolder("b", {"own": b"1"}, {"x": "a/x", "deep/y": "a/deep/y"})
+    folder.commit([Put("a/x.state", b"x"), Put("a/deep/y", b"y")])
+    new = NewFolder("b", {"own": b"1"}, {"x.state": "a/x.state", "deep/y": "a/deep/y"})
     folder.commit([new], lease)
-    assert folder.child("b").stat("x").blob == folder.child("a").stat("x").blob
+    assert folder.child("b").stat("x.state").blob == folder.child("a").stat("x.state").blob
     with pytest.raises(FileExistsError):
         folder.commit([replace(new, files={"own": b"2"})], lease)
-    folder.commit([Put("a/x", b"changed"), Delete("a/deep/y")])
-    assert tree(folder)["b"] == {"own": b"1", "x": b"x", "deep": {"y": b"y"}}
+    folder.commit([Put("a/x.state", b"changed"), Delete("a/deep/y")])
+    assert tree(folder)["b"] == {"own": b"1", "x.state": b"x", "deep": {"y": b"y"}}
 
 
 def test_a_new_folder_with_a_missing_source_is_not_made_at_all(folder, lease):

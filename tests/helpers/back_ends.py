@@ -1,10 +1,12 @@
 """Every back end, as a function from a temporary folder to a store."""
 
 import copy
+import os
 import threading
 from contextlib import contextmanager, suppress
 
 import trialstore
+from tests.helpers import buckets
 from trialstore._backends.memory import MemoryFolder
 
 _inside = threading.local()
@@ -48,9 +50,16 @@ def _conflicting(folder):
     return store
 
 
+def in_bucket(folder):
+    return trialstore.Store(buckets.new_address())
+
+
 BACK_ENDS = {
     "disk": lambda folder: trialstore.Store(folder / "root"),
     "dict": lambda folder: trialstore.Store.in_memory("dict"),
     "bytes": lambda folder: trialstore.Store.in_memory("bytes"),
     "conflicting": _conflicting,
 }
+# A bucket is too slow for every test of a store. `make torture` asks for it.
+if os.environ.get("TRIALSTORE_TEST_ON_BUCKET"):
+    BACK_ENDS = {"bucket": in_bucket}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from trialstore._backends.base import MARKER, Folder
 from trialstore._backends.posix import marker
 from trialstore._backends.posix.folder import PosixFolder
+from trialstore._backends.s3 import roots
 from trialstore._errors import MisuseError
 from trialstore._units import Duration
 
@@ -27,7 +28,13 @@ def absolute(path: Address) -> str:
     return os.path.realpath(os.path.expanduser(path))
 
 
+def in_bucket(address: Address) -> bool:
+    return isinstance(address, str | os.PathLike) and roots.is_address(str(os.fspath(address)))
+
+
 def folder_at(address: Address) -> Folder:
+    if in_bucket(address):
+        return roots.folder_at(os.fspath(address))
     return PosixFolder(absolute(address))
 
 
@@ -38,12 +45,16 @@ def open_root(
     workers: Callable[[Folder], Iterable[str]],
 ) -> Folder:
     """Open or create a root. `workers` lists the tokens of those who are at work in one."""
+    if in_bucket(address):
+        return roots.open_root(os.fspath(address), locks, lease)
     path = absolute(address)
     return PosixFolder(path, marker.settle_locks(PosixFolder(path), locks, lease, workers))
 
 
 def within(root: Folder, folder: Folder) -> Folder:
     """`folder`, set up as its root's marker says. Raises CorruptStateError; creates nothing."""
+    if not isinstance(root, PosixFolder):
+        return folder
     recorded = marker.read(root)
     return PosixFolder(folder.label, recorded["lease"] if recorded else None)
 
@@ -58,6 +69,8 @@ def root_of(folder: Folder) -> Folder | None:
 
 def find(address: str) -> Folder:
     """As `folder_at`, but a symlink that leads from a root to another disk stays in that root."""
+    if in_bucket(address):
+        return folder_at(address)
     real, typed = folder_at(address), PosixFolder(os.path.abspath(os.path.expanduser(address)))
     leaves_root = root_of(real) is None and root_of(typed) is not None
     return typed if leaves_root and not os.path.isfile(real.label) else real

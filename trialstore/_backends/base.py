@@ -16,10 +16,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from trialstore._checks import OURS
 from trialstore._errors import CorruptStateError
+from trialstore._format import blocks, container
 from trialstore._format.container import Snapshot
-from trialstore._format.header import Source, read_bytes
+from trialstore._format.header import Source, fill, read_bytes
 
 T = TypeVar("T")
+Content = bytes | Snapshot | Source  # the last is an open file, of any folder, which is streamed
 
 MARKER = f"{OURS}.json"  # the file that makes a folder a root
 
@@ -59,7 +61,7 @@ class Put:
     """
 
     name: str
-    content: bytes | Snapshot
+    content: Content
     unchanging: Collection[str] = ()
 
 
@@ -109,6 +111,18 @@ class NewFolder:
 
 
 Change = Put | Append | Delete | Move | NewFolder
+
+
+def write_content(content: Content, put: blocks.Sink) -> None:
+    if isinstance(content, Snapshot):
+        container.write(content, put)
+    elif isinstance(content, bytes | bytearray):
+        put(memoryview(content), 0)
+    else:
+        buffer = memoryview(bytearray(min(blocks.BLOCK, content.size)))
+        for offset in range(0, content.size, blocks.BLOCK):
+            fill(content, block := buffer[: content.size - offset], offset)
+            put(block, offset)
 
 
 class Folder(ABC):
@@ -185,6 +199,19 @@ class Folder(ABC):
         with self.lock(name) as fence:
             return body(fence)
 
+    def commit_then(
+        self, changes: Sequence[Change], fence: Fence, then: Callable[[], object]
+    ) -> None:
+        """`commit`, and then call `then`. A back end may make the two one transaction."""
+        self.commit(changes, fence)
+        then()
+
+    def refresh(self) -> None:  # noqa: B027
+        """Have later reads see every commit that has returned, in any process.
+
+        Otherwise, outside a lock or a transaction, those of other processes may take a few seconds.
+        """
+
     def read_consistently(self, lock: str, read: Callable[[], T]) -> T:
         """Call `read`, which reads files that holders of `lock` may be replacing."""
         return read()
@@ -196,6 +223,10 @@ class Folder(ABC):
     def is_litter(self, name: str) -> bool:
         """Whether the entry is what a dead writer left of an unfinished commit."""
         return False
+
+    def stranded(self) -> list[tuple[Folder, str, Stat]]:
+        """Of an experiment: the litter that lies in none of its folders, and where it does."""
+        return []
 
     def is_abandoned(self, token: str) -> bool:
         """Whether a lease is known to be of no more use to its maker, so that it can be revoked."""

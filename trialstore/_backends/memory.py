@@ -17,6 +17,7 @@ from trialstore._backends import shared, tokens
 from trialstore._backends.base import (
     Append,
     Change,
+    Content,
     Delete,
     Fence,
     Folder,
@@ -147,9 +148,11 @@ class MemoryFolder(Folder):
                     fence.check(f"{self.label}/{change.name}")
                 self._make(change, file)
 
-    def _file_of(self, content: bytes | container.Snapshot) -> _File:
-        if not isinstance(content, container.Snapshot):
+    def _file_of(self, content: Content) -> _File:
+        if isinstance(content, bytes | bytearray):
             return _File(content, len(content))
+        if not isinstance(content, container.Snapshot):
+            return _File(bytes(header.read_bytes(content, 0, content.size)), content.size)
         if not self._volume.keeps_snapshots:
             return _File(data := container.to_bytes(content), len(data))
         from trialstore._format import tensors

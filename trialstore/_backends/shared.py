@@ -26,6 +26,12 @@ def file_name(checksum: str) -> str:
     return f"{checksum}.safetensors"
 
 
+def name_at(path: str) -> str | None:
+    """The last name in `path`, if that is a shared file's place."""
+    folder, _, name = path.rpartition("/")
+    return name if folder.endswith(FOLDER_SUFFIX) and _FILE.fullmatch(name) else None
+
+
 def names_in(folder: Folder) -> list[str]:
     return [name for name in folder.names() if _FILE.fullmatch(name)]
 

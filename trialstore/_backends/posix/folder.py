@@ -15,6 +15,7 @@ from trialstore._backends import shared
 from trialstore._backends.base import (
     Append,
     Change,
+    Content,
     Delete,
     Fence,
     Folder,
@@ -23,6 +24,7 @@ from trialstore._backends.base import (
     NewFolder,
     Put,
     Stat,
+    write_content,
 )
 from trialstore._backends.posix import (
     atomic,
@@ -183,12 +185,9 @@ class _Batch:
                 atomic.check_fence(fence, path)
             yield
 
-    def _put(self, path: str, content: bytes | container.Snapshot) -> None:
+    def _put(self, path: str, content: Content) -> None:
         with atomic.publishing(path, self._fence, self._landing(path)) as fd:
-            if isinstance(content, container.Snapshot):
-                container.write(content, atomic.sink(fd))
-            else:
-                atomic.write_all(fd, content, 0)
+            write_content(content, atomic.sink(fd))
 
     def _put_sharing(self, file: Folder, snapshot: container.Snapshot, put: Put) -> None:
         """The links are made, synced and published before the state that needs them."""

@@ -21,6 +21,11 @@ def read(root: Folder) -> dict[str, Any] | None:
     label = f"{root.label}/{MARKER}"
     try:
         if (marker := root.read_json(MARKER, _LOCK)) is not None:
+            if marker.get("locks") == "log":
+                raise MisuseError(
+                    f"{root.label} holds the objects of a store in a bucket. Open it by its s3:// "
+                    "address, or bring it to a folder with trialstore copy."
+                )
             documents.check_version(marker, label, _VERSION)
             if not _is_sound(marker):
                 raise CorruptStateError(f"{label} is damaged: its locks or lease are not valid.")

@@ -1,0 +1,1 @@
+"""A store in an S3 bucket, whose one atomic step is to create an object if it is absent."""

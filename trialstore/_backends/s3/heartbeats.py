@@ -1,0 +1,123 @@
+"""Show that this process lives while it holds a lease or lock, and tell whether another does.
+
+A heartbeat is an empty object outside the log, aged by the server's clock. A wrong verdict costs a
+takeover and never data, since only an entry ends a lease.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from trialstore._backends import tokens
+from trialstore._backends.s3.client import Bucket
+from trialstore._backends.s3.log import LONGEST_LAG, Log
+from trialstore._backends.s3.state import Hold, State
+from trialstore._errors import TrialStoreError
+
+_BEATS_PER_LEASE = 4
+_ROUNDING = 1.0  # the server's times are in whole seconds
+
+
+def process_of(token: str) -> str:
+    return token.rsplit("_", 2)[0]
+
+
+class Heartbeats:
+    """`tidy` closes the leases in `unclosed`, which an outage left open."""
+
+    def __init__(self, bucket: Bucket, prefix: str, log: Log, tidy: Callable[[], object]) -> None:
+        self._bucket, self._prefix, self._log, self._tidy = bucket, f"{prefix}alive/", log, tidy
+        self.own: dict[str, float] = {}  # each token's lease, in seconds
+        self.unclosed: dict[str, str] = {}  # each token's path
+        self._changed = threading.Condition()
+        self._threads: set[str] = set()
+        self._has_beaten = False
+        self._beats: dict[str, float] = {}
+        self._listed = -math.inf  # by the server's clock
+        self._dead: set[str] = set()
+
+    def start(self, token: str, seconds: float) -> None:
+        with self._changed:
+            if seconds < min(self.own.values(), default=0):
+                self._changed.notify_all()
+            self.own[token] = seconds
+            for job in (self._beat, self._follow):
+                if job.__name__ not in self._threads:
+                    thread = threading.Thread(target=self._keep, args=(job,), daemon=True)
+                    thread.name = "trialstore-lease"
+                    # An exiting interpreter starts no threads. Its last saves are still fenced.
+                    with suppress(RuntimeError):
+                        thread.start()
+                        self._threads.add(job.__name__)
+
+    def _keep(self, job: Callable[[], float]) -> None:
+        pause = 0.0
+        while True:
+            with self._changed:
+                if not self.own and not self.unclosed:
+                    self._threads.remove(job.__name__)
+                    return
+                self._changed.wait(min(pause or math.inf, self._pace()))
+            pause = 0.0
+            with suppress(OSError, TrialStoreError):  # the holder learns at its next write
+                pause = job()
+
+    def _pace(self) -> float:
+        return min(self.own.values(), default=4 * LONGEST_LAG) / _BEATS_PER_LEASE
+
+    def _beat(self) -> float:
+        for token in list(self.own)[:1]:
+            self._has_beaten = True
+            self._bucket.put(self._prefix + process_of(token), b"")
+        return 0
+
+    def _follow(self) -> float:
+        """So that the end of a step does not wait for all that others wrote during it."""
+        if self.unclosed:
+            self._tidy()
+        if self.own and self._log.lag < LONGEST_LAG:
+            self._log.recent()
+        return max(self._log.due_in, 0.01) if self._log.lag < LONGEST_LAG else LONGEST_LAG
+
+    def is_alive(self, hold: Hold) -> bool:
+        """After a False, the log has been read to its end, with any last words of the holder."""
+        holder = tokens.holder_of(hold.token)
+        assert holder is not None, "the log has checked it"
+        if holder.is_this_process:
+            return hold.token not in self.unclosed
+        if holder.is_running is False:
+            if hold.token not in self._dead:
+                self._log.newest()
+                self._dead.add(hold.token)
+            return False
+
+        def deadline() -> float:
+            beat = self._beats.get(process_of(hold.token), 0)
+            return max(hold.since, beat) + holder.lease + _ROUNDING
+
+        if (now := self._bucket.now()) <= deadline():
+            return True
+        if self._listed <= deadline() or now - self._listed > self._log.lag:
+            found = self._bucket.objects(self._prefix)
+            self._beats = {each.key.removeprefix(self._prefix): each.modified for each in found}
+            self._listed = min(now, self._bucket.now())
+            if self._listed > deadline():
+                self._log.newest()
+        return self._listed <= deadline()
+
+    def left_by(self, before: State, after: State) -> list[str]:
+        """The heartbeats of the processes that no longer hold anything."""
+        holding = {process_of(hold.token) for hold in after.holds.values()}
+        keys = set()
+        for token, _ in before.holds.values():
+            if process_of(token) not in holding:
+                holder = tokens.holder_of(token)
+                if holder and holder.is_this_process:
+                    if not self._has_beaten:
+                        continue
+                    self._has_beaten = False
+                keys.add(self._prefix + process_of(token))
+        return list(keys)

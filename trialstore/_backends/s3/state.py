@@ -1,0 +1,163 @@
+"""What a log adds up to: files, folders and leases. No I/O.
+
+A state never changes once it is made, so a reader needs no lock, and a transaction that meets a
+conflict is simply dropped. docs/format.md describes the operations.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from trialstore._backends import shared, tokens
+
+Op = list[Any]
+Tree = dict[str, Any]  # of Files and Trees
+
+_CHUNK = 64 << 10  # an append copies no more than this
+_is_blob = re.compile(r"[\w.-]+\.[0-9a-f]{16}", re.ASCII).fullmatch
+
+
+class File(NamedTuple):
+    size: int
+    modified: float
+    chunks: tuple[bytes, ...] = ()
+    blob: str | None = None  # the object that holds its bytes, unless they are in `chunks`
+
+    def after(self, offset: int) -> bytes:
+        start, first = self.size, len(self.chunks)
+        while start > offset:
+            first -= 1
+            start -= len(self.chunks[first])
+        return b"".join(self.chunks[first:])[offset - start :]
+
+    def op(self, path: str) -> Op:
+        """The one that puts this file at `path`."""
+        if self.blob is None:
+            return ["put", path, self.modified, text_of(self.after(0))]
+        return ["blob", path, self.modified, self.blob, self.size]
+
+
+class Hold(NamedTuple):
+    """A lease, whose path ends in its token, or a lock."""
+
+    token: str
+    since: float
+
+
+def text_of(data: bytes | bytearray) -> str:
+    return data.decode("latin-1")
+
+
+def files_in(entry: Tree | File | None, path: str) -> Iterator[tuple[str, File]]:
+    if isinstance(entry, File):
+        yield path, entry
+    elif entry is not None:
+        for name, inner in entry.items():
+            yield from files_in(inner, f"{path}/{name}")
+
+
+class State:
+    def __init__(self) -> None:
+        self.tree: Tree = {}
+        self.holds: dict[str, Hold] = {}
+        self.blobs: dict[str, int] = {}  # how many names each has
+        self.pool: dict[str, File] = {}  # the shared files, by the names that are their checksums
+        self._own: dict[int, Any] = {}  # while it is being made: the dicts that no other state has
+
+    def find(self, path: str) -> Tree | File | None:
+        entry: Any = self.tree
+        for name in path.split("/") if path else ():
+            entry = entry.get(name) if isinstance(entry, dict) else None
+        return entry  # type: ignore[no-any-return]
+
+    def after(self, ops: Iterable[Op]) -> State:
+        """Raises one of `documents.MALFORMED` for an operation that makes no sense."""
+        new = State()
+        vars(new).update(vars(self), _own={})
+        for op in ops:
+            new._apply(op)
+        new._own = {}
+        return new
+
+    def ops(self) -> list[Op]:
+        """Those that make it from nothing."""
+
+        def walk(tree: Tree, prefix: str) -> Iterator[Op]:
+            for name, entry in tree.items():
+                if isinstance(entry, File):
+                    yield entry.op(prefix + name)
+                else:
+                    yield from (
+                        walk(entry, f"{prefix}{name}/") if entry else [["folder", prefix + name]]
+                    )
+
+        holds = (["open", path, hold.since, hold.token] for path, hold in self.holds.items())
+        return [*holds, *walk(self.tree, "")]
+
+    def _to_change(self, found: dict[str, Any]) -> dict[str, Any]:
+        if id(found) not in self._own:
+            found = dict(found)
+            self._own[id(found)] = found
+        return found
+
+    def _apply(self, op: Op) -> None:
+        match op:
+            case ["put", str(path), float(time), str(text)]:
+                self._set(path, File(len(text), time, (text.encode("latin-1"),)))
+            case ["blob", str(path), float(time), str(key), int(size)] if (
+                _is_blob(key) and size >= 0
+            ):
+                self._set(path, File(size, time, blob=key))
+            case ["append", str(path), float(time), str(text)]:
+                self._append(path, time, text.encode("latin-1"))
+            case ["folder", str(path)]:
+                self._set(path, {})
+            case ["delete", str(path)]:
+                self._set(path, None)
+            case ["open", str(path), float(time), str(token)] if tokens.holder_of(token):
+                self.holds = self._to_change(self.holds)
+                self.holds[path] = Hold(token, time)
+            case ["close", str(path)]:
+                self.holds = self._to_change(self.holds)
+                del self.holds[path]
+            case _:
+                raise ValueError(f"it holds an operation that is not valid, {op!r:.100}")
+
+    def _append(self, path: str, time: float, data: bytes) -> None:
+        file = self.find(path) or File(0, time)
+        if not isinstance(file, File) or file.blob is not None:
+            raise ValueError(f"it appends to {path!r}, which is no log")
+        *chunks, last = file.chunks or [b""]
+        chunks += [last + data] if len(last) < _CHUNK else [last, data]
+        self._set(path, File(file.size + len(data), time, tuple(chunks)))
+
+    def _set(self, path: str, entry: Tree | File | None) -> None:
+        *folders, name = names = path.split("/")
+        if not {"", ".", ".."}.isdisjoint(names):
+            raise ValueError(f"it names {path!r}, which is outside its folder")
+        tree = self.tree = self._to_change(self.tree)
+        for folder in folders:
+            if isinstance(inner := tree.get(folder, {}), File):
+                raise ValueError(f"it names {path!r}, which is inside a file")
+            tree[folder] = self._to_change(inner)
+            tree = tree[folder]
+        self._count(entry, path, 1)
+        self._count(tree.pop(name, None), path, -1)
+        if entry is not None:
+            tree[name] = entry
+
+    def _count(self, entry: Tree | File | None, path: str, change: int) -> None:
+        for where, file in files_in(entry, path):
+            if file.blob is None:
+                continue
+            self.blobs = self._to_change(self.blobs)
+            if count := self.blobs.pop(file.blob, 0) + change:
+                self.blobs[file.blob] = count
+            if name := shared.name_at(where):
+                self.pool = self._to_change(self.pool)
+                if change > 0:
+                    self.pool[name] = file
+                elif not count and self.pool.get(name, file).blob == file.blob:
+                    self.pool.pop(name, None)

@@ -1,0 +1,314 @@
+"""Transactions, locks and leases on one log. A process has one volume for each log that it uses.
+
+A transaction gathers its changes into one entry, and runs again if another's entry came first. So
+each check that it makes, of a fence too, holds in the very state that its entry follows.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+from trialstore._backends import tokens
+from trialstore._backends.base import Fence, Lease
+from trialstore._backends.s3 import client
+from trialstore._backends.s3.client import Bucket
+from trialstore._backends.s3.heartbeats import Heartbeats
+from trialstore._backends.s3.log import Head, Log
+from trialstore._backends.s3.state import Op, State
+from trialstore._checks import OURS
+from trialstore._errors import LockTimeoutError, OwnershipLostError, TrialStoreError
+from trialstore._signals import protected_once
+
+T = TypeVar("T")
+
+FOLDER = f"{OURS}-log"
+TIMEOUT = 60.0
+_LONGEST_PAUSE = 0.5
+
+
+class Busy(BaseException):
+    """Another holds a lock that the transaction needs. Like a conflict, it is not the body's."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+
+class _CannotRepeat(BaseException):
+    """The body does what can't be gathered into an entry, so it needs a real lock."""
+
+
+@dataclass
+class _Transaction:
+    base: State
+    state: State
+    ops: list[Op] = field(default_factory=list)
+
+
+class _OfThread(threading.local):
+    def __init__(self) -> None:
+        self.transaction: _Transaction | None = None
+        self.locks: dict[str, LogLease] = {}
+
+
+class LogLease(Lease):
+    """A lease or a lock: what an entry granted at `path`."""
+
+    def __init__(self, volume: Volume, path: str, token: str) -> None:
+        self.volume, self.path, self.token, self._pid = volume, path, token, os.getpid()
+
+    def check(self, what: str) -> None:
+        if not self.volume.is_open(self.path, self.token):
+            raise OwnershipLostError(
+                f"Cannot change {what}: this process was silent for longer than its lease, and "
+                "another took over."
+            )
+
+    def close(self) -> None:
+        if self._pid == os.getpid():
+            self.volume.close(self)
+
+
+_volumes: dict[tuple[int, str, str], Volume] = {}
+os.register_at_fork(after_in_child=_volumes.clear)
+
+
+def volume_at(bucket: Bucket, folder: str) -> Volume:
+    """`folder` is a key's prefix, with its last slash."""
+    key = bucket.settings, bucket.name, folder
+    return _volumes.get(key) or _volumes.setdefault(key, Volume(bucket, folder))
+
+
+class Volume:
+    def __init__(self, bucket: Bucket, folder: str) -> None:
+        self.bucket, self._folder, prefix = bucket, folder, f"{folder}{FOLDER}/"
+        self.blobs, self.log = f"{prefix}blobs/", Log(bucket, prefix)
+        self.heartbeats = Heartbeats(bucket, prefix, self.log, self._close_unclosed)
+        self.starts: dict[str, bytes] = {}  # the headers of the blobs that were last used
+        self.sound: set[str] = set()  # the shared blobs that this process has written or checked
+        self._ended: set[str] = set()
+        self._thread = _OfThread()
+
+    def state(self) -> State:
+        return (self._thread.transaction or self.log.recent()).state
+
+    def now(self) -> float:
+        return round(self.bucket.now(), 3)
+
+    # Transactions
+
+    def add(self, *ops: Op) -> None:
+        """To this thread's transaction."""
+        transaction = self._thread.transaction
+        assert transaction is not None
+        transaction.state = transaction.state.after(ops)
+        transaction.ops += ops
+
+    def had_blob(self, blob: str) -> bool:
+        """Whether it has a name in this thread's transaction, or had one as that began."""
+        transaction = self._thread.transaction
+        assert transaction is not None
+        return blob in transaction.base.blobs or blob in transaction.state.blobs
+
+    def transact(self, body: Callable[[], T], waits: bool = True) -> T:
+        """Without `waits`, `Busy` is raised."""
+        if self._thread.transaction is not None:
+            return body()
+        # The first try goes by what is known: if its entry is taken, that was all there was.
+        base, is_newest, conflicts = self.log.head, False, 0
+        if self.log.is_doubted:
+            base, is_newest = self.log.newest(), True
+        while True:
+            try:
+                outcome, transaction = self._gather(base, body)
+            except Busy as busy:
+                if not waits:
+                    raise
+                base, is_newest = self._wait_for(busy.path), True
+                continue
+            if not transaction.ops:
+                if is_newest or self.log.newest() is base:
+                    return outcome()
+            elif self._commit(base, transaction):
+                return outcome()
+            elif conflicts := conflicts + 1:
+                if conflicts > 2:
+                    time.sleep(client.jitter(0, min(0.005 * conflicts, _LONGEST_PAUSE)))
+                if conflicts > 1:
+                    self.log.newest()
+            base, is_newest = self.log.head, is_newest or not transaction.ops or conflicts > 1
+
+    def _gather(self, base: Head, body: Callable[[], T]) -> tuple[Callable[[], T], _Transaction]:
+        """As on a disk, what a body committed before it raised stays."""
+        with protected_once():  # or a handler's own commit would be taken for a part of this
+            self._thread.transaction = transaction = _Transaction(base.state, base.state)
+            try:
+                result = body()
+            except Exception as error:
+                return partial(_raise, error), transaction
+            finally:
+                self._thread.transaction = None
+        return lambda: result, transaction
+
+    def _commit(self, base: Head, transaction: _Transaction) -> bool:
+        before, after = base.state, transaction.state
+        with protected_once():
+            if not self.log.append(base, transaction.ops, after):
+                return False
+            self.log.snapshot_if_due(self.log.head)
+            gone = [] if after.holds is before.holds else self.heartbeats.left_by(before, after)
+            if after.blobs is not before.blobs:
+                gone += [self.blobs + blob for blob in before.blobs.keys() - after.blobs.keys()]
+            self.discard(gone)
+        return True
+
+    def discard(self, keys: list[str]) -> None:
+        """What can't be deleted now is litter for a collection."""
+        with suppress(OSError):
+            client.for_each(self.bucket.delete, keys)
+
+    def refuse_a_transaction(self) -> None:
+        """Before what has to be in the log at once, or is too dear to do twice."""
+        if self._thread.transaction is not None:
+            raise _CannotRepeat
+
+    # Locks
+
+    def under(self, path: str, seconds: float, body: Callable[[Fence], T]) -> T:
+        """A transaction whose entry can't land while another holds the lock at `path`."""
+        try:
+            return self.transact(lambda: body(self.require(path)))
+        except _CannotRepeat:
+            self.refuse_a_transaction()
+        with self.lock(path, seconds) as fence:
+            return body(fence)
+
+    def require(self, path: str) -> Fence:
+        """In a transaction: see that no other holds the lock, and take it from a dead one."""
+        if (own := self._thread.locks.get(path)) is not None:
+            own.check(self.bucket.address(self._folder + path))
+            return own
+        if (hold := self.state().holds.get(path)) is not None:
+            if self.heartbeats.is_alive(hold):
+                raise Busy(path)
+            self.add(["close", path])
+        return Fence()
+
+    def held_locks(self) -> list[LogLease]:
+        return list(self._thread.locks.values())
+
+    def _wait_for(self, path: str) -> Head:
+        pause, waiting_for, since = 0.01, None, 0.0
+        while hold := self.log.newest().state.holds.get(path):
+            if not self.heartbeats.is_alive(hold):
+                break
+            if hold != waiting_for:
+                waiting_for, since = hold, time.monotonic()
+            if time.monotonic() - since > (patience := max(TIMEOUT, self.bucket.patience)):
+                raise LockTimeoutError(
+                    f"Waited {patience:g} s for the lock {self.bucket.address(self._folder + path)}"
+                    f", held by {tokens.holder_of(hold.token)}. If that process is stuck, end it."
+                )
+            time.sleep(client.jitter(0.5, 1) * pause)
+            pause = min(pause * 1.5, _LONGEST_PAUSE)
+        return self.log.head
+
+    @contextmanager
+    def lock(self, path: str, seconds: float) -> Iterator[Fence]:
+        if path in (locks := self._thread.locks):
+            yield locks[path]
+            return
+        lock = LogLease(self, path, tokens.new_token(seconds))
+        try:
+            self._open(lock, seconds, partial(self.require, path))
+            locks[path] = lock
+            yield lock
+        finally:
+            locks.pop(path, None)
+            lock.close()
+
+    @contextmanager
+    def turn(self, path: str, seconds: float) -> Iterator[None]:
+        """A lock that only saves work, so that it is done without if its holder is slow."""
+        with ExitStack() as stack:
+            with suppress(LockTimeoutError):
+                stack.enter_context(self.lock(path, seconds))
+            self._thread.locks.pop(path, None)  # it fences nothing
+            yield
+
+    # Leases
+
+    def lease(self, folder: str, seconds: float) -> LogLease:
+        token = tokens.new_token(seconds)
+        lease = LogLease(self, f"{folder}/{token}".lstrip("/"), token)
+        try:
+            self._open(lease, seconds, partial(self.add, ["folder", lease.path]))
+        except BaseException:
+            lease.close()
+            raise
+        return lease
+
+    def _open(self, lease: LogLease, seconds: float, first: Callable[[], object]) -> None:
+        def grant() -> None:
+            first()
+            self.add(["open", lease.path, self.now(), lease.token])
+            self.heartbeats.start(lease.token, seconds)
+
+        self.refuse_a_transaction()
+        self.transact(grant)
+
+    def is_open(self, path: str, token: str) -> bool:
+        """Whether no entry has ended it. Its token may have come from one that we have not read."""
+
+        def is_in(state: State) -> bool:
+            return path in state.holds and state.holds[path].token == token
+
+        if is_in(self.state()):
+            return True
+        if token in self._ended or self._thread.transaction is not None:
+            return False
+        if not is_in(self.log.newest().state):
+            self._ended.add(token)
+        return token not in self._ended
+
+    def is_held(self, path: str, token: str) -> bool:
+        hold = self.state().holds.get(path) if self.is_open(path, token) else None
+        return hold is not None and self.heartbeats.is_alive(hold)
+
+    def end(self, path: str, token: str) -> None:
+        """In a transaction. A lease's notes go with it."""
+        if (hold := self.state().holds.get(path)) is not None and hold.token == token:
+            self.add(["close", path])
+        if path.endswith(token) and self.state().find(path) is not None:
+            self.add(["delete", path])
+
+    def close(self, lease: LogLease) -> None:
+        """It never raises: in an outage the lease counts as closed here, and runs out elsewhere."""
+        if lease.token in self.heartbeats.own:
+            self.heartbeats.unclosed[lease.token] = lease.path
+            self.heartbeats.own.pop(lease.token, None)
+            if self._thread.transaction is None:  # as when a finalizer calls this
+                with suppress(OSError, TrialStoreError):
+                    self._close_unclosed()
+
+    def _close_unclosed(self) -> None:
+        unclosed = dict(self.heartbeats.unclosed)
+
+        def end_all() -> None:
+            for token, path in unclosed.items():
+                self.end(path, token)
+
+        self.transact(end_all)
+        self._ended.update(unclosed)
+        for token in unclosed:
+            self.heartbeats.unclosed.pop(token, None)
+
+
+def _raise(error: Exception) -> T:  # type: ignore[type-var]
+    raise error
