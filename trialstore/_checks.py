@@ -16,7 +16,7 @@ _FORBIDDEN = re.compile(r"[/\\\x00-\x1f\x7f\ud800-\udfff]")
 
 def is_name(name: str) -> bool:
     """Whether an entry found in a folder could have been named by a user."""
-    return _fault(name, "") is None
+    return (name.isdecimal() and len(name) < 20) or _fault(name, "") is None
 
 
 def check_name(name: Any, what: str, suffix: str = "") -> str:
@@ -60,6 +60,8 @@ def as_bytes(data: str | Bytes) -> bytes:
 
 def natural(name: str) -> tuple[list[Any], str]:
     """A sort key that puts "9" before "10"."""
+    if name.isascii() and name.isdecimal():
+        return ["", int(name), ""], name
     parts: list[Any] = _NUMBER.split(name)
     parts[1::2] = map(int, parts[1::2])
     return parts, name

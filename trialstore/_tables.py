@@ -11,8 +11,11 @@ def table(rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> str:
     """Columns are set to the right, but for those in `left`."""
     columns = []
     for index, given in enumerate(zip(*rows, strict=True)):
-        cells = list(map(plain, given))
-        widths = list(map(cell_len, cells))
+        if (whole := "".join(given)).isascii() and whole.isprintable():
+            cells, widths = list(given), list(map(len, given))
+        else:
+            cells = list(map(plain, given))
+            widths = list(map(cell_len, cells))
         widest, pad = max(widths), str.ljust if index in left else str.rjust
         columns.append([pad(c, widest + len(c) - w) for c, w in zip(cells, widths, strict=True)])
     return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))

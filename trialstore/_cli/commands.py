@@ -84,7 +84,7 @@ def ls(
     if not isinstance(found, ExperimentScan):
         report, say = listing.experiments(found), listing.say_experiments
     elif location.level == "experiment" or is_choosing:
-        chosen = selection.select(found, sort, top, status or [])
+        chosen = selection.select(found, sort, top, status or [], with_rows=csv)
         if csv:
             output.say_csv(chosen.columns, chosen.rows)
             return

@@ -12,7 +12,7 @@ from trialstore._store.record import Status
 
 class Selection(NamedTuple):
     trials: list[TrialScan]
-    rows: list[results.Row]  # one for each of those
+    rows: list[results.Row]  # one for each of those, if they were sorted or asked for
     columns: list[str]
     sorted_by: str | None
 
@@ -39,9 +39,15 @@ def _is_better_higher(experiment: ExperimentScan, column: str) -> bool:
 
 
 def select(
-    experiment: ExperimentScan, sort: str | None, top: int | None, statuses: Sequence[str]
+    experiment: ExperimentScan,
+    sort: str | None,
+    top: int | None,
+    statuses: Sequence[str],
+    with_rows: bool,
 ) -> Selection:
     wanted, trials = _statuses(statuses), {trial.dir.id: trial for trial in experiment.trials}
+    if not with_rows and sort is None and top is None:
+        return Selection([t for t in experiment.trials if t.record.status in wanted], [], [], None)
     rows, column = [_row(trial, experiment.sign) for trial in experiment.trials], None
     columns = [*results.columns(rows), "host", "pid"]
     if rows and (sort is not None or top is not None):

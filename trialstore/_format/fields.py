@@ -93,7 +93,7 @@ def trial_id(value: Any) -> bool:
 
 
 def reported(value: Any) -> bool:
-    return number(value) or value in ("nan", "inf", "-inf")
+    return type(value) is float or number(value) or value in ("nan", "inf", "-inf")
 
 
 def unix_time(value: Any) -> bool:

@@ -8,6 +8,7 @@ Schema = Callable[[Any], bool]
 
 MAX_DEPTH = 100
 MAX_COUNT = 2**53
+_NESTING = frozenset({list, dict})
 
 
 def of_type(*kinds: type) -> Schema:
@@ -33,10 +34,12 @@ def finite(value: Any) -> bool:
 
 def shallow(value: Any, depth: int = MAX_DEPTH) -> bool:
     """Whether any code can walk it without running out of stack."""
-    if type(value) not in (list, dict):
+    if type(value) not in _NESTING:
         return True
     items = value if type(value) is list else value.values()
-    return depth > 0 and all(shallow(item, depth - 1) for item in items)
+    if depth <= 0 or _NESTING.isdisjoint(map(type, items)):
+        return depth > 0
+    return all(shallow(item, depth - 1) for item in items)
 
 
 def nullable(schema: Schema) -> Schema:
@@ -49,7 +52,8 @@ def list_of(schema: Schema) -> Schema:
 
 def dict_of(schema: Schema, keys: Callable[[str], object] = text) -> Schema:
     return lambda value: (
-        type(value) is dict and all(map(keys, value)) and all(map(schema, value.values()))
+        type(value) is dict
+        and (not value or (all(map(keys, value)) and all(map(schema, value.values()))))
     )
 
 

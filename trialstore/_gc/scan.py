@@ -11,7 +11,7 @@ from trialstore._backends import shared
 from trialstore._backends.base import Folder, Stat
 from trialstore._checks import OURS, is_name, natural
 from trialstore._errors import CorruptStateError, warn
-from trialstore._storage import states
+from trialstore._storage import meta, states
 from trialstore._store import history, trial_dir
 from trialstore._store.experiment_dir import ExperimentDir, is_experiment
 from trialstore._store.record import RESUMABLE, Record, Status
@@ -246,25 +246,29 @@ def scan_trial(directory: TrialDir) -> TrialScan | None:
     if not trial_dir.is_trial(names):
         return None
     record, steps, rest = directory.current(repair=False), [], set(names)
+    files = sorted((step, name) for name in names if (step := states.step_of(name)) is not None)
+    if meta.FILE in rest and not _is_folder(found := _entry(folder, meta.FILE)):
+        rest.remove(meta.FILE)
+        items.append(Item(Kind.OTHER, folder, meta.FILE, found))
+    has_more = len(rest) > len(files)  # most trials have nothing else
     segments = []  # every checkpoint holds them, so they are freed with the last
     if history.FOLDER in rest:
         rest.remove(history.FOLDER)
         ours = set(map(history.segment_file, history.segments_of(folder)))
         for item in _strays(folder, history.FOLDER):
-            if item.name in ours and trial_dir.steps_in(names):
+            if item.name in ours and files:
                 segments += item.files
             else:
                 items.append(item)
-    for step in trial_dir.steps_in(names):
-        file = states.step_file(step)
+    for step, file in files:
         if _is_folder(found := _entry(folder, file)):
             continue
         rest.remove(file)
-        if (beside := shared.folder_name(file)) in rest:
+        if has_more and (beside := shared.folder_name(file)) in rest:
             rest.remove(beside)
             found += _shared_files(folder, beside, items)
         found += segments
-        is_pinned = trial_dir.pin_file(step) in rest
+        is_pinned = has_more and trial_dir.pin_file(step) in rest
         items.append(
             Item(
                 Kind.CHECKPOINT, folder, file, found, step, Protection.PINNED if is_pinned else None

@@ -71,7 +71,7 @@ class Progress:
         history, metrics = fields["history"], fields["metrics"]
         return cls(
             int(fields["step"]),
-            {int(step): float(history[step]) for step in sorted(history, key=int)},
+            dict(sorted(zip(map(int, history), map(float, history.values()), strict=True))),
             {
                 int(step): {name: float(value) for name, value in metrics[step].items()}
                 for step in sorted(metrics, key=int)

@@ -80,6 +80,18 @@ def write_all(fd: int, data: Bytes, offset: int) -> None:
         view, offset = view[written:], offset + written
 
 
+def read_and_close(fd: int, start: int, end: int) -> bytes:
+    try:
+        data = os.pread(fd, max(0, end - start), start)
+        while start + len(data) < end:
+            if not (more := os.pread(fd, end - start - len(data), start + len(data))):
+                break
+            data += more
+        return data
+    finally:
+        os.close(fd)
+
+
 def sink(fd: int) -> Sink:
     """Writes a large file, and starts the disk on it instead of leaving it all to the fsync."""
     flushed = 0

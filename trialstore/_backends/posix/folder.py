@@ -48,6 +48,14 @@ T = TypeVar("T")
 _SLOW_TO_FREE = 1024 * 1024
 
 
+def _naming(error: OSError, path: str) -> OSError:
+    if error.errno in (errno.ESTALE, errno.ENOTDIR):
+        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+    if error.errno is not None and error.filename is None:
+        error.filename = path
+    return error
+
+
 class PosixFolder(Folder):
     """`lease` is the seconds that soft locks last, 0 for native locks, None to go by the mount."""
 
@@ -81,7 +89,7 @@ class PosixFolder(Folder):
         return nfs_cache.listdir(self.label)
 
     def stat(self, name: str = "") -> Stat | None:
-        if (s := nfs_cache.stat(self._at(name))) is None:
+        if (s := nfs_cache.stat(self._prefix + name if name else self.label)) is None:
             return None
         is_folder = stat.S_ISDIR(s.st_mode)
         return Stat(is_folder, s.st_size, s.st_blocks * 512, (s.st_dev, s.st_ino), s.st_mtime)
@@ -98,11 +106,18 @@ class PosixFolder(Folder):
             finally:
                 os.close(fd)
         except OSError as error:
-            if error.errno in (errno.ESTALE, errno.ENOTDIR):
-                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path) from error
-            if error.errno is not None and error.filename is None:
-                error.filename = path
+            if (named := _naming(error, path)) is not error:
+                raise named from error
             raise
+
+    def read(self, name: str) -> bytes:
+        """Without a Source, which costs more than a small file's reading."""
+        path = self._prefix + name
+        try:
+            fd, status = nfs_cache.open_fd(path)
+            return atomic.read_and_close(fd, 0, status.st_size)
+        except OSError as error:
+            raise _naming(error, path) from None
 
     def read_log(self, name: str, offset: int) -> bytes | None:
         return logs.read_from(self._at(name), offset)

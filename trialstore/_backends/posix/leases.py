@@ -19,7 +19,7 @@ class PosixLease(atomic.FolderFence, Lease):
         self.token = tokens.new_token(seconds)
         self.path = f"{parent}/{self.token}"
         super().__init__(self.path)
-        self._pid = os.getpid()
+        self._pid, self._is_gone = os.getpid(), False
         self._proof: liveness.Descriptor | None = None
         atomic.make_folder(parent)
         try:
@@ -35,7 +35,7 @@ class PosixLease(atomic.FolderFence, Lease):
             raise
 
     def close(self) -> None:
-        if os.getpid() != self._pid:
+        if os.getpid() != self._pid or self._is_gone:
             return
         liveness.stop_renewing(self.path)
         try:
@@ -46,6 +46,7 @@ class PosixLease(atomic.FolderFence, Lease):
             # NFS keeps an open file, and so its folder, until it is closed; and a soft lease that
             # a failed call left would count as held until it ran out.
             atomic.discard(self.path)
+        self._is_gone = not os.path.lexists(self.path)
 
 
 def is_held(path: str) -> bool:

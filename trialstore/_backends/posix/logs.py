@@ -16,15 +16,8 @@ def read_from(path: str, offset: int) -> bytes | None:
             raise
         return None if offset else b""
     with atomic.blaming(path):
-        try:
-            data, wanted = b"", status.st_size - offset
-            while len(data) < wanted and (
-                more := os.pread(fd, wanted - len(data), offset + len(data))
-            ):
-                data += more
-            return None if wanted < 0 else data
-        finally:
-            os.close(fd)
+        data = atomic.read_and_close(fd, offset, status.st_size)
+    return None if status.st_size < offset else data
 
 
 def _has_whole_record(path: str, offset: int) -> bool:

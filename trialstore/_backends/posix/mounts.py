@@ -11,7 +11,7 @@ import stat
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 _LOCAL = frozenset(
     {"bcachefs", "btrfs", "ecryptfs", "exfat", "ext2", "ext3", "ext4", "f2fs", "jfs", "ntfs3"}
@@ -33,7 +33,7 @@ class Mount:
     kind: str
     options: frozenset[str] = frozenset()
 
-    @property
+    @cached_property
     def is_local(self) -> bool:
         return self.kind in _LOCAL
 

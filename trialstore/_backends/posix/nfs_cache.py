@@ -9,7 +9,7 @@ import fcntl
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from typing import Any, TypeVar
 
 from trialstore._backends.posix import mounts
@@ -27,7 +27,7 @@ def is_missing(error: OSError) -> bool:
 
 def open_fd(path: str, flags: int = os.O_RDONLY) -> tuple[int, os.stat_result]:
     # Without O_NONBLOCK a FIFO under one of our names would hang its reader.
-    fd = retry(path, lambda: os.open(path, flags | os.O_NONBLOCK, 0o666))
+    fd = retry(path, os.open, path, flags | os.O_NONBLOCK, 0o666)
     try:
         status = os.fstat(fd)
         if mounts.is_remote(path, status):
@@ -53,7 +53,7 @@ def _bypass_cache(fd: int) -> None:
 
 def stat(path: str) -> os.stat_result | None:
     try:
-        status = retry(path, partial(os.lstat, path))
+        status = retry(path, os.lstat, path)
         if mounts.is_remote(path, status):
             if not _forget_attributes(path):
                 return None
@@ -67,22 +67,22 @@ def stat(path: str) -> os.stat_result | None:
 
 def listdir(path: str) -> list[str]:
     try:
-        return retry(path, lambda: os.listdir(path))
+        return retry(path, os.listdir, path)
     except OSError as error:
         if is_missing(error):
             return []
         raise
 
 
-def retry(path: str, call: Callable[[], T]) -> T:
+def retry(path: str, call: Callable[..., T], *arguments: Any) -> T:
     """Run `call`; if it finds `path` missing on a shared mount, ask the server and run it again."""
     try:
-        return call()
+        return call(*arguments)
     except OSError as error:
         if not is_missing(error) or not mounts.is_remote(*mounts.nearest_existing(path)):
             raise
     _forget_absence(path)
-    return call()
+    return call(*arguments)
 
 
 def _forget_absence(path: str) -> None:
