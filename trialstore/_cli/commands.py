@@ -9,6 +9,9 @@ import typer
 import trialstore
 from trialstore._backends.addresses import absolute
 from trialstore._cli import details, listing, output, removal, selection, verification
+from trialstore._cli.copying.plan import Plan
+from trialstore._cli.copying.target import target_for
+from trialstore._cli.copying.transfer import Transfer
 from trialstore._cli.paths import Location, locate
 from trialstore._errors import MisuseError
 from trialstore._gc import collect, usage
@@ -17,6 +20,7 @@ from trialstore._gc.scan import ExperimentScan
 from trialstore._handles.trial import Checkpoint, Trial
 from trialstore._storage import states
 from trialstore._store import steering
+from trialstore._units import format_size
 
 app = typer.Typer(
     add_completion=False,
@@ -236,6 +240,29 @@ def stop(path: Folder) -> None:
         running = sum(trial.record.owner is not None for trial in experiment.trials)
         label = experiment.dir.folder.label
         output.say(f"Asked {label} to stop, with {output.count(running, 'trial')} running.")
+
+
+_TARGET_HELP = "The copy, or a root or folder above it. A folder's path, or s3://bucket/prefix."
+
+
+@app.command()
+def copy(
+    source: Annotated[str, typer.Argument(help="A root, task, experiment or trial.")],
+    target: Annotated[str, typer.Argument(help=_TARGET_HELP)],
+) -> None:
+    """Copy between folders and buckets, verified. It overwrites nothing, and can be run again."""
+    location = locate(source).whole_folder()
+    with output.progress("Copying") as advance:
+        destination = target_for(location, target)
+        plan = Plan(location.folder, destination, is_trial=location.level == "trial")
+        (transfer := Transfer(plan, advance)).run()
+    for label in plan.left_out:
+        output.note(f"Left out {label}, a symlink to nothing or to what is copied anyway.")
+    trials = [trial for experiment in plan.experiments for trial in experiment.trials]
+    there = sum(trial.is_there for trial in trials)
+    copied = f"{output.count(len(trials) - there, 'trial')} ({format_size(transfer.nbytes)})"
+    rest = f" {there} {'was' if there == 1 else 'were'} there already." if there else ""
+    output.say(f"Copied {copied} to {destination.label}.{rest}")
 
 
 def _target(out: str, *endings: str) -> str:

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import sys
+import threading
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,9 @@ from datetime import datetime
 from typing import Any
 
 from trialstore import _tables
+from trialstore._backends import traffic
 from trialstore._errors import plain as plain
+from trialstore._units import format_size
 
 
 def say(text: str = "") -> None:
@@ -91,7 +94,10 @@ def say_json(report: Any) -> None:
 
 @contextmanager
 def progress(doing: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal. It pulses until told how much is done, of how much."""
+    """A bar on a terminal. It pulses until told how much is done, of how much.
+
+    Beside it stand the bytes that have gone to a server, and come from it.
+    """
     if not sys.stderr.isatty():
         yield lambda done, total: None
         return
@@ -100,4 +106,13 @@ def progress(doing: str) -> Iterator[Callable[[int, int], None]]:
 
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(doing, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        moved, mutex = [0, 0], threading.Lock()
+
+        def note(sent: int, received: int) -> None:
+            with mutex:
+                moved[:] = moved[0] + sent, moved[1] + received
+                up, down = map(format_size, moved)
+                bar.update(task, description=f"{doing}: {up} up, {down} down")
+
+        with traffic.watching(note):
+            yield lambda done, total: bar.update(task, completed=done, total=total)

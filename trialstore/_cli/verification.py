@@ -27,6 +27,8 @@ from trialstore._store.experiment_dir import JOURNAL, SETTINGS, ExperimentDir, i
 from trialstore._store.journal_file import JournalFile
 from trialstore._store.trial_dir import DAMAGED, steps_in, trials_in
 
+SoundFiles = set[tuple[str, Hashable, float]]
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -48,8 +50,13 @@ class _Job(NamedTuple):
     check: Callable[[], str | None]  # raises for damage, and returns why it couldn't tell
 
 
-def verify(location: Location, advance: Callable[[int, int], None]) -> Verification:
-    finder, result = _Finder(), Verification()
+def verify(
+    location: Location,
+    advance: Callable[[int, int], None] = lambda done, total: None,
+    sound: SoundFiles | None = None,
+) -> Verification:
+    """Calls that are given one set as `sound` read each shared file once between them."""
+    finder, result = _Finder(set() if sound is None else sound), Verification()
     folder, file = location.folder, location.file
     jobs = list(finder.file(folder, file) if file else finder.folder(folder))
     sizes = [stat.size if (stat := job.folder.stat(job.name)) else 0 for job in jobs]
@@ -78,9 +85,9 @@ def verify(location: Location, advance: Callable[[int, int], None]) -> Verificat
 class _Finder:
     """Lists the checks. A shared file is read once, however many names it has."""
 
-    def __init__(self) -> None:
+    def __init__(self, sound: SoundFiles) -> None:
         self._visited: set[str] = set()
-        self._sound: set[tuple[str, Hashable, float]] = set()
+        self._sound = sound
 
     def folder(self, folder: Folder) -> Iterator[_Job]:
         if (real := folder.resolve().label) in self._visited:

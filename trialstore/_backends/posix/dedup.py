@@ -44,6 +44,13 @@ def share(snapshot: Snapshot, names: Collection[str], pool: Folder, links: Folde
     )
 
 
+def offer(path: str, pool: Folder) -> None:
+    """Let writers find a shared file that came from elsewhere."""
+    with suppress(OSError):
+        atomic.make_folder(pool.label)
+        os.link(path, f"{pool.label}/{os.path.basename(path)}")
+
+
 def unlink(links: Folder, pool: Folder, fence: str | None) -> None:
     """Drop a deleted state's links, and the pool's entries that they were the last to use."""
     for name in shared.names_in(links):

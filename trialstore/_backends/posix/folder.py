@@ -283,7 +283,8 @@ class _Batch:
         if target.names() or os.path.isfile(target.label):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target.label)
         staged = atomic.staging_path(self._fence, 0)
-        folders = sorted({os.path.dirname(f"{staged}/{name}") for name in new.copies} | {staged})
+        inner = {f"{staged}/{p}" for name in new.copies for p in Path(name).parents[:-1]}
+        folders = sorted(inner | {staged})
         try:
             with atomic.blaming(target.label, self._fence):
                 for folder in folders:
@@ -299,3 +300,6 @@ class _Batch:
                 atomic.rename(staged, target.label, self._fence)
         finally:
             atomic.discard(staged)
+        if target.parent().label == self._folder.label:
+            for name in filter(shared.name_at, new.copies):
+                dedup.offer(f"{target.label}/{name}", self._pool)

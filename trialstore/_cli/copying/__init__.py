@@ -1,0 +1,1 @@
+"""`trialstore copy`: from any back end to any other."""

@@ -1,0 +1,196 @@
+"""List what a copy has to write, and refuse it if anything is in the way. Nothing here writes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import xxhash
+
+from trialstore._backends import shared, tokens
+from trialstore._backends.base import Folder, Stat, write_content
+from trialstore._checks import OURS, is_name, natural
+from trialstore._errors import MisuseError, TrialBusyError
+from trialstore._format import documents, header
+from trialstore._format.journal_lines import LineChecker
+from trialstore._store import steering
+from trialstore._store.experiment_dir import JOURNAL, SETTINGS, ExperimentDir, is_experiment
+from trialstore._store.journal_file import JournalFile
+from trialstore._store.trial_dir import TrialDir
+
+
+class LooseFile(NamedTuple):
+    """One that lies in no trial's folder."""
+
+    source: Folder
+    target: Folder
+    name: str
+    size: int
+
+
+class TrialCopy(NamedTuple):
+    source: Folder
+    target: Folder
+    files: dict[str, Stat]  # by path
+    is_there: bool
+
+
+@dataclass
+class ExperimentCopy:
+    """The settings and the journal are None if the target has them, or is not to."""
+
+    target: ExperimentDir
+    settings: bytes | None
+    journal: bytes | None = None
+    trials: list[TrialCopy] = field(default_factory=list)
+
+
+def at(folder: Folder, path: str) -> tuple[Folder, str]:
+    *above, name = path.split("/")
+    for each in above:
+        folder = folder.child(each)
+    return folder, name
+
+
+def fingerprint(folder: Folder, path: str) -> Hashable:
+    """A state's is its header's checksum, so two that have the same must still be verified."""
+    is_ours = path.endswith(shared.STATE_SUFFIX) or shared.name_at(path)
+    is_verified = is_ours and all(map(is_name, path.split("/")))
+    folder, name = at(folder, path)
+    with folder.open(name) as source:
+        if is_verified and header.is_state(source):
+            return header.read_header(source).checksum
+        digest = xxhash.xxh3_128()
+        write_content(source, lambda block, offset: digest.update(block))
+        return digest.digest()
+
+
+def _in_the_way(label: str) -> MisuseError:
+    return MisuseError(
+        f"{label} exists, and is not a copy of the source as it is now. Nothing was copied. "
+        "Choose another target, or delete that."
+    )
+
+
+class Plan:
+    def __init__(self, source: Folder, target: Folder, is_trial: bool) -> None:
+        self.experiments: list[ExperimentCopy] = []
+        self.loose: list[LooseFile] = []
+        self.left_out: list[str] = []
+        self._top = f"{source.resolve().label}/"
+        self._followed = {self._top}
+        if is_trial:
+            self._lone_trial(source, target)
+        else:
+            self._folder(source, target)
+
+    def _entries(self, folder: Folder) -> Iterator[tuple[str, Stat]]:
+        """It follows a symlink, unless that leads to a folder that is copied anyway."""
+        home = folder.resolve().label
+        for name in sorted(folder.names(), key=natural):
+            if name.startswith(OURS):  # bookkeeping, locks and writes under way
+                continue
+            real = folder.child(name).resolve()
+            found = real.parent().stat(real.name)
+            if found is not None and found.is_folder and real.label != f"{home}/{name}":
+                place = f"{real.label}/"
+                if any(place.startswith(p) or p.startswith(place) for p in self._followed):
+                    found = None
+                else:
+                    self._followed.add(place)
+            if found is None:
+                self.left_out.append(f"{folder.label}/{name}")
+            else:
+                yield name, found
+
+    def _files_in(self, folder: Folder) -> dict[str, Stat]:
+        files = {}
+        for name, found in self._entries(folder):
+            if found.is_folder:
+                inner = self._files_in(folder.child(name))
+                files.update({f"{name}/{path}": stat for path, stat in inner.items()})
+            else:
+                files[name] = found
+        return files
+
+    def _folder(self, source: Folder, target: Folder) -> None:
+        experiment = self._experiment(source, target) if is_experiment(source) else None
+        for name, found in self._entries(source):
+            if not found.is_folder:
+                self._loose(source, target, name, found)
+            elif experiment is not None and is_name(name):
+                self._trial(experiment, source.child(name), target.child(name))
+            elif (there := target.child(name).resolve().stat()) and not there.is_folder:
+                raise _in_the_way(f"{target.label}/{name}")
+            else:
+                self._folder(source.child(name), target.child(name))
+
+    def _loose(self, source: Folder, target: Folder, name: str, found: Stat) -> None:
+        if (there := target.stat(name)) is None:
+            self.loose.append(LooseFile(source, target, name, found.size))
+        elif there.is_folder or fingerprint(source, name) != fingerprint(target, name):
+            raise _in_the_way(f"{target.label}/{name}")
+
+    def _experiment(self, source: Folder, target: Folder) -> ExperimentCopy:
+        old, new = ExperimentDir(source), ExperimentDir(target)
+        for token in filter(old.leases.is_held, old.leases.names()):
+            raise _busy(source, token)
+        if new.read_settings() not in (None, old.settings()):
+            raise _in_the_way(target.label)
+        copy = self._begin(old, new)
+        # Read before the trials: a search catches its study up with them, but not the reverse.
+        if old.bookkeeping.stat(JOURNAL) is not None:
+            JournalFile(old.bookkeeping, LineChecker()).read(0)
+            if new.bookkeeping.stat(JOURNAL) is None:
+                copy.journal = _journal_of(old)
+            elif _journal_of(new) != _journal_of(old):
+                raise _in_the_way(target.label)
+        marks = old.bookkeeping.child(steering.DELETED)
+        for name in steering.deleted_ids(old):
+            if steering.mark_of(old, name) is not None and (found := marks.stat(name)):
+                self._loose(marks, new.bookkeeping.child(steering.DELETED), name, found)
+        return copy
+
+    def _lone_trial(self, source: Folder, target: Folder) -> None:
+        old, new = ExperimentDir(source.parent()), ExperimentDir(target.parent())
+        if (owner := TrialDir(old, source.name).current(repair=False).owner) is not None:
+            raise _busy(source, owner)
+        ours, theirs = old.settings().direction, (new.read_settings() or old.settings()).direction
+        if None not in (ours, theirs) and ours != theirs:
+            raise MisuseError(
+                f"Cannot copy {source.label} to {new.folder.label}: the one is set to {ours} and "
+                f"the other to {theirs}."
+            )
+        self._trial(self._begin(old, new), source, target)
+
+    def _begin(self, old: ExperimentDir, new: ExperimentDir) -> ExperimentCopy:
+        is_new = new.read_settings() is None
+        self.experiments.append(
+            ExperimentCopy(new, old.bookkeeping.read(SETTINGS) if is_new else None)
+        )
+        return self.experiments[-1]
+
+    def _trial(self, experiment: ExperimentCopy, source: Folder, target: Folder) -> None:
+        if not (files := self._files_in(source)):
+            return
+        found = target.parent().stat(target.name)
+        is_there = found is not None and (not found.is_folder or bool(target.names()))
+        if is_there and not (
+            self._files_in(target).keys() == files.keys()
+            and all(fingerprint(source, path) == fingerprint(target, path) for path in files)
+        ):
+            raise _in_the_way(target.label)
+        experiment.trials.append(TrialCopy(source, target, files, is_there))
+
+
+def _journal_of(experiment: ExperimentDir) -> bytes:
+    lines = documents.whole_lines(experiment.bookkeeping.read(JOURNAL))
+    return b"".join(line + b"\n" for line in lines)
+
+
+def _busy(source: Folder, token: str) -> TrialBusyError:
+    return TrialBusyError(
+        f"Cannot copy {source.label} while {tokens.holder_of(token)} works in it. Stop that first, "
+        "as `trialstore stop` does."
+    )
