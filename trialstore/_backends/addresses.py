@@ -20,10 +20,12 @@ def absolute(path: Address) -> str:
     """Resolved now, so that a later chdir changes nothing."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise MisuseError(f"Expected a path, not {path!r}.")
+    if in_bucket(path):
+        raise MisuseError("Expected a path on this machine, not an address in a bucket.")
     if scheme := _SCHEME.match(text := os.fspath(path)):
         raise MisuseError(
-            f"{text!r} is an address, and {scheme[1]}:// is not supported here. Mount it and give "
-            f"its path. For a folder of that name, write {'./' + text!r}."
+            f"{text!r} is an address, and {scheme[1]}:// is not supported. Use s3://, or mount it "
+            f"and give its path. For a folder of that name, write {'./' + text!r}."
         )
     return os.path.realpath(os.path.expanduser(path))
 
@@ -36,6 +38,16 @@ def folder_at(address: Address) -> Folder:
     if in_bucket(address):
         return roots.folder_at(os.fspath(address))
     return PosixFolder(absolute(address))
+
+
+def place_of(file: Address) -> tuple[Folder, str]:
+    """A file's folder, and its name there."""
+    if not in_bucket(file):
+        parent, name = os.path.split(absolute(file))
+        return PosixFolder(parent), name
+    if not (named := folder_at(file)).name:
+        raise MisuseError(f"{named.label} is a bucket. Name a file in it.")
+    return named.parent(), named.name
 
 
 def open_root(
@@ -70,7 +82,7 @@ def root_of(folder: Folder) -> Folder | None:
 def find(address: str) -> Folder:
     """As `folder_at`, but a symlink that leads from a root to another disk stays in that root."""
     if in_bucket(address):
-        return folder_at(address)
+        return roots.folder_at(address, may_be_new=True)
     real, typed = folder_at(address), PosixFolder(os.path.abspath(os.path.expanduser(address)))
     leaves_root = root_of(real) is None and root_of(typed) is not None
     return typed if leaves_root and not os.path.isfile(real.label) else real

@@ -206,6 +206,12 @@ class Folder(ABC):
         self.commit(changes, fence)
         then()
 
+    def append_later(self, name: str, data: bytes) -> bool:
+        """Offer whole lines that can wait for this process's next commit, and may be lost with it
+        or with any of its leases. False if they are not taken, as an `Append` costs no more.
+        """
+        return False
+
     def refresh(self) -> None:  # noqa: B027
         """Have later reads see every commit that has returned, in any process.
 

@@ -19,8 +19,13 @@ from trialstore._format.schema import (
 
 # Optuna's codes for operations, and for the states of trials.
 CREATE_STUDY, CREATE_TRIAL, SET_PARAM, SET_STATE, SET_USER_ATTR, SET_SYSTEM_ATTR = 0, 4, 5, 6, 8, 9
+SET_INTERMEDIATE_VALUE = 7
 RUNNING, COMPLETE, PRUNED, FAIL, WAITING = range(5)
 ATTEMPT_ATTR = "trialstore_link"  # the user attribute that ties an Optuna trial to its folder
+
+
+def is_report(line: dict[str, Any]) -> bool:
+    return line.get("op_code") == SET_INTERMEDIATE_VALUE
 
 
 def _moment(value: Any) -> bool:

@@ -198,6 +198,7 @@ def leads_to_trials(folder: Folder, as_task: bool) -> bool:
 
 
 def scan_experiment(directory: ExperimentDir) -> ExperimentScan:
+    directory.folder.refresh()
     experiment = ExperimentScan(directory, None, items=[_itself(directory.folder)])
     for name in sorted(directory.folder.names(), key=natural):
         if name != OURS:
@@ -326,6 +327,8 @@ def _add_bookkeeping(experiment: ExperimentScan) -> None:
         _itself(directory.leases),
         _itself(directory.pool),
     ]
+    for folder, name, stat in directory.folder.stranded():
+        experiment.items.append(Item(Kind.LITTER, folder, name, [stat]))
     for name in directory.bookkeeping.names():
         if name not in (directory.leases.name, directory.pool.name):
             experiment.items += _strays(directory.bookkeeping, name)

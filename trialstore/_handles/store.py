@@ -63,7 +63,7 @@ class Experiment:
 
     @property
     def path(self) -> Path | None:
-        """The experiment's folder; None in memory."""
+        """The experiment's folder; None in memory or in a bucket."""
         return self._dir.folder.path
 
     @property
@@ -184,15 +184,17 @@ class Store:
     """A root folder of experiments, which any number of processes and hosts may share.
 
     Args:
-        root: The folder. It is made if need be.
+        root: The folder, or ``s3://bucket/prefix``. It is made if need be, but a bucket is not.
         allow_pickle: Whether to save and load values that are not plain data. Loading one can run
             any code.
         locks: "native" or "soft". None keeps the root's choice, and for a new root goes by the
             mount.
-        lease: Under soft locks, how long a silent worker on another host keeps its trial.
+        lease: Under soft locks or in a bucket, how long a silent worker on another host keeps its
+            trial.
 
     Raises:
         MisuseError: This mount can't honour the root's locks, or they can't change while in use.
+        OSError: The bucket is missing, refuses this process, or can't be reached.
         FormatVersionError: The root is from a newer trialstore.
     """
 
@@ -224,7 +226,7 @@ class Store:
 
     @property
     def root(self) -> Path | None:
-        """Its folder; None in memory."""
+        """Its folder; None in memory or in a bucket."""
         return self._folder.path
 
     def experiment(

@@ -80,7 +80,7 @@ class Trial:
 
     @property
     def path(self) -> Path | None:
-        """The trial's folder; None in memory."""
+        """The trial's folder; None in memory or in a bucket."""
         return self._dir.folder.path
 
     @property
@@ -219,6 +219,7 @@ class Trial:
         Raises:
             TrialBusyError: On entering, if the trial has a live owner.
         """
+        self._dir.folder.refresh()
         return Run(self, Hooks(), distributed)
 
 
@@ -238,12 +239,13 @@ class Checkpoint:
 
     @property
     def path(self) -> Path | None:
-        """The ``.state`` file; None in memory."""
+        """The ``.state`` file; None in memory or in a bucket."""
         return directory_of(self.trial).folder.child(states.step_file(self.step)).path
 
     @property
     def pinned(self) -> bool:
         """Whether `pin` keeps it."""
+        directory_of(self.trial).folder.refresh()
         return directory_of(self.trial).is_pinned(self.step)
 
     def load(self, device: Device | None = None) -> Any:

@@ -54,6 +54,8 @@ class Checkpointer:
             return progress
 
         progress = self._ranks.lead(resume)
+        if self._ranks.rank:
+            self._trial.folder.refresh()
         if progress.step and self._ranks.rank:
             self.loaded = self._trial.load(progress.step)
         if self.loaded is not None:

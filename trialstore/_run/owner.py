@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from trialstore._errors import (
+    BucketError,
     JournalError,
     LockTimeoutError,
     OwnershipLostError,
@@ -136,7 +137,7 @@ class Owner:
         """The machine's faults are not the trial's: it resumes once they are mended."""
         return isinstance(error, Exception) and not (
             self._signals.received
-            or isinstance(error, LockTimeoutError | JournalError | SearchSpaceError)
+            or isinstance(error, BucketError | LockTimeoutError | JournalError | SearchSpaceError)
             or (isinstance(error, OSError) and self._disk_failed)
             or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
         )

@@ -10,12 +10,13 @@ import math
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from trialstore._backends.base import Lease
+from trialstore._backends.base import Fence, Lease
 from trialstore._checks import natural
 from trialstore._errors import CorruptStateError, warn
 from trialstore._handles.store import ATTEMPT_ATTR
@@ -200,6 +201,12 @@ class Coordinator:
             if self.index.ready or self._can_start():
                 return False
         return self.schedule is None or not self.schedule.decide(self._view(self.schedule, False))
+
+    def has_news(self) -> bool:
+        """Without the guard: whether `take_up` may find what it last did not."""
+        if self.index.is_outdated() or self._has_queued(self._has_room()):
+            return True
+        return next(self.sync.dead(), None) is not None
 
     def _has_queued(self, has_room: bool) -> bool:
         waiting = self.sync.all(TrialState.WAITING)
@@ -391,19 +398,28 @@ class Coordinator:
         record.become(Outcome(Status.PAUSED, Cause.SCHEDULER))  # as it is if it doesn't go on
 
         def note() -> None:
+            self.index.refresh()
             _note(record, ready=self._pending_rung(record) is None)
             self.index.note(trial, replace(record))
 
-        def go_on(stored: Record) -> None:
+        def go_on(allowed: int, stored: Record) -> None:
             stored.progress, stored.last_step = record.progress, last_step
             _note(stored, cleared=record.search_state.cleared, allowed=allowed)
             self.note_rungs(stored)
 
-        while self.schedule is not None and (rung := self._pending_rung(record)) is not None:
-            with self.experiment.lock():
-                self.index.refresh()
+        def look(schedule: Schedule, guard: Fence) -> SearchView:
+            note()
+            return self._view(schedule, self._can_start())
+
+        def write(guard: Fence) -> Record:
+            allowed = progress.step
+            if self._budget is not None and rung is None:
                 note()
-                view = self._view(self.schedule, self._can_start())
+                allowed = self._allow(trial, record, in_loop=True)
+            return claim.update(partial(go_on, allowed))
+
+        while self.schedule is not None and (rung := self._pending_rung(record)) is not None:
+            view = self.experiment.transact(partial(look, self.schedule))
             if self._budget is not None and self._budget.is_ending():
                 resume = Resume(trial, to_end=True) if self._budget.finalist() == trial else None
             else:
@@ -411,17 +427,13 @@ class Coordinator:
             if resume is None:
                 break
             _note(record, cleared=EVERY_RUNG if resume.to_end else rung)
-        rung, allowed = self._pending_rung(record), progress.step
+        rung = self._pending_rung(record)
         if rung is None or record.search_state.cleared != before.cleared:
-            with self.experiment.lock():
-                if self._budget is not None and rung is None:
-                    self.index.refresh()
-                    note()
-                    allowed = self._allow(trial, record, in_loop=True)
-                self.index.note(trial, claim.update(go_on))
+            self.index.note(trial, self.experiment.transact(write))
         if rung is not None:
             return Outcome(Status.PAUSED, Cause.SCHEDULER, f"it waits at the rung of step {rung}")
-        return _OUT_OF_STEPS if self._budget is not None and allowed <= progress.step else None
+        is_spent = self._budget is not None and claim.record.search_state.allowed <= progress.step
+        return _OUT_OF_STEPS if is_spent else None
 
     def note_release(self, record: Record) -> None:
         _note(record, ready=record.cause is Cause.BUDGET)

@@ -60,6 +60,11 @@ class Index:
             self.note(trial, self._read(TrialDir(self._experiment, trial)))
         self._recent, self._unread = changed, set()
 
+    def is_outdated(self) -> bool:
+        """Whether a record has changed or an owner has died. It writes nothing."""
+        owners = (self.records[trial].owner or "" for trial in self.running)
+        return self._changes.has_news() or not all(map(self._experiment.leases.is_held, owners))
+
     def drop_missing(self, trials: Iterable[str] | None = None) -> bool:
         """Nobody announces a folder that is deleted by hand. Returns whether there was one.
 

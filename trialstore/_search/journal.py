@@ -69,6 +69,7 @@ class _Storage(JournalStorage):
 
     def get_best_trial(self, study_id: int) -> FrozenTrial:
         """A study that the user has kept follows the store too."""
+        self._directory.folder.refresh()
         changed, is_all = self._changes.read()
         study = optuna.load_study(study_name=self.get_study_name_from_id(study_id), storage=self)
         _follow(study, self._directory, changed if is_all else self._directory.folder.names())
@@ -119,6 +120,7 @@ def open_study(
     Raises:
         CorruptStateError: The study's journal is damaged.
     """
-    study = load_study(directory := directory_of(experiment), sampler, pruner)
+    (directory := directory_of(experiment)).folder.refresh()
+    study = load_study(directory, sampler, pruner)
     _follow(study, directory, directory.folder.names())
     return study

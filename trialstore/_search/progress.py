@@ -41,6 +41,7 @@ class _Watcher:
         self._news: dict[str, str] = {}
         self._best: tuple[float, str] | None = None
         self._size, self._measure_at = "", 0.0
+        self._measured: dict[str, tuple[Status, int]] | None = None
         self._index.refresh()
         self._news.clear()
 
@@ -63,11 +64,12 @@ class _Watcher:
             start, usage = time.monotonic(), self._experiment.usage()
             size = format_size(usage.disk_bytes or usage.memory_bytes)
             self._size = f"{size} {'on disk' if usage.disk_bytes else 'in memory'}"
+            self._measured = dict(self._seen)
             self._measure_at = start + max(1, 50 * (time.monotonic() - start))
 
     def is_size_stale(self) -> bool:
         """Measuring walks every folder, so it gets a fiftieth of the time at most."""
-        return time.monotonic() >= self._measure_at
+        return time.monotonic() >= self._measure_at and self._seen != self._measured
 
     def _steps(self) -> int:
         records = *self._index.records.values(), *self._index.deleted.values()

@@ -127,20 +127,21 @@ class _Worker:
         return self._is_signalled() or not self.search.is_on(self._caller)
 
     def work(self) -> bool:
-        nap = 0.01
+        nap, is_idle = 0.01, False
         while not self.must_stop():
             if self._experiment.has_note(self._caller, _WIND_DOWN):
                 return True
             try:
-                if (attempt := self._take_up()) is not None:
+                if is_idle:
+                    time.sleep(nap)
+                    nap, is_idle = min(nap * 1.5, 0.25), not self.coordinator.has_news()
+                elif (attempt := self._take_up()) is not None:
                     self._run(attempt)
                     nap = 0.01
                 elif self.coordinator.decide():
                     continue
                 elif self.coordinator.index.running:
-                    # It may die, or give the scheduler reason to resume another.
-                    time.sleep(nap)
-                    nap = min(nap * 1.5, 0.25)
+                    is_idle = True  # it may die, or give the scheduler reason to resume another
                 else:
                     return True
             except OwnershipLostError as error:

@@ -78,7 +78,11 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def wait_for(folder: Folder) -> None:
-    """Wait until this process's earlier saves to `folder`, or within it, have ended."""
+    """Wait until this process's earlier saves to `folder`, or within it, have ended.
+
+    The next read also sees all that other processes have saved by now.
+    """
+    folder.refresh()
     for save in _pending[:]:
         if f"{save.label}/".startswith(f"{folder.label}/"):
             save.written.wait()

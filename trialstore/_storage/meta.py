@@ -108,6 +108,7 @@ class FolderMetaStorage(BaseMetaStorage):
         self._folder = folder
 
     def load(self) -> dict[str, Any]:
+        self._folder.refresh()
         try:
             return read(self._folder)
         except CorruptStateError as error:

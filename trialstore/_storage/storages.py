@@ -12,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from trialstore._backends import shared
-from trialstore._backends.addresses import absolute, folder_at
+from trialstore._backends.addresses import absolute, folder_at, in_bucket, place_of
 from trialstore._backends.base import Change, Delete, Fence, Folder, Move, Put
 from trialstore._backends.memory import MemoryFolder
 from trialstore._backends.posix import atomic
@@ -255,7 +255,7 @@ class FileStateStorage(FolderStorage):
     """States as ``<folder>/<name>.state``, which any number of processes may share.
 
     Args:
-        folder: It is made at the first save.
+        folder: A path or an ``s3://`` address. It is made at the first save.
         allow_pickle: Whether to save and load values that are not plain data. Loading one can run
             any code.
         ttl: States older than this expire as the storage is used.
@@ -304,7 +304,7 @@ def save(state: Any, path: str | os.PathLike[str], *, allow_pickle: bool = False
 
     Args:
         state: Tensors, arrays, numbers, strings and the like, in any nesting of containers.
-        path: The file. Its folder is made if need be.
+        path: The file, or an ``s3://`` address. Its folder is made if need be.
         allow_pickle: Whether to pickle the values that are not plain data.
 
     Raises:
@@ -312,11 +312,14 @@ def save(state: Any, path: str | os.PathLike[str], *, allow_pickle: bool = False
     """
     from trialstore._format import container, encode
 
-    target = absolute(path)
+    folder, file = place_of(path)
     with Protected():
         snapshot = encode.encode(state, allow_pickle=allow_pickle)
-        background.wait_for(folder_at(os.path.dirname(target)))
-        with atomic.replacing(target) as fd:
+        background.wait_for(folder)
+        if in_bucket(path):
+            folder.commit([Put(file, snapshot)])
+            return
+        with atomic.replacing(absolute(path)) as fd:
             container.write(snapshot, atomic.sink(fd))
 
 
@@ -326,7 +329,7 @@ def load(
     """Read a file of trialstore, torch.save or safetensors, whatever its extension.
 
     Args:
-        path: The file.
+        path: The file, or an ``s3://`` address.
         device: Where to put the tensors. By default, on the CPU.
         allow_pickle: Whether to load pickled values, which can run any code.
 
@@ -335,10 +338,11 @@ def load(
         CorruptStateError: It is damaged, or of none of these formats.
         UnsupportedStateError: It holds a pickled value, and `allow_pickle` is False.
     """
-    parent, file = os.path.split(absolute(path))
-    folder = folder_at(parent)
+    folder, file = place_of(path)
     background.wait_for(folder)
     try:
-        return load_onto(device, folder, file, allow_pickle=allow_pickle, foreign=True)
+        return folder.read_consistently(
+            _LOCK, lambda: load_onto(device, folder, file, allow_pickle=allow_pickle, foreign=True)
+        )
     except FileNotFoundError as error:
         raise StateNotFoundError(error.errno, error.strerror, os.fspath(path)) from None

@@ -20,6 +20,10 @@ class ChangeReader:
     def __init__(self, bookkeeping: Folder) -> None:
         self._folder, self._offset, self._tail = bookkeeping, 0, b""
 
+    def has_news(self) -> bool:
+        """Whether `read` would tell of any."""
+        return self._folder.read_log(FILE, self._offset - len(self._tail)) != self._tail
+
     def read(self) -> tuple[set[str], bool]:
         """The ids announced since the last call, and whether those are sure to be all.
 

@@ -162,15 +162,17 @@ class Claim:
         info = {**snapshot.info, **progress.between(folded, step).to_json(), "folded": folded}
         snapshot = replace(snapshot, info=info, shared_folder=beside, parts=checksums)
         with protected_once():
+            changes.append(Put(trial.at(file), snapshot, unchanging))
             try:
-                trial.commit([*changes, Put(trial.at(file), snapshot, unchanging)], self.lease)
+                self._experiment.folder.commit_then(
+                    changes, self.lease, partial(self._retain, progress)
+                )
             except OSError:
                 with suppress(OSError):
                     if trial.folder.stat(file) is None:
                         trial.delete_checkpoint(step, self.lease)
                 raise
             self._folded = folded
-            self._retain(progress)
 
     def _retain(self, progress: Progress) -> None:
         def delete(step: int, guard: Fence) -> None:

@@ -48,6 +48,7 @@ def experiment_folders(root: Folder) -> list[Folder]:
     for task in subfolders(root):
         with suppress(PermissionError):
             for folder in subfolders(task):
+                folder.refresh()
                 with suppress(PermissionError):
                     found += [folder] if is_experiment(folder) else []
     return found
@@ -207,6 +208,7 @@ class ExperimentDir:
             self.bookkeeping.commit([Put(SETTINGS, content)], guard)
             return settings, were_lost
 
+        self.folder.refresh()
         if (recorded := self.read_settings()) is not None and updated(recorded) == recorded:
             return recorded
         settings, were_lost = self.transact(record)

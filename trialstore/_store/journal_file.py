@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from trialstore._backends.base import Append, Folder, Put
+from trialstore._backends.base import Append, Fence, Folder, Put
 from trialstore._errors import JournalError
 from trialstore._format import documents, journal_lines
 from trialstore._format.journal_lines import LineChecker
@@ -78,7 +78,8 @@ class JournalFile:
         """Leave each of our `trials` COMPLETE once at most, and only with the values given."""
         if not trials or self.folder.stat(JOURNAL) is None:
             return
-        with protected_once(), self.folder.lock(_LOCK) as fence:
+
+        def write(fence: Fence) -> None:
             lines, kept = JournalFile(self.folder, LineChecker()).read(0), set()
             raws = documents.whole_lines(self.folder.read(JOURNAL))
             changed = list(raws)
@@ -92,6 +93,9 @@ class JournalFile:
             if changed != raws:
                 self.folder.commit([Put(JOURNAL, b"\n".join(changed) + b"\n")], fence)
 
+        with protected_once():
+            self.folder.transact(_LOCK, write)
+
     def read(self, start: int) -> list[Line]:
         known = min(start, len(self._ends) - 1)
         lines = self.folder.read_consistently(_LOCK, lambda: self._lines_from(known))
@@ -99,6 +103,13 @@ class JournalFile:
 
     def append(self, lines: list[Line]) -> None:
         data = b"".join(map(documents.format_line, lines))
-        with protected_once(), self.folder.lock(_LOCK):
+
+        def write(lock: Fence) -> None:
             self._lines_from(len(self._ends) - 1)
             self.folder.commit([Append(JOURNAL, data, self._ends[-1][0], durable=True)])
+
+        # The checkpoints have the reported values too, and Optuna's trial keeps its own copy.
+        if all(map(journal_lines.is_report, lines)) and self.folder.append_later(JOURNAL, data):
+            return
+        with protected_once():
+            self.folder.transact(_LOCK, write)

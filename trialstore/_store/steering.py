@@ -156,6 +156,7 @@ class StopRequests:
 
     def __init__(self, experiment: ExperimentDir) -> None:
         self._folder = experiment.bookkeeping
+        self._folder.refresh()
         self._before = self._folder.read_log(_STOP, 0)
 
     def is_made(self) -> bool:

@@ -55,6 +55,7 @@ def has_post_mortem(folder: Folder) -> bool:
 
 
 def trials_in(experiment: ExperimentDir) -> list[TrialDir]:
+    experiment.folder.refresh()
     folders = subfolders(experiment.folder)
     return [TrialDir(experiment, each.name) for each in folders if is_trial(each.names())]
 
@@ -279,6 +280,7 @@ class TrialDir:
     # The user's metadata, which shares meta.json with the record
 
     def user_data(self) -> dict[str, Any]:
+        self.folder.refresh()
         self.stored()
         return _users_part(self._read_or_rebuild())
 

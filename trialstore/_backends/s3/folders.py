@@ -115,6 +115,9 @@ def _unpickled(site: Site, parts: Parts) -> Folder:
 
 
 class LogFolder(_BucketFolder):
+    def has_log(self) -> bool:
+        return self._volume.log.recent().number > 0
+
     def names(self) -> list[str]:
         found = self._volume.state().find(self._at(""))
         return list(found) if isinstance(found, dict) else []
@@ -123,10 +126,7 @@ class LogFolder(_BucketFolder):
         found, label = self._volume.state().find(path := self._at(name)), f"{self.label}/{name}"
         if isinstance(found, File):
             return Stat(False, found.size, found.size, found.blob or label, found.modified)
-        if not path and not found:  # what has no log may be an object beside the experiments
-            beside = self._bucket.head("/".join(self.parts))
-            return beside and _stat_of(beside)
-        return None if found is None else Stat(True, 0, 0, label, 0)
+        return None if found is None or not (path or found) else Stat(True, 0, 0, label, 0)
 
     def open(self, name: str) -> AbstractContextManager[Source]:
         found, label = self._volume.state().find(self._at(name)), f"{self.label}/{name}"
@@ -154,6 +154,9 @@ class LogFolder(_BucketFolder):
     ) -> None:
         with protected_once():
             self._batch([fence]).commit(changes, None, then)
+
+    def append_later(self, name: str, data: bytes) -> bool:
+        return self._volume.append_later(self._at(name), data)
 
     def transact(self, name: str, body: Callable[[Fence], T]) -> T:
         return self._volume.under(self._at(name), self.site.lease, body)
@@ -196,7 +199,6 @@ class PlainFolder(_BucketFolder):
     def open(self, name: str) -> Iterator[Source]:
         label = f"{self.label}/{name}"
         if (found := self._bucket.head(self._home + name)) is None:
-            self._bucket.get(self._home + name, Range="bytes=0-0")  # it tells of a missing bucket
             raise error_at(errno.ENOENT, label)
         with closing(
             ObjectSource(self._bucket, found, label, partial(batches.replaced, label))

@@ -26,7 +26,7 @@ def process_of(token: str) -> str:
 
 
 class Heartbeats:
-    """`tidy` closes the leases in `unclosed`, which an outage left open."""
+    """`tidy` is called now and then, and closes the leases in `unclosed`."""
 
     def __init__(self, bucket: Bucket, prefix: str, log: Log, tidy: Callable[[], object]) -> None:
         self._bucket, self._prefix, self._log, self._tidy = bucket, f"{prefix}alive/", log, tidy
@@ -76,8 +76,7 @@ class Heartbeats:
 
     def _follow(self) -> float:
         """So that the end of a step does not wait for all that others wrote during it."""
-        if self.unclosed:
-            self._tidy()
+        self._tidy()
         if self.own and self._log.lag < LONGEST_LAG:
             self._log.recent()
         return max(self._log.due_in, 0.01) if self._log.lag < LONGEST_LAG else LONGEST_LAG

@@ -25,6 +25,7 @@ from trialstore._signals import protected_once
 VERSION = 1
 LONGEST_LAG = 4.0  # seconds for which a quiet log is not looked at
 _SHORTEST_LAG = 0.1
+_LONGEST_TRUST = 30.0
 _ONE_BY_ONE = 3  # entries, after which a listing and parallel requests are quicker
 _BATCH = 256
 _ENTRY = re.compile(r".*/([0-9]{12})\.json", re.DOTALL)
@@ -53,7 +54,7 @@ class Log:
         self._looked = 0.0
         self._is_whole = False
         self._snapshot_every = 32
-        self._mutex = threading.RLock()
+        self.mutex = threading.RLock()
 
     def _key(self, number: int) -> str:
         return f"{self._prefix}entries/{number:012d}.json"
@@ -64,6 +65,10 @@ class Log:
     @property
     def due_in(self) -> float:
         return self._looked + self.lag - time.monotonic()
+
+    def likely(self) -> Head:
+        """To try an entry on. It is old only if another has written, or deleted the whole log."""
+        return self.newest() if self.is_doubted or self.due_in < -_LONGEST_TRUST else self.head
 
     def recent(self) -> Head:
         """It may lack what others committed in the last `lag` seconds."""
@@ -77,8 +82,8 @@ class Log:
     def newest(self) -> Head:
         """With all that was committed before this call."""
         # Not while another thread looks: it would return before that one has the news.
-        with protected_once(), self._mutex:
-            began, is_doubted = time.monotonic(), self.is_doubted
+        with protected_once(), self.mutex:
+            began, is_doubted = time.monotonic(), self.is_doubted or self.due_in < -_LONGEST_TRUST
             try:
                 for _ in range(0 if is_doubted else _ONE_BY_ONE):
                     if (found := self._bucket.get(self._key(self.head.number + 1))) is None:
@@ -153,7 +158,7 @@ class Log:
         """
         number, id = base.number + 1, os.urandom(8).hex()
         data = _line(number=number, id=id, previous=base.id, ops=ops)
-        with protected_once(), self._mutex:
+        with protected_once(), self.mutex:
             if self.head is not base:
                 return False
             self._check_whole()

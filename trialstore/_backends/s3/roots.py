@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from trialstore._backends.base import MARKER, Folder
 from trialstore._backends.s3.client import Bucket
-from trialstore._backends.s3.folders import Parts, Site
+from trialstore._backends.s3.folders import LogFolder, Parts, Site
 from trialstore._backends.s3.volume import FOLDER
 from trialstore._errors import BucketAccessError, CorruptStateError, MisuseError
 from trialstore._format import documents
@@ -70,7 +70,11 @@ def _lease_of(bucket: Bucket, root: Parts) -> float | None:
     raise CorruptStateError(f"{label} is damaged. Stop all workers and delete it; it is made anew.")
 
 
-def folder_at(address: str) -> Folder:
+def folder_at(address: str, may_be_new: bool = False) -> Folder:
+    """Where an experiment could be and is not, it is a folder of ordinary objects.
+
+    With `may_be_new`, that holds only if there is such an object, or folder, at `address`.
+    """
     name, parts = _parse(address)
     site = _site(name, None)
     for depth in range(len(parts), -1, -1):
@@ -80,6 +84,9 @@ def folder_at(address: str) -> Folder:
                 site = _site(name, parts[:depth], lease)
                 break
     (folder := site.folder(parts)).refresh()
+    if isinstance(folder, LogFolder) and not folder.has_log():
+        plain = site._replace(root=None).folder(parts)
+        return folder if may_be_new and plain.stat() is None else plain
     return folder
 
 

@@ -10,10 +10,11 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from trialstore._backends import tokens
 from trialstore._backends.base import Fence, Lease
@@ -21,7 +22,7 @@ from trialstore._backends.s3 import client
 from trialstore._backends.s3.client import Bucket
 from trialstore._backends.s3.heartbeats import Heartbeats
 from trialstore._backends.s3.log import Head, Log
-from trialstore._backends.s3.state import Op, State
+from trialstore._backends.s3.state import File, Op, State, text_of
 from trialstore._checks import OURS
 from trialstore._errors import LockTimeoutError, OwnershipLostError, TrialStoreError
 from trialstore._signals import protected_once
@@ -31,6 +32,7 @@ T = TypeVar("T")
 FOLDER = f"{OURS}-log"
 TIMEOUT = 60.0
 _LONGEST_PAUSE = 0.5
+_LONGEST_WAIT = 20.0
 
 
 class Busy(BaseException):
@@ -49,6 +51,18 @@ class _Transaction:
     base: State
     state: State
     ops: list[Op] = field(default_factory=list)
+
+
+class _Line(NamedTuple):
+    """It waits for the next entry."""
+
+    op: Op
+    leases: set[str]
+    since: float
+
+    def fits(self, state: State) -> bool:
+        is_log = isinstance(file := state.find(self.op[1]), File) and file.blob is None
+        return is_log and self.leases <= {hold.token for hold in state.holds.values()}
 
 
 class _OfThread(threading.local):
@@ -89,10 +103,12 @@ class Volume:
     def __init__(self, bucket: Bucket, folder: str) -> None:
         self.bucket, self._folder, prefix = bucket, folder, f"{folder}{FOLDER}/"
         self.blobs, self.log = f"{prefix}blobs/", Log(bucket, prefix)
-        self.heartbeats = Heartbeats(bucket, prefix, self.log, self._close_unclosed)
+        self.heartbeats = Heartbeats(bucket, prefix, self.log, self._tidy)
         self.starts: dict[str, bytes] = {}  # the headers of the blobs that were last used
         self.sound: set[str] = set()  # the shared blobs that this process has written or checked
         self._ended: set[str] = set()
+        self._waiting: list[_Line] = []
+        self._deleting: set[Future[None]] = set()
         self._thread = _OfThread()
 
     def state(self) -> State:
@@ -121,9 +137,7 @@ class Volume:
         if self._thread.transaction is not None:
             return body()
         # The first try goes by what is known: if its entry is taken, that was all there was.
-        base, is_newest, conflicts = self.log.head, False, 0
-        if self.log.is_doubted:
-            base, is_newest = self.log.newest(), True
+        base, is_newest, conflicts = self.log.likely(), False, 0
         while True:
             try:
                 outcome, transaction = self._gather(base, body)
@@ -135,14 +149,13 @@ class Volume:
             if not transaction.ops:
                 if is_newest or self.log.newest() is base:
                     return outcome()
-            elif self._commit(base, transaction):
+                is_newest = True
+            elif self._commit(base, transaction.ops, transaction.state):
                 return outcome()
-            elif conflicts := conflicts + 1:
-                if conflicts > 2:
-                    time.sleep(client.jitter(0, min(0.005 * conflicts, _LONGEST_PAUSE)))
-                if conflicts > 1:
-                    self.log.newest()
-            base, is_newest = self.log.head, is_newest or not transaction.ops or conflicts > 1
+            elif (conflicts := conflicts + 1) > 1:
+                time.sleep(client.jitter(0, min(0.005 * (conflicts - 2), _LONGEST_PAUSE)))
+                self.log.newest()
+            base = self.log.head
 
     def _gather(self, base: Head, body: Callable[[], T]) -> tuple[Callable[[], T], _Transaction]:
         """As on a disk, what a body committed before it raised stays."""
@@ -156,12 +169,18 @@ class Volume:
                 self._thread.transaction = None
         return lambda: result, transaction
 
-    def _commit(self, base: Head, transaction: _Transaction) -> bool:
-        before, after = base.state, transaction.state
+    def _commit(self, base: Head, ops: list[Op], after: State) -> bool:
+        before = base.state
         with protected_once():
-            if not self.log.append(base, transaction.ops, after):
-                return False
-            self.log.snapshot_if_due(self.log.head)
+            with self.log.mutex:
+                waiting = self._waiting[:]
+                if first := [line.op for line in waiting if line.fits(before)]:
+                    ops, after = first + ops, before.after(first + ops)
+                if ops and not self.log.append(base, ops, after):
+                    return False
+                del self._waiting[: len(waiting)]
+                head = self.log.head
+            self.log.snapshot_if_due(head)
             gone = [] if after.holds is before.holds else self.heartbeats.left_by(before, after)
             if after.blobs is not before.blobs:
                 gone += [self.blobs + blob for blob in before.blobs.keys() - after.blobs.keys()]
@@ -169,9 +188,30 @@ class Volume:
         return True
 
     def discard(self, keys: list[str]) -> None:
-        """What can't be deleted now is litter for a collection."""
-        with suppress(OSError):
-            client.for_each(self.bucket.delete, keys)
+        """A holder of a lease waits for this only as it closes it. What stays is litter."""
+
+        def delete(key: str) -> None:
+            with suppress(OSError):
+                self.bucket.delete(key)
+
+        for key in keys:
+            self._deleting.add(deletion := client.start(delete, key))
+            deletion.add_done_callback(self._deleting.discard)
+        if not self.heartbeats.own:
+            wait(list(self._deleting))
+
+    def append_later(self, path: str, data: bytes) -> bool:
+        """So that a step's reported value costs no entry of its own."""
+        op, leases = ["append", path, self.now(), text_of(data)], set(self.heartbeats.own)
+        if is_taken := bool(leases) and self._thread.transaction is None:
+            self._waiting.append(_Line(op, leases, time.monotonic()))
+        return is_taken
+
+    def _tidy(self) -> None:
+        if self.heartbeats.unclosed:
+            self._close_unclosed()
+        if any(time.monotonic() - line.since > _LONGEST_WAIT for line in self._waiting[:1]):
+            self._commit(base := self.log.likely(), [], base.state)
 
     def refuse_a_transaction(self) -> None:
         """Before what has to be in the log at once, or is too dear to do twice."""
@@ -296,6 +336,7 @@ class Volume:
             if self._thread.transaction is None:  # as when a finalizer calls this
                 with suppress(OSError, TrialStoreError):
                     self._close_unclosed()
+                wait(list(self._deleting))
 
     def _close_unclosed(self) -> None:
         unclosed = dict(self.heartbeats.unclosed)
