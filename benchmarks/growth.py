@@ -16,6 +16,7 @@ from benchmarks.harness import at_most
 
 SIZES, WINDOW, ROUNDS = (100, 1000, 4000), 12, 3
 POPULATION, INTERVAL, GENERATIONS = 8, 5, (10, 100)
+RECORDS = "The trials' records"
 FREE, HELD = "no budget", "**`max_bytes` never reached**"
 
 
@@ -72,7 +73,7 @@ def pbt(folder, generations):
     bookkeeping = harness.files_in(experiment.path / ".trialstore")
     return {
         "The study and other bookkeeping": sum(path.stat().st_size for path in bookkeeping),
-        "The trials' records": sum(p.stat().st_size for p in experiment.path.glob("*/meta.json")),
+        RECORDS: sum(p.stat().st_size for p in experiment.path.glob("*/meta.json")),
         "A worker's memory": memory["now"],
     }
 
@@ -85,6 +86,7 @@ def generations(folder):
         ["", *(f"{n} generations" for n in GENERATIONS), "Growth"],
         [[n, short[n] // 1024, long[n] // 1024, f"{growth[n]:.1f}"] for n in short],
     )
+    del growth[RECORDS]  # each holds its whole history, so that it outlives any other file
     return [at_most(f"PBT: {n.lower()}", growth[n], 12, "at a tenth the length") for n in growth]
 
 

@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import trialstore
+from benchmarks import harness
 from tests.helpers import crowd, stocked
 from tests.helpers.stocked import amend
 from trialstore._tables import table
@@ -38,7 +39,12 @@ def build(root: Path, trials: int) -> None:
     for number in range(trials):
         steps = MIX[number * 10 % len(MIX)]
         if steps in originals:
-            shutil.copytree(originals[steps], experiment.path / str(number))
+            # Links, or 100,000 trials fill 6 GB. A file takes only so many, so some are copies.
+            copy = os.link if trials > 10_000 and number % 100 else shutil.copy
+            made = shutil.copytree(
+                originals[steps], experiment.path / str(number), copy_function=copy
+            )
+            originals[steps] = made
             continue
         values = [1 / step for step in range(1, steps + 1)]
         trial = stocked.train(
@@ -49,20 +55,48 @@ def build(root: Path, trials: int) -> None:
     os.sync()
 
 
-def time_command(arguments: Sequence[str], root: Path, repeats: int) -> str:
+def measure(command: Sequence[str], repeats: int) -> tuple[float, float]:
     """The medians of wall time and CPU time."""
 
     def cpu_time() -> float:
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
-    command = [sys.executable, "-m", "trialstore", *(each.format(root=root) for each in arguments)]
     walls, cpus = [], []
     for _ in range(repeats):
         wall, cpu = time.perf_counter(), cpu_time()
         subprocess.run(command, check=True, capture_output=True)
         walls.append(time.perf_counter() - wall)
         cpus.append(cpu_time() - cpu)
-    return f"{statistics.median(walls):.2f} ({statistics.median(cpus):.2f})"
+    return statistics.median(walls), statistics.median(cpus)
+
+
+def ours(arguments: Sequence[str], root: Path) -> list[str]:
+    return [sys.executable, "-m", "trialstore", *(each.format(root=root) for each in arguments)]
+
+
+def time_command(arguments: Sequence[str], root: Path, repeats: int) -> str:
+    return "{:.2f} ({:.2f})".format(*measure(ours(arguments, root), repeats))
+
+
+def time_listings(sizes: Sequence[int]) -> list[harness.Target]:
+    """`ls` and `du` beside what they can't do without: starting, and a stat of every file."""
+    seconds = {}
+    for trials in sizes:
+        with harness.scratch() as root:
+            build(root, trials)
+            commands = {f"**`{name}`**": ours(COMMANDS[name], root) for name in ("ls", "du")}
+            commands["floor: `trialstore --version`"] = ours(["--version"], root)
+            commands["floor: the system's `du`"] = ["du", "-s", str(root)]
+            seconds[trials] = {name: measure(each, 1)[1] for name, each in commands.items()}
+    few, many = seconds[sizes[0]], seconds[sizes[-1]]
+    head = ["", *(f"{trials:,} trials" for trials in sizes)]
+    rows = [[name, *(f"{each[name]:.2f}" for each in seconds.values())] for name in few]
+    harness.show("CPU seconds for a whole process.", head, rows)
+    more, of = sizes[-1] / sizes[0], f"as much for each trial as at {sizes[0]:,}"
+    return [
+        harness.at_most(f"{name} of {head[-1]}", many[name] / few[name] / more, 1.2, of)
+        for name in list(few)[:2]
+    ]
 
 
 def time_commands(sizes: Sequence[int], repeats: int) -> None:
@@ -79,19 +113,21 @@ def time_commands(sizes: Sequence[int], repeats: int) -> None:
     print(table(list(zip(*columns, strict=True))), flush=True)
 
 
-def main(arguments: Sequence[str] = ()) -> None:
+def main(arguments: Sequence[str] = ()) -> list[harness.Target]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, nargs="+", default=[27, 1000, 10_000])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=60, help="for each worker; 0 skips them")
+    parser.add_argument("--listed", type=int, nargs="+", default=[10_000, 100_000])
     options = parser.parse_args(arguments)
     time_commands(options.trials, options.repeats)
     if options.rounds:
         with tempfile.TemporaryDirectory() as folder:
             counts = crowd.collect_beside_workers(folder, options.rounds)
         print(f"\nTwo collectors beside {crowd.WORKERS} workers: no error and no wrong read")
-        print(table([[name, f"{count:,}"] for name, count in counts.items()]))
+        print(table([[name, f"{count:,}"] for name, count in counts.items()]), end="\n\n")
+    return time_listings(options.listed)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    harness.show_targets(main(sys.argv[1:]))

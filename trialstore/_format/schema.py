@@ -1,7 +1,7 @@
 """Say what shape a JSON value must have. A schema is a function that says whether one has it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 Schema = Callable[[Any], bool]
@@ -11,9 +11,19 @@ MAX_COUNT = 2**53
 _NESTING = frozenset({list, dict})
 
 
+def _passing(schema: Schema, kinds: Iterable[type]) -> Schema:
+    """Note the types of which every value passes, so that a large store is spared most calls."""
+    vars(schema)["passes"] = frozenset(kinds)
+    return schema
+
+
+def _passes(schema: Schema) -> frozenset[type]:
+    return getattr(schema, "passes", frozenset())
+
+
 def of_type(*kinds: type) -> Schema:
     """Exactly, so that True is no int."""
-    return lambda value: type(value) in kinds
+    return _passing(lambda value: type(value) in kinds, kinds)
 
 
 text, flag, mapping = of_type(str), of_type(bool), of_type(dict)
@@ -43,7 +53,7 @@ def shallow(value: Any, depth: int = MAX_DEPTH) -> bool:
 
 
 def nullable(schema: Schema) -> Schema:
-    return lambda value: value is None or schema(value)
+    return _passing(lambda value: value is None or schema(value), {type(None), *_passes(schema)})
 
 
 def list_of(schema: Schema) -> Schema:
@@ -61,17 +71,17 @@ class Fields:
     """An object with these fields. One whose name ends in "?" may be absent; others are ignored."""
 
     def __init__(self, schemas: dict[str, Schema]) -> None:
-        self._fields = [(k.rstrip("?"), k.endswith("?"), v) for k, v in schemas.items()]
+        self._fields = [(k.rstrip("?"), k.endswith("?"), v, _passes(v)) for k, v in schemas.items()]
 
     def _fault(self, value: Any) -> str | None:
         if type(value) is not dict:
             return "it is not a JSON object"
-        for name, is_optional, schema in self._fields:
+        for name, is_optional, schema, passes in self._fields:
             if name not in value:
                 if not is_optional:
                     return f"it has no {name!r}"
-            elif not schema(value[name]):
-                inner = schema._fault(value[name]) if isinstance(schema, Fields) else None  # noqa: SLF001
+            elif type(field := value[name]) not in passes and not schema(field):
+                inner = schema._fault(field) if isinstance(schema, Fields) else None  # noqa: SLF001
                 return f"in its {name!r}, {inner}" if inner else f"its {name!r} is malformed"
         return None
 
