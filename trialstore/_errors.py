@@ -21,6 +21,18 @@ class SearchSpaceError(MisuseError):
     """The objective's search space has changed in a way that Optuna refuses: no trial's fault."""
 
 
+class RanksApartError(MisuseError):
+    """A model spans ranks that run different trials: no trial's fault."""
+
+    HINT = "Pass distributed=True, so that the ranks train each trial together."
+
+    @classmethod
+    def of_shards(cls, name: str) -> "RanksApartError":
+        return cls(
+            f"{name} is sharded over several ranks, and this rank runs a trial alone. {cls.HINT}"
+        )
+
+
 class StateNotFoundError(TrialStoreError, FileNotFoundError):
     """No state or checkpoint of that name or step exists."""
 
@@ -61,6 +73,10 @@ class OwnershipLostError(TrialStoreError):
     """This process's lease ran out and another took over, so it may no longer write."""
 
 
+class RankError(TrialStoreError, RuntimeError):
+    """Another rank has died, or was silent for longer than the process group's timeout."""
+
+
 class LockTimeoutError(TrialStoreError, TimeoutError):
     """A lock stayed with a live holder for too long."""
 
@@ -88,18 +104,21 @@ class _RemoteTraceback(Exception):
 class RemoteError:
     """An error on its way to another process: from a worker, or between ranks."""
 
-    def __init__(self, error: BaseException) -> None:
+    def __init__(self, error: BaseException, where: str = "") -> None:
         import cloudpickle
 
-        self._traceback = "".join(traceback.format_exception(error))
+        self._traceback = (where and f"{where}\n") + "".join(traceback.format_exception(error))
         try:
             self._pickled = cloudpickle.dumps(error)
             pickle.loads(self._pickled)
         except Exception:
             self._pickled = pickle.dumps(TrialStoreError(f"{type(error).__name__}: {error}"))
 
+    def error(self) -> BaseException:
+        return pickle.loads(self._pickled)  # type: ignore[no-any-return]
+
     def reraise(self) -> NoReturn:
-        raise pickle.loads(self._pickled) from _RemoteTraceback(f"\n{self._traceback}")
+        raise self.error() from _RemoteTraceback(f"\n{self._traceback}")
 
 
 def plain(text: str) -> str:

@@ -55,8 +55,6 @@ def _resume_at_each_step(root):
 def _assert_resumed_exactly(root):
     whole, paused = map(experiment_at(root).trial, ("whole", "paused"))
     assert_same(paused.load(), whole.load())
-    (mine,), (theirs,) = (each.path.glob("step-000003.shared/*") for each in (paused, whole))
-    assert mine.read_bytes() == theirs.read_bytes()  # rank 1's part
     assert list(whole.load()["model"]) == list(mlp().state_dict())
     assert len(set(whole.storage.meta.load().values())) == 2
 

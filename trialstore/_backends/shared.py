@@ -1,4 +1,4 @@
-"""Shared files: the tensors and the ranks' parts that lie beside a state, named by checksum."""
+"""Shared files: the tensors and the ranks' parts that lie beside a state, named by a hash."""
 
 import re
 from collections.abc import Iterator
@@ -40,6 +40,6 @@ def names_in(folder: Folder) -> list[str]:
 def open_file(folder: Folder, checksum: str) -> Iterator[tuple[Source, Header]]:
     with folder.open(file_name(checksum)) as source:
         header = read_header(source)
-        if header.checksum != checksum:
+        if checksum != (header.part or header.checksum):
             raise damaged(source, "it holds another tensor than its name says")
         yield source, header

@@ -167,7 +167,7 @@ class _Finder:
             if is_checkpoint and header.info.get("step") != step:
                 raise damaged(source, f"it is not step {step}'s checkpoint")
             states.check_tree(folder, file, source, header)
-        for checksum in (*header.shared.values(), *header.parts):
+        for checksum in states.shared_files(folder, file, header):
             with states.blaming_the_state(folder, file, header, checksum):
                 self._check_shared(folder.child(header.shared_folder), checksum)
         if is_checkpoint:

@@ -9,6 +9,7 @@ from typing import Any
 
 from trialstore._format import blocks, header
 from trialstore._format.blocks import Sink, Span
+from trialstore._format.shards import Sharded
 
 
 @dataclass(slots=True)
@@ -35,6 +36,8 @@ class Snapshot:
     shared_folder: str = ""
     shared: dict[str, str] = field(default_factory=dict)
     parts: list[str] = field(default_factory=list)
+    sharded: dict[str, Sharded] = field(default_factory=dict)
+    part: str | None = None  # its name, if it is a rank's part
 
     @cached_property
     def tree(self) -> str:
@@ -65,11 +68,17 @@ def _lay_out(snapshot: Snapshot) -> tuple[bytearray, list[list[Piece]]]:
     if snapshot.saved is not None:
         fields["saved"] = repr(snapshot.saved)
     if snapshot.info:
-        version, fields["info"] = header.CHECKPOINT_VERSION, header.dumps(snapshot.info)
+        fields["info"] = header.dumps(snapshot.info)
+    if snapshot.part:
+        fields["part"] = snapshot.part
+    if snapshot.info or snapshot.part:
+        version = header.CHECKPOINT_VERSION
         by_object = groupby(pieces, lambda piece: piece.name.partition(".")[0])
         sections = [list(section) for _, section in by_object]
     if snapshot.shared or snapshot.parts:
-        shared = {"folder": snapshot.shared_folder, "tensors": snapshot.shared}
+        shared: dict[str, Any] = {"folder": snapshot.shared_folder, "tensors": snapshot.shared}
+        if snapshot.sharded:
+            shared["sharded"] = {name: each.to_json() for name, each in snapshot.sharded.items()}
         fields["shared"] = header.dumps({**shared, "parts": snapshot.parts})
     sizes = [sum(piece.nbytes for piece in section) for section in sections]
     return header.draft(pieces, version, sizes, {**fields, "tree": snapshot.tree}), sections

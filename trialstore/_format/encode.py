@@ -38,8 +38,8 @@ _LONGEST_INLINE_BYTES = 256
 _NOT_NAMES = frozenset({"", "__metadata__"})
 _INFINITY = float("inf")
 _SHARDED = (
-    "a {} is spread over several ranks, and each would get one rank's shard back. Sharded "
-    "training is not supported: use DistributedDataParallel, or save its full_tensor()"
+    "a {} is spread over several ranks. A run saves the DTensors in what it tracks, outside any "
+    "pickle. Otherwise, save the whole tensor"
 )
 
 
@@ -47,23 +47,33 @@ class _NotPlain(Exception):
     """Only pickle can store this value."""
 
 
-def encode(state: Any, *, allow_pickle: bool, info: dict[str, Any] | None = None) -> Snapshot:
-    encoder = _Encoder(allow_pickle)
+StandIn = Callable[[Any], Any]  # gives what to save in place of a DTensor
+
+
+def encode(
+    state: Any,
+    *,
+    allow_pickle: bool,
+    info: dict[str, Any] | None = None,
+    stand_in: StandIn | None = None,
+) -> Snapshot:
+    encoder = _Encoder(allow_pickle, stand_in)
     tree = partial(header.dumps, encoder.node(state))
     return Snapshot(tree, list(encoder.pieces.values()), info or {})
 
 
 def is_plain(value: Any) -> bool:
-    """Whether it can be saved without pickle."""
+    """Whether a run can save it without pickle."""
     try:
-        _Encoder(allow_pickle=False).node(value)
+        _Encoder(allow_pickle=False, stand_in=lambda tensor: None).node(value)
     except UnsupportedStateError:
         return False
     return True
 
 
 class _Encoder:
-    def __init__(self, allow_pickle: bool) -> None:
+    def __init__(self, allow_pickle: bool, stand_in: StandIn | None) -> None:
+        self._stand_in = stand_in
         self.pieces: dict[str, Piece] = {}
         self._allow_pickle = allow_pickle
         self._path: list[Any] = []
@@ -98,6 +108,12 @@ class _Encoder:
                 return {tag: convert(value)}
             except ValueError as error:
                 raise _NotPlain(f"{error}. Convert it") from None
+        if kind.__name__ == "DTensor" and self._stand_in is not None:
+            try:
+                other = self._stand_in(value)
+            except UnsupportedStateError as error:
+                raise self._refuse(str(error)) from None
+            return self.node(other)
         if _is_sharded(value):
             raise self._refuse(_SHARDED.format(kind.__name__))
         if isinstance(value, np.generic) and kind.__module__ == "numpy":

@@ -15,7 +15,7 @@ import xxhash
 
 from trialstore._checks import is_name
 from trialstore._errors import CorruptStateError, FormatVersionError, UnsupportedStateError
-from trialstore._format import schema
+from trialstore._format import schema, shards
 from trialstore._format.fields import check_info, unix_time
 
 PLAIN_VERSION, CHECKPOINT_VERSION = 1, 2  # a plain state stays readable by older releases
@@ -131,7 +131,9 @@ class Header:
     saved: float | None
     shared_folder: str
     shared: dict[str, str]  # tensor name to the checksum of the file that holds it
-    parts: list[str]  # the checksum of each further rank's file
+    parts: list[str]  # the name of each rank's file
+    sharded: dict[str, shards.Sharded]  # the tensors that lie in those
+    part: str | None  # its own name, if it is one of those
 
 
 def dumps(value: Any) -> str:
@@ -231,19 +233,18 @@ def _parse(fields: dict[str, Any], checksum: str, data_start: int) -> Header:
         raise ValueError("its metadata is not all text")
     entries, end = [], 0
     for name, field in fields.items():
-        shape, dtype = field["shape"], field["dtype"]
-        if type(shape) is not list or not is_shape(shape):
-            raise ValueError(f"the shape of tensor {name} is not sizes within the limits")
-        nbytes = math.prod(shape) * ITEM_SIZES[dtype]
+        nbytes = _nbytes(name, field)
         if field["data_offsets"] != [end, end + nbytes]:
             raise ValueError(f"tensor {name} does not fit its place")
-        entries.append(TensorEntry(name, dtype, shape, nbytes))
+        entries.append(TensorEntry(name, field["dtype"], field["shape"], nbytes))
         end += nbytes
     shared = json.loads(metadata.get("trialstore.shared", '{"folder":"","tensors":{}}'))
     parts = list(shared.get("parts", ()))
     names = [*shared["tensors"].values(), *parts]
     if not all(map(_is_checksum, names)) or (names and not is_name(shared["folder"])):
         raise ValueError("a shared file lies outside its folder")
+    if parts and "trialstore.part" in metadata:
+        raise ValueError("a part has parts of its own")
     saved = metadata.get("trialstore.saved")
     if saved is not None and not unix_time(float(saved)):
         raise ValueError("it was saved at no possible time")
@@ -260,7 +261,18 @@ def _parse(fields: dict[str, Any], checksum: str, data_start: int) -> Header:
         shared_folder=shared["folder"],
         shared=shared["tensors"],
         parts=parts,
+        sharded={
+            name: shards.parse(name, field, _nbytes(name, field), len(parts))
+            for name, field in shared.get("sharded", {}).items()
+        },
+        part=metadata.get("trialstore.part"),
     )
+
+
+def _nbytes(name: str, field: dict[str, Any]) -> int:
+    if type(shape := field["shape"]) is not list or not is_shape(shape):
+        raise ValueError(f"the shape of tensor {name} is not sizes within the limits")
+    return int(math.prod(shape)) * ITEM_SIZES[field["dtype"]]
 
 
 def _sections(metadata: dict[str, str], size: int) -> list[Section]:

@@ -14,7 +14,7 @@ SMALLEST = 256 * 1024  # below this, a file and its fsync cost more than they sa
 _SAMPLES, _SAMPLE_BYTES = 16, 256
 
 
-def _fingerprint(piece: Piece) -> int:
+def fingerprint(piece: Piece) -> int:
     if piece.stream is not None:
         return xxhash.xxh3_64_intdigest(tensors.sample(piece.owner, _SAMPLES * _SAMPLE_BYTES))
     data = blocks.view_of(piece.address, piece.nbytes)
@@ -35,7 +35,7 @@ class ChangeWatcher:
         to see a repeat would store a frozen backbone once more for every trial.
         """
         large = [piece for piece in snapshot.pieces if piece.nbytes >= SMALLEST]
-        last, self._last = self._last, {piece.name: _fingerprint(piece) for piece in large}
+        last, self._last = self._last, {piece.name: fingerprint(piece) for piece in large}
         unchanging = {name for name, sample in self._last.items() if last.get(name) == sample}
         if new := [piece for piece in large if piece.name not in last]:
             changing = trained()

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trialstore._store.claim import Claim
 from trialstore._store.history import Progress
 from trialstore._store.record import Outcome, Record
 from trialstore._store.trial_dir import TrialDir
 
+if TYPE_CHECKING:
+    from trialstore._torch.distributed import Ranks
+
 
 class Hooks:
     device: Any = "cpu"
     seed: int | None = None
+    ranks: Ranks | None = None  # of a distributed search, for this run
     last_step: int | None = None  # the run sets it, if its loop says how long it is
     gives_notice = True  # of a stop signal
     spares_idle_trials = True  # a search must conclude what it takes up, or it would do so again

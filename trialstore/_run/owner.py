@@ -18,6 +18,7 @@ from trialstore._errors import (
     JournalError,
     LockTimeoutError,
     OwnershipLostError,
+    RanksApartError,
     SearchSpaceError,
     warn,
 )
@@ -27,10 +28,11 @@ from trialstore._signals import Protected, StopSignals
 from trialstore._store.claim import Claim
 from trialstore._store.record import FINISHED, Cause, Outcome, Status
 from trialstore._store.trial_dir import TrialDir
-from trialstore._torch.distributed import Ranks
+from trialstore._torch.distributed import Ranks, is_lost_contact
 
 _log = logging.getLogger("trialstore")
 _SETTLED = FINISHED | {Status.PAUSED}
+_NO_TRIALS_FAULT = BucketError, JournalError, LockTimeoutError, RanksApartError, SearchSpaceError
 _threads: dict[Owner, int] = {}
 
 
@@ -65,8 +67,12 @@ class Owner:
         assert self.claim is not None
         return self.claim
 
+    @property
+    def is_signalled(self) -> bool:
+        return bool(self._signals.received)
+
     def wants_stop(self) -> bool:
-        return bool(self._signals.received) or self._hooks.wants_stop()
+        return self.is_signalled or self._hooks.wants_stop()
 
     def record_params(self) -> None:
         if self.claim is not None and self._hooks.add_params(self.claim.record):
@@ -112,7 +118,17 @@ class Owner:
         if not self._hooks.spares_idle_trials:
             return False
         # After an error, the other ranks may never get here.
-        return self._ranks.lead(withdraw) if error is None else bool(self.claim and withdraw())
+        if self._ranks.failure is not None:
+            return bool(self.claim and withdraw())
+        return self._ranks.lead(withdraw)
+
+    def announce(self, error: BaseException) -> None:
+        """Tell the other ranks at once. The first to fail says what becomes of the trial."""
+        if self._ranks.size > 1 and self._ranks.failure is None:
+            self._ranks.fail(error, self._outcome_of(error))
+
+    def raise_first_cause(self, error: BaseException | None) -> None:
+        self._ranks.raise_first_cause(error)
 
     def release_after(
         self, error: BaseException, outcome: Outcome | None, save_post_mortem: Callable[[], object]
@@ -120,24 +136,36 @@ class Owner:
         """`outcome` is one that was already decided. Nothing in here may hide `error`."""
         if self.claim is None or isinstance(error, OwnershipLostError):
             return
-        summary = "".join(traceback.format_exception_only(error)).strip()
-        if outcome is None and self._is_to_blame(error) and fault_of(self._hooks.device, error):
-            # Another worker can go on with it. As a death, in case the trial is what breaks them.
-            outcome = Outcome(Status.INTERRUPTED, Cause.DEVICE, f"its device failed: {summary}")
-        elif outcome is None and self._is_to_blame(error):
-            details = "".join(traceback.format_exception(error))
-            outcome = Outcome(Status.FAILED, Cause.ERROR, summary, details)
-            with _logging_failure(f"save the post-mortem state of trial {self._trial.id}"):
-                save_post_mortem()
-        outcome = outcome or Outcome(Status.INTERRUPTED, Cause.ERROR, summary)
+        if outcome is None:
+            first = self._ranks.failure
+            outcome = self._outcome_of(error) if first is None else first.outcome
+            outcome = outcome or Outcome(Status.INTERRUPTED, Cause.ERROR, _summary(error))
+            if outcome.status is Status.FAILED:
+                with _logging_failure(f"save the post-mortem state of trial {self._trial.id}"):
+                    save_post_mortem()
         with _logging_failure(f"record that trial {self._trial.id} is {outcome.status}"):
             self._hooks.release(self.claim, outcome)
+
+    def _outcome_of(self, error: BaseException) -> Outcome:
+        summary = _summary(error)
+        if self._ranks.rank:
+            summary += f" (on rank {self._ranks.rank})"
+        if not self._is_to_blame(error):
+            return Outcome(Status.INTERRUPTED, Cause.ERROR, summary)
+        # As deaths, in case the trial is what breaks them. Another worker can go on with it.
+        if self._ranks.size > 1 and is_lost_contact(error):
+            return Outcome(Status.INTERRUPTED, Cause.DEATH, f"a rank was lost: {summary}")
+        if fault_of(self._hooks.device, error):
+            return Outcome(Status.INTERRUPTED, Cause.DEVICE, f"its device failed: {summary}")
+        details = "".join(traceback.format_exception(error))
+        return Outcome(Status.FAILED, Cause.ERROR, summary, details)
 
     def _is_to_blame(self, error: BaseException) -> bool:
         """The machine's faults are not the trial's: it resumes once they are mended."""
         return isinstance(error, Exception) and not (
             self._signals.received
-            or isinstance(error, BucketError | LockTimeoutError | JournalError | SearchSpaceError)
+            or isinstance(error, _NO_TRIALS_FAULT)
+            or (self._ranks.size > 1 and isinstance(error, OwnershipLostError))
             or (isinstance(error, OSError) and self._disk_failed)
             or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
         )
@@ -148,8 +176,13 @@ class Owner:
             _threads.pop(self, None)
             if self.claim is not None:
                 self.claim.close()
+            self._ranks.leave()
         finally:
             self._signals.pass_on(what)
+
+
+def _summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()
 
 
 @contextmanager

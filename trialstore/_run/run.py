@@ -12,15 +12,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
-from functools import partial
 from typing import Any
 
 import torch
 
-from trialstore._errors import Interrupted, MisuseError, warn
+from trialstore._errors import Interrupted, MisuseError, RemoteError, warn
 from trialstore._format.header import KEY
 from trialstore._run.checkpointer import Capture, Checkpointer
 from trialstore._run.hooks import Hooks
+from trialstore._run.joint import JointCheckpointer
+from trialstore._run.meeting import Place, meet
 from trialstore._run.owner import Owner
 from trialstore._run.verdict import Verdict
 from trialstore._signals import Protected
@@ -99,7 +100,8 @@ class ActiveRun:
         self._trial, self._hooks, self._distributed = trial, hooks, distributed
         self._save_post_mortem, self._interval = save_post_mortem, trial.experiment.save_interval
         self._phase = _Phase.UNOPENED
-        self._has_loop = self._pause_asked = self._needs_end = False
+        self._has_loop = self._pause_asked = self._needs_end = self._was_signalled = False
+        self._prune: RemoteError | None = None  # another rank's, once the ranks have met on it
         self._last_step: int | None = None
         self._outcome: Outcome | None = None  # a pause, prune or stop that has been decided
         self._ended_early: Status | None = None  # how the loop ended before its last step
@@ -112,11 +114,16 @@ class ActiveRun:
         if self._phase is not _Phase.UNOPENED:
             raise MisuseError("A run is entered once. Call trial.run() again for another.")
         self._phase = _Phase.CLOSED
-        self._ranks = Ranks(self._distributed)
+        self._ranks = self._hooks.ranks or Ranks(self._distributed)
         self._owner = owner = Owner(self._trial, self._hooks, self._ranks)
         try:
             owner.acquire()
-            self._checkpointer = Checkpointer(self.tracker, self._trial, owner.claim, self._ranks)
+            self.tracker.wrappers.enter(is_alone=self._ranks.size == 1)
+            self._checkpointer = (
+                Checkpointer(self.tracker, self._trial, owner.claim)
+                if self._ranks.size == 1
+                else JointCheckpointer(self.tracker, self._trial, owner.claim, self._ranks)
+            )
             self.progress = self._checkpointer.enter(self._hooks.seed)
             if (loaded := self._checkpointer.loaded) is not None:
                 self.resumed, info = True, loaded.info
@@ -126,8 +133,10 @@ class ActiveRun:
                 self._saved_as_last = ended is Status.COMPLETE
                 if not owner.has_concluded(self.progress.step):
                     self._ended_early = ended
-        except BaseException:
+        except BaseException as error:
             try:
+                owner.announce(error)
+                self.tracker.wrappers.close()
                 if owner.claim is not None:
                     owner.claim.withdraw()
             finally:
@@ -200,11 +209,24 @@ class ActiveRun:
 
     def start(self) -> Verdict:
         self._check_open("steps")
+        self._meet()
         with self._deciding():
-            self._checkpointer.restore(self._last_step)
+            self._checkpointer.restore(self._last_step, self._owner.writing())
             with self._owner.writing():
                 self._owner.record_params()
-                return self._judge()
+                return self._judge(is_due=False)
+
+    def _meet(self, is_last: bool = False) -> Place:
+        """Another rank's TrialPruned is raised here, as if this rank's own code had."""
+        is_due = time.monotonic() - self._committed_at >= self._interval.seconds
+        place, phase = Place(self.progress.step, False, is_last, is_due), self._phase
+        if self._ranks.size > 1 and self._prune is None:
+            with self._deciding():
+                place = meet(self._ranks, place)
+            self._phase, self._prune = phase, place.prune
+        if self._prune is not None:
+            self._prune.reraise()
+        return place
 
     @contextmanager
     def _deciding(self) -> Iterator[None]:
@@ -214,6 +236,7 @@ class ActiveRun:
             yield
         except BaseException as error:
             self._failure = error
+            self._owner.announce(error)
             raise
 
     def begin_step(self, needs_end: bool) -> int:
@@ -240,34 +263,34 @@ class ActiveRun:
             )
         self._left = self._as_left = None
         self.tracker.end_step()
-        if last and not self._is_last():
+        place = self._meet(last)
+        if place.is_last and not self._is_last():
             self._ended_early, self._pause_asked = Status.COMPLETE, False
         with self._deciding(), self._owner.writing():
             self._checkpointer.check_saves()
-            return self._judge()
+            return self._judge(place.is_due)
 
-    def _judge(self) -> Verdict:
+    def _judge(self, is_due: bool) -> Verdict:
         is_last = self._is_last()
-        is_due = time.monotonic() - self._committed_at >= self._interval.seconds
-        if is_last or self._ranks.gather(is_due)[0]:
+        if is_last or is_due:
             self._commit(ended=self._ended_early)
         self._hooks.begin(None)
         outcome = self._hooks.judge(self.progress, is_last)
         self._hooks.begin(f"after step {self.progress.step}")
         # Asked after the save, so that a signal which arrived during it costs no further step.
-        wishes = self._ranks.gather((self._owner.wants_stop(), self._pause_asked))
-        stops, pauses = zip(*wishes, strict=True)
+        own = outcome, self._owner.wants_stop(), self._owner.is_signalled, self._pause_asked
+        (outcome, *_), stops, signals, pauses = zip(*self._ranks.gather(own, "judge"), strict=True)
         if self._ended_early is Status.PRUNED:
             outcome = _PRUNED_ITSELF
         elif any(pauses) and (outcome is None or outcome.status is Status.PAUSED):
             outcome = PAUSED_ITSELF
         elif any(stops) and outcome is None:
-            outcome = _STOPPED
+            outcome, self._was_signalled = _STOPPED, any(signals)
         if outcome is None and not is_last:
             self._phase = _Phase.BETWEEN
             return Verdict.CONTINUE
         self._commit()
-        self._wait_for_saves()
+        self._checkpointer.check_saves(wait=True)
         self._outcome = outcome
         return Verdict.DONE if outcome is None else _VERDICTS[outcome.status]
 
@@ -278,9 +301,6 @@ class ActiveRun:
         if self._outcome is not None:
             status, step = self._outcome.status, self.progress.step
             raise _Unwind(f"trial {self._trial.id} is {status} at step {step}", self)
-
-    def _wait_for_saves(self) -> None:
-        self._ranks.lead(partial(self._checkpointer.check_saves, wait=True))
 
     def _commit(self, capture: Capture | None = None, ended: Status | None = None) -> None:
         if self._committed == self.progress.step:
@@ -322,11 +342,15 @@ class ActiveRun:
             try:
                 with Protected():
                     self._close(None if is_ours else error)
+            except BaseException as failure:
+                self._owner.announce(failure)
+                raise
             finally:
                 self._phase, self._as_left, self._failure = _Phase.CLOSED, None, None
                 self._checkpointer.close()
                 self._owner.close(f"{trial} at step {self._committed}")
-            if self._ranks.size > 1 and self._outcome is _STOPPED:
+            self._owner.raise_first_cause(error)
+            if self._was_signalled:
                 raise Interrupted(f"Another rank stopped {trial} at step {self.progress.step}")
         except BaseException as raised:
             raised.__suppress_context__ |= is_ours and raised.__context__ is error
@@ -337,6 +361,8 @@ class ActiveRun:
         if self._failure is not None and not _is_prune(self._failure):
             self._close_on_error(self._failure)
             raise self._failure
+        if error is not None and not _is_prune(error):
+            self._owner.announce(error)
         self._end_run(error)
         if self._phase is _Phase.BEFORE and self.tracker.objects and error is None:
             warn(
@@ -349,17 +375,29 @@ class ActiveRun:
         had_no_step = self.progress.step == self._entered_at and self._is_last()
         if had_no_step and self.resumed and isinstance(error, UnboundLocalError):
             error.args = (f"{error}. {_NO_STEP_LEFT}",)
-        if (never_looped or had_no_step) and self._owner.leave_as_it_was(never_looped, error):
-            return
+        is_idle = never_looped or had_no_step
         if error is not None and not _is_prune(error):
-            self._close_on_error(error)
+            if not (is_idle and self._owner.leave_as_it_was(never_looped, error)):
+                self._close_on_error(error)
             return
         try:
+            error = self._meet_to_leave(error)
+            if is_idle and self._owner.leave_as_it_was(never_looped, error):
+                return
             outcome = self._outcome or self._commit_ending(error)
         except BaseException as failure:
             self._close_on_error(failure)
             raise
         self._owner.release(outcome)
+
+    def _meet_to_leave(self, prune: BaseException | None) -> BaseException | None:
+        """Returns the TrialPruned that any rank has raised."""
+        if self._ranks.size > 1 and self._prune is None:
+            own = Place(
+                self.progress.step, True, prune=None if prune is None else RemoteError(prune)
+            )
+            self._prune = meet(self._ranks, own).prune
+        return prune if prune is not None or self._prune is None else self._prune.error()
 
     def _commit_ending(self, prune: BaseException | None) -> Outcome:
         if prune is None and self._phase is _Phase.IN_STEP and self._needs_end:
@@ -374,9 +412,11 @@ class ActiveRun:
                 "step with run.end_step(last=True)."
             )
         outcome, is_whole = _COMPLETE, prune is not None or self._left is not Left.BY_ERROR
+        pauses, wholes = zip(*self._ranks.gather((self._pause_asked, is_whole), "end"), strict=True)
+        is_whole = all(wholes)
         if prune is not None:
             outcome = Outcome(Status.PRUNED, Cause.OBJECTIVE, str(prune) or _PRUNED_ITSELF.reason)
-        elif any(self._ranks.gather(self._pause_asked and is_whole)):
+        elif any(pauses) and is_whole:
             outcome = PAUSED_ITSELF
         with self._owner.writing():
             if self._phase in (_Phase.BETWEEN, _Phase.IN_STEP, _Phase.LEFT) and is_whole:
@@ -384,12 +424,16 @@ class ActiveRun:
                     raise self._as_left
                 self._commit(self._as_left, None if outcome is PAUSED_ITSELF else outcome.status)
                 self._hooks.judge(self.progress, is_last=True)
-            self._wait_for_saves()
+            self._checkpointer.check_saves(wait=True)
         return outcome
 
     def _close_on_error(self, error: BaseException) -> None:
         self._as_left = None  # the error may be that memory ran out
+        self._owner.announce(error)
         self._checkpointer.drain()
-        self._owner.release_after(
-            error, self._outcome, lambda: self._save_post_mortem(self.tracker.capture())
-        )
+        self._checkpointer.drop_unfinished()
+        self._owner.release_after(error, self._outcome, self._keep_post_mortem)
+
+    def _keep_post_mortem(self) -> None:
+        if not self.tracker.is_sharded():  # no other rank can be counted on now
+            self._save_post_mortem(self.tracker.capture())

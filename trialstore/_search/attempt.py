@@ -51,6 +51,7 @@ class Attempt(Hooks):
         self.coordinator, self.asked, self.claimed = coordinator, asked, claim
         self.record: Record | None = None  # as it was released
         self.returned: Any = None
+        self.make_trial: Callable[..., TypedTrial] = TypedTrial
         self._fault: SchedulerFault | None = None
         self._objectives = len(asked.study.directions)
         self._told: set[int] = set()  # the steps whose values Optuna has
@@ -72,7 +73,8 @@ class Attempt(Hooks):
     def run(self, objective: Objective) -> None:
         try:
             self._told.update(self.coordinator.sync.all()[self.asked.number].intermediate_values)
-            typed = TypedTrial(self.asked, studies.holds_objects(self.asked.study), self._may_fix)
+            keeps_objects = studies.holds_objects(self.asked.study)
+            typed = self.make_trial(self.asked, keeps_objects, self._may_fix)
             with Run(Trial(self.claimed.trial), self) as run, self._using_study():
                 self.begin("before its loop")
                 self.returned = objective(typed, run)

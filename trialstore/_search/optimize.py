@@ -17,7 +17,7 @@ from trialstore._checks import check_count, check_name
 from trialstore._errors import MisuseError, warn
 from trialstore._format.devices import Device
 from trialstore._handles.store import Experiment, directory_of
-from trialstore._search import executors, samplers, studies
+from trialstore._search import executors, ranks, samplers, studies
 from trialstore._search.attempt import Objective, check_objective
 from trialstore._search.journal import load_study
 from trialstore._search.progress import showing
@@ -61,6 +61,7 @@ def optimize(
     max_bytes: Size | None = None,
     retry_failed: bool | Iterable[str | int] = False,
     progress: bool = True,
+    distributed: bool = False,
 ) -> optuna.Study:
     """Run ``objective(trial, run)`` until `n_trials` or `step_budget` is used up.
 
@@ -92,6 +93,9 @@ def optimize(
             of those to take up.
         progress: Whether to show a live display on a terminal, and otherwise a line on stderr for
             each trial that stops.
+        distributed: Whether every rank of the process group makes this call, to train each trial
+            together. `devices` are then dealt to the ranks of each host, and rank 0 alone uses the
+            study, the scheduler and the callbacks.
 
     Returns:
         The study.
@@ -126,30 +130,44 @@ def optimize(
     callbacks = tuple(callbacks) if isinstance(callbacks, Iterable) else callbacks or ()
     if not isinstance(callbacks, tuple) or not all(map(callable, callbacks)):
         raise MisuseError(f"callbacks is a list of functions, not {callbacks!r}.")
-    if study is None:
+    devices = devices or ["cpu"]
+    if distributed:
+        ranks.check(n_jobs, step_timeout)
+        devices = [ranks.own_device(devices)]
+
+    def open_study() -> optuna.Study:
+        if study is not None:
+            return study
         sampler = optuna.samplers.TPESampler(seed=None if seed is None else seed % 2**32)
-        study = load_study(directory, sampler)
-    studies.check_study(study, directory, has_scheduler=scheduler is not None)
-    search = Search(
-        objective=objective,
-        experiment=directory,
-        study=study,
-        n_trials=n_trials,
-        step_budget=step_budget,
-        scheduler=scheduler,
-        catch=catch,
-        callbacks=callbacks,
-        max_retries=check_count(max_retries, "max_retries", 0),
-        max_bytes=None if max_bytes is None else parse_size(max_bytes),
-        seed=directory.settings().uid if seed is None else seed,
-        devices=tuple(devices or ["cpu"]),
-        step_timeout=step_seconds if step_seconds < threading.TIMEOUT_MAX else None,
-        stop_requests=stop_requests,
-    )
-    if scheduler is not None:
-        samplers.warn_if_blind_to_pauses(study.sampler)
-    executor = _executor_for(search, n_jobs)
-    _Call(search, executor, deadline).make(experiment if progress else None, retried)
+        return load_study(directory, sampler)
+
+    team = ranks.Team(distributed)
+    with team.calling(f"the search in {directory.folder.label}"):
+        if not team.is_leader:
+            return team.follow(objective, directory, open_study, devices[0], catch)
+        study = open_study()
+        studies.check_study(study, directory, has_scheduler=scheduler is not None)
+        search = Search(
+            objective=objective,
+            experiment=directory,
+            study=study,
+            n_trials=n_trials,
+            step_budget=step_budget,
+            scheduler=scheduler,
+            catch=catch,
+            callbacks=callbacks,
+            max_retries=check_count(max_retries, "max_retries", 0),
+            max_bytes=None if max_bytes is None else parse_size(max_bytes),
+            seed=directory.settings().uid if seed is None else seed,
+            devices=tuple(devices),
+            step_timeout=step_seconds if step_seconds < threading.TIMEOUT_MAX else None,
+            stop_requests=stop_requests,
+            team=team,
+        )
+        if scheduler is not None:
+            samplers.warn_if_blind_to_pauses(study.sampler)
+        executor = _executor_for(search, n_jobs)
+        _Call(search, executor, deadline).make(experiment if progress else None, retried)
     return study
 
 

@@ -24,6 +24,7 @@ from trialstore._search import studies
 from trialstore._search.attempt import Attempt, Objective
 from trialstore._search.coordinator import Coordinator
 from trialstore._search.disk_budget import DiskBudget
+from trialstore._search.ranks import Team
 from trialstore._search.recovery import warn_failed
 from trialstore._search.schedule import Schedule, SchedulerFault
 from trialstore._search.watchdog import Watchdog
@@ -59,6 +60,7 @@ class Search:
     devices: Sequence[Any]
     step_timeout: float | None
     stop_requests: StopRequests
+    team: Team
 
     def _schedule(self) -> Schedule | None:
         sign = self.experiment.settings().sign
@@ -129,6 +131,7 @@ class _Worker:
     def work(self) -> bool:
         nap, is_idle = 0.01, False
         while not self.must_stop():
+            self.search.team.keep_waiting()
             if self._experiment.has_note(self._caller, _WIND_DOWN):
                 return True
             try:
@@ -164,6 +167,7 @@ class _Worker:
 
     def _run(self, attempt: _GuardedAttempt) -> None:
         search, trial = self.search, attempt.claimed.trial.id
+        search.team.begin(attempt)
         try:
             attempt.run(search.objective)
         except Exception as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trialstore._backends import shared
@@ -13,6 +14,7 @@ from trialstore._errors import CorruptStateError
 from trialstore._format import blocks, outline
 from trialstore._format.container import Piece, Snapshot
 from trialstore._format.header import Header, Source, TensorEntry, damaged, is_state, read_header
+from trialstore._format.shards import Region
 from trialstore._storage.unread import Unread, worth_leaving
 
 if TYPE_CHECKING:
@@ -78,6 +80,8 @@ def blaming_the_state(folder: Folder, file: str, header: Header, checksum: str) 
         is_missing = isinstance(error, FileNotFoundError)
         if is_missing and folder.stat(file) is None:
             raise  # deleted while we read it
+        if str(error).startswith(f"{folder.label}/{file} is damaged"):
+            raise  # that of a part's shared file
         name = f"{folder.label}/{header.shared_folder}/{shared.file_name(checksum)}"
         why = f"{name} is missing." if is_missing else error
         raise CorruptStateError(
@@ -92,12 +96,27 @@ def only_entry(source: Source, header: Header) -> TensorEntry:
 
 
 def entries_of(folder: Folder, file: str, header: Header) -> dict[str, TensorEntry]:
-    """Each of a state's tensors by name, the shared ones too."""
+    """Each of a state's tensors by name, the shared and the sharded ones too."""
     entries = {entry.name: entry for entry in header.entries}
     for name, checksum in header.shared.items():
         with open_shared(folder, file, header, checksum) as opened:
             entries[name] = only_entry(*opened)
+    for rank in {rank for each in header.sharded.values() for rank in each.chunks}:
+        with open_shared(folder, file, header, header.parts[rank]) as (source, part):
+            _check_chunks(source, header, rank, entries_of(folder, file, part), header.sharded)
+    for name, each in header.sharded.items():
+        entries[name] = TensorEntry(name, each.dtype, each.shape, each.nbytes)
     return entries
+
+
+def _check_chunks(
+    source: Source, header: Header, rank: int, entries: dict[str, Any], names: Collection[str]
+) -> None:
+    for name in names:
+        if (whole := header.sharded.get(name)) is not None and rank in whole.chunks:
+            own = entries.get(name)
+            if not own or (own.dtype, tuple(own.shape)) != (whole.dtype, whole.chunks[rank].shape):
+                raise damaged(source, f"it lacks its chunk of {name}")
 
 
 def check_tree(folder: Folder, file: str, source: Source, header: Header) -> None:
@@ -106,10 +125,10 @@ def check_tree(folder: Folder, file: str, source: Source, header: Header) -> Non
         from trialstore._format import decode
 
         tree = decode.parse_tree(source.label, header.tree)
-        decode.rehearse(source.label, tree, _read(folder, file, source, header, None))
+        decode.rehearse(source.label, tree, read(folder, file, source, header, None))
 
 
-def _read(
+def read(
     folder: Folder,
     file: str,
     source: Source,
@@ -120,7 +139,7 @@ def _read(
     """The tensors in `wanted`, checked. None wants all, and checks the ranks' parts too."""
     from trialstore._format.tensors import allocate
 
-    def read(source: Source, header: Header, names: list[str]) -> dict[str, torch.Tensor]:
+    def read_file(source: Source, header: Header, names: list[str]) -> dict[str, torch.Tensor]:
         tensors = {
             name: allocate(entry)
             for name, entry in zip(names, header.entries, strict=True)
@@ -137,18 +156,61 @@ def _read(
     def read_shared(name: str) -> dict[str, torch.Tensor]:
         with open_shared(folder, file, header, header.shared[name]) as opened:
             only_entry(*opened)
-            return read(*opened, [name])
+            return read_file(*opened, [name])
 
-    tensors = read(source, header, [entry.name for entry in header.entries])
+    tensors = read_file(source, header, [entry.name for entry in header.entries])
     names = [name for name in header.shared if wanted is None or name in wanted]
     # Their sizes are not known yet, but none is small.
     for found in blocks.in_parallel(read_shared, names, len(names) * blocks.BLOCK // 2):
         tensors.update(found)
-    _check_shared(folder, file, header, header.parts if wanted is None else ())
+    if header.parts:
+        tensors.update(_read_sharded(folder, file, header, wanted))
     return tensors
 
 
-def _check_shared(folder: Folder, file: str, header: Header, checksums: Collection[str]) -> None:
+def _read_sharded(
+    folder: Folder, file: str, header: Header, wanted: Collection[str] | None
+) -> dict[str, torch.Tensor]:
+    from trialstore._format.assembly import assemble
+
+    unchecked = set(range(len(header.parts)) if wanted is None else ())
+
+    def read_chunks(rank: int, names: Collection[str]) -> dict[str, torch.Tensor]:
+        unchecked.discard(rank)
+        return read_part(folder, file, header, rank, None if wanted is None else names)
+
+    entries = [each for each in header.sharded.values() if wanted is None or each.name in wanted]
+    if entries:
+        entries_of(folder, file, header)  # before any memory is taken on the header's word
+    tensors = assemble([(each, Region.whole(each.shape)) for each in entries], read_chunks)
+    for rank in unchecked:
+        check_shared(folder, file, header, files_of_part(folder, file, header, rank))
+    return {each.name: tensor for each, tensor in zip(entries, tensors, strict=True)}
+
+
+def read_part(
+    folder: Folder, file: str, header: Header, rank: int, wanted: Collection[str] | None
+) -> dict[str, torch.Tensor]:
+    """As `read`, of a rank's part. A sharded tensor's name gives that rank's chunk."""
+    with open_shared(folder, file, header, header.parts[rank]) as (source, part):
+        names = header.sharded if wanted is None else wanted
+        _check_chunks(source, header, rank, entries_of(folder, file, part), names)
+        return read(folder, file, source, part, wanted)
+
+
+def files_of_part(folder: Folder, file: str, header: Header, rank: int) -> list[str]:
+    with open_shared(folder, file, header, header.parts[rank]) as (_, part):
+        return [header.parts[rank], *part.shared.values()]
+
+
+def shared_files(folder: Folder, file: str, header: Header) -> list[str]:
+    """The names of all that a state needs beside it, each once."""
+    of_parts = map(partial(files_of_part, folder, file, header), range(len(header.parts)))
+    names = [*header.shared.values(), *(name for each in of_parts for name in each)]
+    return list(dict.fromkeys(names))
+
+
+def check_shared(folder: Folder, file: str, header: Header, checksums: Collection[str]) -> None:
     for checksum in checksums:
         with open_shared(folder, file, header, checksum) as opened:
             blocks.read_data(*opened)
@@ -158,7 +220,7 @@ def verify(folder: Folder, file: str) -> None:
     if folder.snapshot(file) is None:
         with folder.open(file) as source:
             blocks.read_data(source, header := read_header(source))
-        _check_shared(folder, file, header, {*header.shared.values(), *header.parts})
+        check_shared(folder, file, header, shared_files(folder, file, header))
 
 
 def load(
@@ -192,7 +254,7 @@ def load(
             wanted = None if only is None else set(decode.tensor_names(tree))
             if to_restore and not about.parts and (names := worth_leaving(source, about, tree)):
                 unread = Unread(names)
-            found = _read(folder, file, source, about, wanted, unread)
+            found = read(folder, file, source, about, wanted, unread)
     return Loaded(decode.decode(label, tree, found, allow_pickle), about.info, about.parts, unread)
 
 
@@ -206,6 +268,6 @@ def whole_copy(folder: Folder, file: str) -> Snapshot | bytes:
         from trialstore._format.tensors import piece_of
 
         header = read_header(source)
-        found = _read(folder, file, source, header, None)
+        found = read(folder, file, source, header, None)
     pieces: list[Piece] = [piece_of(name, tensor) for name, tensor in found.items()]
     return Snapshot(header.tree, pieces, header.info)

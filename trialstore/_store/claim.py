@@ -15,7 +15,7 @@ from functools import partial
 from trialstore._backends import shared, tokens
 from trialstore._backends.base import Change, Delete, Fence, Lease, Move, Put
 from trialstore._errors import CorruptStateError, OwnershipLostError, TrialBusyError, warn
-from trialstore._format import documents, header
+from trialstore._format import documents
 from trialstore._format.container import Snapshot
 from trialstore._signals import protected_once
 from trialstore._storage import states
@@ -99,9 +99,9 @@ class Claim:
     def check(self) -> None:
         self.lease.check(self.trial.folder.label)
 
-    def resume(self) -> tuple[states.Loaded | None, Progress]:
+    def resume(self, load: Callable[[int], states.Loaded]) -> tuple[states.Loaded | None, Progress]:
         """The newest sound checkpoint, and the history up to it."""
-        loaded, progress, gaps = self._load_newest(), Progress(), list[history.Gap]()
+        loaded, progress, gaps = self._load_newest(load), Progress(), list[history.Gap]()
         if loaded is not None:
             progress, gaps = self.trial.history_of(loaded.info, self.before.progress)
             self._folded = history.folded(loaded.info)
@@ -112,13 +112,13 @@ class Claim:
             self.trial.commit(changes, self.lease)
         return loaded, progress
 
-    def _load_newest(self) -> states.Loaded | None:
+    def _load_newest(self, load: Callable[[int], states.Loaded]) -> states.Loaded | None:
         """Damaged ones are set aside on the way to it."""
         label, steps, loaded = self.trial.folder.label, self.trial.steps(), None
         for step in reversed(steps):
             file = states.step_file(step)
             try:
-                if (loaded := self.trial.load(step, to_restore=True)).info.get("step") == step:
+                if (loaded := load(step)).info.get("step") == step:
                     break
                 raise CorruptStateError(f"{label}/{file} is not step {step}'s checkpoint.")
             except CorruptStateError as error:
@@ -133,6 +133,14 @@ class Claim:
             )
         return loaded
 
+    def drop_unfinished(self) -> None:
+        """The ranks' parts of checkpoints that were never published."""
+        names = self.trial.folder.names()
+        for name in names:
+            file = name.removesuffix(shared.FOLDER_SUFFIX) + states.SUFFIX
+            if file not in names and (step := states.step_of(file)) is not None:
+                self.trial.delete_checkpoint(step, self.lease)
+
     def _set_aside(self, name: str, guard: Fence) -> None:
         self.trial.commit([Move(name, name + DAMAGED), Delete(name)], guard, self.lease)
 
@@ -143,24 +151,17 @@ class Claim:
         return Put(self._segment_name(last), history.pack_segment(progress, after, last))
 
     def commit(
-        self,
-        snapshot: Snapshot,
-        progress: Progress,
-        unchanging: Collection[str] = (),
-        parts: Sequence[bytes] = (),
+        self, snapshot: Snapshot, progress: Progress, unchanging: Collection[str] = ()
     ) -> None:
         """Write the checkpoint of the step in `snapshot.info`. `progress` may be further on."""
         trial, step, folded = self.trial, snapshot.info["step"], self._folded
         file, changes = states.step_file(step), list[Change]()
         if step - folded > history.LONGEST_TAIL:
             changes.append(self._segment(progress, folded, folded := step - 1))
-        if unchanging or parts:
+        if unchanging and not snapshot.parts:
             changes.append(Delete(trial.at(file)))  # the shared files that an earlier try left
-        beside, checksums = shared.folder_name(file), list(map(header.checksum_of, parts))
-        for checksum, part in zip(checksums, parts, strict=True):
-            changes.append(Put(trial.at(beside, shared.file_name(checksum)), part))
         info = {**snapshot.info, **progress.between(folded, step).to_json(), "folded": folded}
-        snapshot = replace(snapshot, info=info, shared_folder=beside, parts=checksums)
+        snapshot = replace(snapshot, info=info, shared_folder=shared.folder_name(file))
         with protected_once():
             changes.append(Put(trial.at(file), snapshot, unchanging))
             try:
@@ -209,7 +210,7 @@ class Claim:
             if self.trial.catch_up(record) is None:
                 record.progress = Progress()
             record.become(outcome)
-            if outcome.cause is Cause.DEVICE:
+            if outcome.cause in (Cause.DEVICE, Cause.DEATH):
                 record.count_death()
             if outcome.status is not Status.INTERRUPTED:
                 record.deaths = 0

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from trialstore._torch import attribute_changes, ownership, trees, wrappers
+from trialstore._torch import attribute_changes, ownership, sharding, trees, wrappers
 from trialstore._torch.attribute_changes import Change, Doubt
 from trialstore._torch.marks import ABSENT, GENERATORS, NESTED, Mark
 from trialstore._torch.references import Scope
@@ -96,6 +96,8 @@ class _Holder:
         for kind, saved_otherwise in () if self.is_layer else _SAVED_OTHERWISE.items():
             if isinstance(obj, kind):
                 names.difference_update(saved_otherwise)
+        if not self.is_layer and sharding.is_zero(obj):
+            names.discard("optim")
         found = {
             name: self._vars[name]
             for name in sorted(names)

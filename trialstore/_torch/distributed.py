@@ -1,47 +1,284 @@
-"""Keep the ranks of a torch.distributed job in step. Alone, every call is trivial."""
+"""Keep the ranks of a torch.distributed job in step. Alone, every call is trivial.
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+Messages go through the process group's key-value store, not through collectives. So they never pair
+with the model's, any thread may send one, and a rank that fails can leave its error for the others
+without waiting for them. Every wait ends: at such an error, at a death, or at the group's timeout.
+"""
 
+from __future__ import annotations
+
+import itertools
+import math
+import pickle
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+import torch
 import torch.distributed as dist
 
-from trialstore._errors import RemoteError
+from trialstore._backends import tokens
+from trialstore._errors import Interrupted, MisuseError, RankError, RemoteError
 
 T = TypeVar("T")
 
-_groups: dict[str, Any] = {}
+# How long a rank that has failed stays for the others. They may be waiting for it in one of the
+# model's collectives, which only its exit ends.
+_GRACE = 5.0
+_SHORTEST_NAP, _LONGEST_NAP, _LOOK_AROUND_EVERY = 0.0001, 0.02, 0.01
+_LONGEST_VALUE = 4 << 20  # a TCPStore takes 8 MiB
+_LOST_CONTACT = re.compile("gloo/transport|NCCL (error|communicator)")
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def world_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def _timeout() -> timedelta:
+    world: Any = dist.group.WORLD
+    for device in (torch.device("cpu"), *world._device_types):
+        with suppress(RuntimeError, AttributeError):
+            return timedelta(seconds=world._get_backend(device).options._timeout.total_seconds())
+    return dist.constants.default_pg_timeout
+
+
+def is_lost_contact(error: BaseException) -> bool:
+    """Whether it only says that another rank died or fell silent."""
+    if not isinstance(error, RuntimeError) or not dist.is_available():
+        return False
+    return isinstance(error, RankError | dist.DistError) or bool(_LOST_CONTACT.search(str(error)))
+
+
+class _Job:
+    """What lasts as long as the default process group."""
+
+    def __init__(self) -> None:
+        self.world, self.runs, timeout = dist.group.WORLD, itertools.count(), _timeout()
+        self.seconds = timeout.total_seconds()
+        # On the CPU, since the default group may need a device that is not chosen yet.
+        self._group = dist.new_group(backend="gloo", timeout=timeout)
+        names = [tokens.new_token(0)] * dist.get_world_size()
+        dist.all_gather_object(names, names[0], group=self._group)
+        self.holders = [tokens.holder_of(name) for name in names]
+        # torchrun's store outlives a restart, so the keys need a name that no other start had.
+        self.store, self.name = world_store(), f"trialstore/{names[0]}"
+
+
+_jobs: list[_Job] = []
+
+
+class Failure(NamedTuple):
+    rank: int
+    error: RemoteError
+    outcome: Any  # what that rank makes of it
 
 
 class Ranks:
-    def __init__(self, together: bool) -> None:
-        self.rank, self.size, self._group = 0, 1, None
-        if together and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-            self.rank, self.size = dist.get_rank(), dist.get_world_size()
-            # A group of our own, on the CPU, so that our messages never pair with the model's.
-            if _groups.get("world") is not dist.group.WORLD:
-                _groups.update(world=dist.group.WORLD, ours=dist.new_group(backend="gloo"))
-            self._group = _groups["ours"]
+    """The messages of one run or search. A run's also heed the failure of its `search`."""
 
-    def gather(self, value: T) -> list[T]:
+    def __init__(self, together: bool, search: Ranks | None = None) -> None:
+        self.rank, self.size = 0, 1
+        self.failure: Failure | None = None  # the first, once this rank has failed too
+        self.is_whole = True  # False if a rank was not heard from after a failure
+        self.has_lost_contact = False  # that was this rank's failure
+        self._told: BaseException | None = None
+        if not (together and is_distributed()):
+            return
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        if not _jobs or _jobs[0].world is not dist.group.WORLD:
+            _jobs[:] = [_Job()]
+        self._job, self._runs = _jobs[0], itertools.count()
+        self._name: str = (
+            f"{search._name}/{next(search._runs)}"
+            if search
+            else f"{self._job.name}/{next(self._job.runs)}"
+        )
+        self._failures = [f"{each._name}/failure" for each in (search, self) if each]
+        self._round = 0
+        self._lengths: dict[tuple[str, int], int] = {}  # of the messages to delete
+
+    @contextmanager
+    def _store(self) -> Iterator[Any]:
+        try:
+            yield self._job.store
+        except RuntimeError as error:
+            raise RankError(
+                f"Rank {self.rank} has lost the process group's store, so rank 0 or the launcher "
+                f"has ended ({str(error).strip().splitlines()[0]})."
+            ) from error
+
+    def _key(self, topic: str, rank: int, piece: int = 0) -> str:
+        return f"{self._name}/{rank}/{piece}/{topic}"
+
+    def post(self, topic: str, value: Any) -> None:
+        """Leave `value` for any rank to read, and go on."""
+        data = pickle.dumps(value)
+        count = self._lengths[topic, self.rank] = math.ceil(len(data) / _LONGEST_VALUE)
+        with self._store() as store:
+            for piece in reversed(range(count)):
+                chunk = data[piece * _LONGEST_VALUE : (piece + 1) * _LONGEST_VALUE]
+                store.set(self._key(topic, self.rank, piece), count.to_bytes(2, "little") + chunk)
+
+    def has(self, topic: str, *ranks: int) -> bool:
+        with self._store() as store:
+            return bool(store.check([self._key(topic, rank) for rank in ranks]))
+
+    def read(self, topic: str, rank: int, last: bool = False) -> Any:
+        """A message that is there. With `last`, no other rank will read it."""
+        with self._store() as store:
+            pieces = [store.get(self._key(topic, rank))]
+            count = int.from_bytes(pieces[0][:2], "little")
+            pieces += [store.get(self._key(topic, rank, piece)) for piece in range(1, count)]
+        if last:
+            self._delete(topic, rank, count)
+        return pickle.loads(b"".join(piece[2:] for piece in pieces))
+
+    def _delete(self, topic: str, rank: int, count: int) -> None:
+        with self._store() as store:
+            for piece in range(count):
+                store.delete_key(self._key(topic, rank, piece))
+
+    def _first_failure(self) -> Failure | None:
+        with self._store() as store:
+            found = [store.get(key) for key in self._failures if store.check([key])]
+        return pickle.loads(found[0]) if found else None
+
+    def _dead(self, ranks: Iterable[int]) -> RankError | None:
+        for rank in ranks:
+            if (holder := self._job.holders[rank]) is not None and holder.is_running is False:
+                return RankError(f"Rank {rank}, {holder}, has died.")
+        return None
+
+    def wait(
+        self,
+        topic: str,
+        ranks: Iterable[int],
+        heed: Callable[[list[int]], bool] = bool,
+        seconds: float = math.inf,
+        unless: Callable[[], bool] = bool,
+    ) -> None:
+        """Until they have all posted it, or `unless` holds.
+
+        `heed` gets those that are missing, and says whether a failure is to end the wait.
+        """
+        ranks, seconds = list(ranks), min(seconds, self._job.seconds)
+        began = looked = time.monotonic()
+        while not self.has(topic, *ranks):
+            if (now := time.monotonic()) - looked > _LOOK_AROUND_EVERY:
+                # In this order, since a rank may post, fail and end between two looks.
+                looked, missing = now, [rank for rank in ranks if not self.has(topic, rank)]
+                death, is_heeded = self._dead(missing), heed(missing)
+                failure = self._first_failure() if is_heeded else None
+                if unless():
+                    return
+                if not missing or any(self.has(topic, rank) for rank in missing):
+                    continue
+                if failure is not None:
+                    failure.error.reraise()
+                if death is not None:
+                    raise death
+                if now - began > seconds:
+                    raise RankError(
+                        f"Rank {self.rank} has not heard from rank {missing[0]} for {seconds:g} s, "
+                        "the process group's timeout. It has died or hangs, or the ranks are not "
+                        "making the same calls."
+                    )
+            time.sleep(min(_LONGEST_NAP, max(_SHORTEST_NAP, (now - began) / 20)))
+
+    def has_moved_on(self, rank: int) -> bool:
+        """Whether that rank is waiting for this one in `gather`."""
+        return self.has(str(self._round + 1), rank)
+
+    def gather(self, value: T, about: str = "") -> list[T]:
         """Every rank's value, on every rank."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self._group)
-        return values
+        if self.size == 1:
+            return [value]
+        if self.failure is not None:
+            self.failure.error.reraise()
+        self._round += 1
+        topic, before = str(self._round), str(self._round - 1)
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        self.post(topic, (about, value))
+        self.wait(topic, others)
+        said = {self.rank: (about, value)} | {rank: self.read(topic, rank) for rank in others}
+        if (before, self.rank) in self._lengths:  # whoever has posted this one has read that
+            self._delete(before, self.rank, self._lengths.pop((before, self.rank)))
+        if any(each[0] != about for each in said.values()):
+            raise MisuseError("The ranks are out of step: they must all make the same calls.")
+        return [said[rank][1] for rank in range(self.size)]
 
     def lead(self, action: Callable[[], T]) -> T:
-        """Run `action` on rank 0. Every rank gets its result, or its error."""
-        if self.rank:
-            result: T
-            result, failure = self.gather((None, None))[0]  # type: ignore[assignment]
-            if failure is not None:
-                failure.reraise()
-            return result
+        """Run `action` on rank 0. Every rank gets its result."""
+        result: Any = None if self.rank else action()
+        return self.gather(result, "lead")[0]  # type: ignore[no-any-return]
+
+    def fail(self, error: BaseException, outcome: Any = None) -> Failure:
+        """Tell the others, unless one of them has failed first. Returns the first failure."""
+        if self.failure is None:
+            self.has_lost_contact = is_lost_contact(error)
+            if not isinstance(error, Exception):
+                error = Interrupted(f"{type(error).__name__} stopped rank {self.rank}")
+            elif (
+                self.has_lost_contact
+                and not isinstance(error, RankError)
+                and (death := self._dead(range(self.size)))
+            ):
+                death.__cause__, error = error, death
+            self.failure = Failure(self.rank, RemoteError(error, f"On rank {self.rank}:"), outcome)
+            self._told = error
+            with suppress(RankError):
+                with self._store() as store:
+                    store.compare_set(self._failures[-1], "", pickle.dumps(self.failure))
+                self.failure = self._first_failure() or self.failure
+                if not self.rank:
+                    self.post("failing", None)
+        return self.failure
+
+    def raise_first_cause(self, error: BaseException | None) -> None:
+        """In place of an error that only says that contact was lost."""
+        told, self._told = self._told, None
+        is_result = self.failure is not None and error is not None and is_lost_contact(error)
+        if is_result and self.failure and (self.failure.rank != self.rank or error is not told):
+            self.failure.error.reraise()
+
+    def has_given_up(self, ranks: Iterable[int]) -> bool:
+        """Whether one of those other than the first has failed, and will write no more."""
+        return any(self.has("failing", rank) for rank in ranks)
+
+    def leave(self, stays: bool = True) -> None:
+        """The last call. No rank goes on before rank 0 is done, and that may host the store."""
+        if self.size == 1:
+            return
+        others, deaf, grace = range(1, self.size), lambda missing: False, _GRACE * stays
         try:
-            result = action()
-        except Exception as error:
-            if self.size > 1:
-                self.gather((None, RemoteError(error)))
-            raise
-        self.gather((result, None))
-        return result
+            if self.rank == 0:
+                self.post("done", None)
+                if self.failure is not None:
+                    self.wait("failing", others, deaf, grace, lambda: self.has("gone", *others))
+                self.wait("gone", others, deaf, grace)
+                self._tidy()
+                return
+            if self.failure is not None:
+                self.post("failing", None)
+                self.wait("failing", [0], deaf, grace, lambda: self.has("done", 0))
+                self.wait("done", [0], deaf)
+        except RankError:
+            self.is_whole = False
+        finally:
+            with suppress(RankError):
+                if self.rank:
+                    self.post("gone", None)
+
+    def _tidy(self) -> None:
+        for rank in range(1, self.size):
+            for topic in ("gone", "failing", str(self._round)):
+                self._delete(topic, rank, 1)
+        for (topic, rank), count in self._lengths.items():
+            self._delete(topic, rank, count)

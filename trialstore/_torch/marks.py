@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from trialstore._torch import trees
+from trialstore._torch import sharding, trees
 
 Check = Callable[[], bool]
 
@@ -97,6 +97,9 @@ def _items_check(container: Any, view: Callable[[Any], Any]) -> Check:
 
 
 def _tensor_check(tensor: torch.Tensor) -> Check:
+    if sharding.is_dtensor(tensor):  # not by its values, since all ranks must give one answer
+        version = tensor._version
+        return lambda: tensor._version == version
     if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.is_meta:
         return lambda: True
     # A write through `.data` leaves the version alone, so the values are compared where it's cheap.

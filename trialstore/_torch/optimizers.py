@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from trialstore._errors import warn
 from trialstore._format import encode
-from trialstore._torch import references, trees
+from trialstore._torch import references, sharding, trees
 from trialstore._torch.references import Scope
 
 # They choose kernels, so they belong to the machine.
@@ -40,6 +40,8 @@ def notes(optimizer: Optimizer, state: Any, groups_at_start: int, scope: Scope) 
     }
     if len(groups) > groups_at_start:
         found["grown"] = True
+    if is_zero := sharding.is_zero(optimizer):
+        optimizer = vars(optimizer)["optim"]
     own = vars(optimizer).get("state", {})
     on_cpu = {
         str(key)
@@ -50,7 +52,7 @@ def notes(optimizer: Optimizer, state: Any, groups_at_start: int, scope: Scope) 
     }
     if on_cpu:
         found["on_cpu"] = sorted(on_cpu)
-    if own and type(optimizer).state_dict is not Optimizer.state_dict:
+    if own and not is_zero and type(optimizer).state_dict is not Optimizer.state_dict:
         # A wrapper may hand on the inner optimizer's state dict, and keep state of its own.
         keys = {key for path in trees.leaves(state) for key in path}
         mine = {index: own[p] for index, p in enumerate(_parameters(optimizer)) if p in own}
@@ -135,6 +137,13 @@ def restore(
     own = settings() & set(getattr(optimizer, "defaults", ()))
     if "parameters" in extra:
         _arrange(optimizer, state, extra, scope)
+    if sharding.is_zero(optimizer):
+        inner, share = vars(optimizer)["optim"], sharding.zero_share(optimizer, state)
+        notes = {"on_cpu": extra.get("on_cpu", ())}
+        restore(name, inner, share, notes, scope, Held(inner), recast)
+        for group, loaded in zip(optimizer.param_groups, inner.param_groups, strict=True):
+            group.update({k: v for k, v in loaded.items() if k not in ("params", "param_names")})
+        return
     if is_standard(state):
         for saved, (_, built) in zip(state["param_groups"], held.groups, strict=False):
             saved.update({flag: built[flag] for flag in MACHINE_FLAGS if flag in built})

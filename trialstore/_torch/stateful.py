@@ -18,7 +18,17 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from trialstore._errors import RestoreError, TrialStoreError, UnsupportedStateError, warn
-from trialstore._torch import attributes, modules, optimizers, references, rng, trees, wrappers
+from trialstore._torch import (
+    attributes,
+    modules,
+    optimizers,
+    references,
+    resharding,
+    rng,
+    sharding,
+    trees,
+    wrappers,
+)
 from trialstore._torch.attribute_changes import Doubt
 from trialstore._torch.attributes import has_state_dict
 from trialstore._torch.marks import GENERATORS
@@ -28,7 +38,6 @@ from trialstore._torch.trees import Path
 # An optimizer's state follows its parameters, and a loader draws from generators as it loads.
 _ORDER: list[Any] = [nn.Module, Optimizer, LRScheduler, object, DataLoader, GENERATORS]
 _DATA = DataLoader, torch.utils.data.Dataset, torch.utils.data.Sampler
-_LARGEST_PER_RANK = 1 << 20
 _REBUILD = (
     " If its structure changes within the loop, make that change before the loop too, once it is "
     "due: `if run.step >= 5: change()` for one made in step 5."
@@ -45,6 +54,7 @@ def check_trackable(name: str, obj: Any) -> None:
             "load_state_dict(), nor a generator. Keep plain values in run.state, and a lone "
             "parameter in a torch.nn.ParameterList."
         )
+    sharding.check_supported(name, obj)
 
 
 def _loader_generators(loader: Any) -> list[torch.Generator | None]:
@@ -66,7 +76,7 @@ def state_of(obj: Any) -> Any:
     if isinstance(obj, DataLoader):
         return obj.state_dict() if has_state_dict(wrappers.base_loader(obj)) else {}  # type: ignore[attr-defined]
     if has_state_dict(obj):
-        return obj.state_dict()
+        return sharding.zero_state(obj) if sharding.is_zero(obj) else obj.state_dict()
     if isinstance(obj, torch.Generator):
         return obj.get_state()
     if isinstance(obj, np.random.Generator):
@@ -163,7 +173,13 @@ def _unless_within(outer: Any, raw: Any, state: Any, inner: Any) -> dict[str, An
 
 def _addresses(state: Any) -> set[int]:
     found = (t for t in trees.tensors(state).values() if not nn.parameter.is_lazy(t))
-    return {t.data_ptr() if t.layout is torch.strided else id(t) for t in found}
+    return {_address(t) if t.layout is torch.strided else id(t) for t in found}
+
+
+def _address(tensor: torch.Tensor) -> int:
+    if sharding.is_dtensor(tensor):  # an empty shard has none, and all ranks must agree
+        return id(sharding.local(tensor).untyped_storage())
+    return tensor.data_ptr()
 
 
 def saved_members(
@@ -182,6 +198,7 @@ def restore(
     objects: Mapping[str, Any], states: Mapping[str, Any], extras: Mapping[str, Any], origin: str
 ) -> None:
     """Load `objects` for use outside a run."""
+    resharding.fit(states, resharding.members(objects, states, extras), Scope(objects))
     Restore(objects, extras, origin).load(saved_members(objects, states, extras))
 
 
@@ -274,7 +291,9 @@ class Restore:
         """Compare structure and dtypes, which reads no tensor's values."""
         if isinstance(obj, (nn.Module, torch.amp.GradScaler, *GENERATORS, *_DATA)):
             return  # a module was checked as it loaded, and data take their state only at iter()
-        if isinstance(obj, Optimizer) and optimizers.has_form_of(obj, saved):
+        if sharding.is_zero(obj) or (
+            isinstance(obj, Optimizer) and optimizers.has_form_of(obj, saved)
+        ):
             return
         arrays = torch.Tensor | np.ndarray
         then = {p: x for p, x in trees.leaves(saved).items() if isinstance(x, arrays)}
@@ -331,21 +350,6 @@ def generator_names(objects: Mapping[str, Any]) -> list[str]:
     return [name for name, obj in objects.items() if isinstance(obj, (*GENERATORS, DataLoader))]
 
 
-def per_rank(objects: Mapping[str, Any]) -> dict[str, Any]:
-    """The objects that each rank has its own of. The rest are replicas, saved by rank 0 alone."""
-
-    def is_replica(obj: Any) -> bool:
-        if isinstance(obj, (*GENERATORS, DataLoader, torch.utils.data.Dataset)):
-            return False
-        if isinstance(obj, nn.Module | Optimizer):
-            return True
-        if isinstance(obj, torch.utils.data.Sampler):
-            return False
-        return sum(t.nbytes for t in trees.tensors(obj.state_dict()).values()) > _LARGEST_PER_RANK
-
-    return {name: obj for name, obj in objects.items() if not is_replica(obj)}
-
-
 def modules_with_tensors_of(nbytes: int, objects: Mapping[str, Any]) -> dict[str, Any]:
     def is_large(tensor: torch.Tensor) -> bool:
         return not nn.parameter.is_lazy(tensor) and tensor.numel() * tensor.itemsize >= nbytes
@@ -357,14 +361,18 @@ def modules_with_tensors_of(nbytes: int, objects: Mapping[str, Any]) -> dict[str
     }
 
 
-def trained_addresses(objects: Mapping[str, Any]) -> set[int]:
-    """Where the tensors lie that training is sure to change."""
+def trained_addresses(objects: Mapping[str, Any], with_frozen: bool = False) -> set[int]:
+    """Where the tensors lie that training is sure to change, or also every other parameter."""
     found: list[Any] = []
     for obj in objects.values():
         if isinstance(obj, nn.Module):
-            found += [p for p in obj.parameters() if p.is_leaf and p.grad is not None]
+            own = [p for p in obj.parameters() if not nn.parameter.is_lazy(p)]
+            found += own if with_frozen else [p for p in own if p.is_leaf and p.grad is not None]
         elif isinstance(obj, Optimizer):
+            if sharding.is_zero(obj):
+                found += [p for g in obj.param_groups for p in g["params"] if p.requires_grad]
+                obj = vars(obj)["optim"]
             found += [p for p, state in obj.state.items() if state]
             found += trees.tensors(list(obj.state.values())).values()
-    dense = (t for t in found if isinstance(t, torch.Tensor) and t.layout is torch.strided)
-    return {tensor.data_ptr() for tensor in dense}
+    shards = (sharding.local(t) for t in found if isinstance(t, torch.Tensor))
+    return {tensor.data_ptr() for tensor in shards if tensor.layout is torch.strided}

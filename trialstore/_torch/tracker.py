@@ -9,8 +9,18 @@ import torch
 
 from trialstore._errors import MisuseError, warn
 from trialstore._format.header import KEY
-from trialstore._torch import advice, references, rng, settings, stateful, trees
+from trialstore._torch import (
+    advice,
+    references,
+    resharding,
+    rng,
+    settings,
+    sharding,
+    stateful,
+    trees,
+)
 from trialstore._torch.attribute_changes import Doubt
+from trialstore._torch.ddp import Wrappers
 from trialstore._torch.fork_overrides import Overrides
 from trialstore._torch.pace import Pace, Place
 from trialstore._torch.references import Scope
@@ -31,6 +41,7 @@ class Tracker:
         self._scope = Scope({})
         self._doubts: list[Doubt] = []
         self._state_at_start: Mapping[trees.Path, Any] = {}
+        self.wrappers = Wrappers()
 
     def enter(self, saved: dict[str, Any] | None, seed: int | None) -> None:
         """Give the code before the loop the random state that it had at the first entry."""
@@ -86,7 +97,7 @@ class Tracker:
         if RUN_STATE in texts:
             yield RUN_STATE, texts[RUN_STATE]
 
-    def start(self) -> None:
+    def start(self, saved: dict[str, Any] | None) -> None:
         """As the loop starts, and before any restore."""
         self._begin(self.objects)
         self._state_at_start = references.identities(self.run_state)
@@ -96,6 +107,26 @@ class Tracker:
         held = set(map(id, self._state_at_start.values()))
         for message in advice.inexact_setups(self.objects, self._new_scope(), held):
             warn(message)
+        self.wrappers.start(self._scope, saved[KEY].get("gradient_order", {}) if saved else {})
+
+    def _saved_members(self, saved: dict[str, Any]) -> list[resharding.Member]:
+        members = resharding.members(self.objects, saved, saved[KEY]["extras"])
+        return [*members, (self.run_state, saved[KEY]["state"], {})]
+
+    def has_its_share(self, saved: dict[str, Any]) -> bool:
+        return resharding.has_its_share(self._saved_members(saved), self._scope)
+
+    def reshard(self, saved: dict[str, Any], chunks: resharding.Chunks | None = None) -> None:
+        """Between `start` and `restore`: split the saved tensors as the live ones are."""
+        if chunks is not None or sharding.dtensors() is not None:
+            resharding.fit(saved, self._saved_members(saved), self._scope, chunks)
+
+    def is_sharded(self) -> bool:
+        scope = self._new_scope()
+        return any(map(sharding.is_zero, scope.objects.values())) or (
+            sharding.dtensors() is not None
+            and any(map(sharding.is_dtensor, scope.parameters.values()))
+        )
 
     def restore(
         self,
@@ -188,6 +219,7 @@ class Tracker:
 
     def end_step(self) -> None:
         """After a fork's first step, see that it went as it was taken to."""
+        self.wrappers.check_apart()
         while self._doubts:
             if text := self._doubts.pop()():
                 warn(f"In this fork, {text}")
@@ -197,20 +229,20 @@ class Tracker:
             for name, fault in self._one_each({k: v for k, v in faults.items() if v}):
                 warn(f"In this fork, {name} {fault}")
 
-    def capture(self, with_replicas: bool = True) -> dict[str, Any]:
-        """A checkpoint's state. Of several ranks, only the first saves what they all have."""
+    def capture(self) -> dict[str, Any]:
+        """A checkpoint's state, as this rank has it."""
         self._begin(self.objects)  # a run can fail, and be captured, before its loop
         scope = self._new_scope()
         saved, extras = {}, {}
-        mine = self.objects if with_replicas else stateful.per_rank(self.objects)
-        for name, _ in stateful.in_order(mine):
+        for name, _ in stateful.in_order(self.objects):
             saved[name], extra = self._tracked[name].capture(scope)
             extras.update({name: extra} if extra else {})
         state, notes = references.detach("run.state", self.run_state, scope, self._state_at_start)
         ours = {"state": state, "extras": extras, "entry_rng": self._entry_rng}
         ours.update({"state_notes": notes} if notes else {})
+        ours.update({"gradient_order": orders} if (orders := self.wrappers.orders()) else {})
         ours["rng"] = rng.capture(scope.devices if rng.uses_cuda() else ())
-        return {**{name: saved[name] for name in mine}, KEY: ours}
+        return {**{name: saved[name] for name in self.objects}, KEY: ours}
 
     def info(self) -> dict[str, Any]:
         """What a checkpoint's header says of its objects."""
@@ -221,11 +253,12 @@ class Tracker:
         large = stateful.modules_with_tensors_of(nbytes, self.objects)
         return {name: Names(module).bare(module.state_dict()) for name, module in large.items()}
 
-    def trained_addresses(self) -> set[int]:
-        return stateful.trained_addresses(self._members())
+    def trained_addresses(self, with_frozen: bool = False) -> set[int]:
+        return stateful.trained_addresses(self._members(), with_frozen)
 
     def close(self) -> None:
         """Let go of everything that is the user's."""
+        self.wrappers.close()
         self.objects.clear()
         self._tracked.clear()
         self._doubts, self._scope = [], Scope({})

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from trialstore._errors import MisuseError, RestoreError
-from trialstore._torch import wrappers
+from trialstore._torch import sharding, wrappers
 from trialstore._torch.wrappers import Names, uncompiled
 
 
@@ -69,6 +69,8 @@ def load_weights(
             displaced.append(str(key))
         elif not new.startswith(skip):
             given[new] = state_dict[key]
+    layouts = sharding.Layouts()
+    given.update({k: sharding.as_live(v, wanted.get(k), layouts) for k, v in given.items()})
     versions = getattr(state_dict, "_metadata", {}).items()
     versions = {rename(path and f"{path}.")[:-1]: entry for path, entry in versions}
     twins = _twins(names.bare(module.state_dict(keep_vars=True)))

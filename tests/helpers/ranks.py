@@ -1,0 +1,118 @@
+"""Ranks on the loopback, and small trainings that are spread over them in each way."""
+
+import os
+import warnings
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import trialstore
+from tests.helpers import processes
+from tests.helpers.training import descend, seed
+
+KINDS = "ddp", "zero", "fsdp"
+
+
+def _rank(rank, size, meeting, timeout, work, args):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    warnings.simplefilter("error", trialstore.TrialStoreWarning)
+    store = dist.FileStore(str(meeting))
+    patience = timedelta(seconds=processes.PATIENCE)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=patience)
+    if timeout:  # not while they start, which a busy machine may be slow at
+        dist.barrier()
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout))
+    return work(*args)
+
+
+@contextmanager
+def started(size, folder, work, *args, timeout=None):
+    """Each rank calls ``work(*args)``."""
+    meeting = folder / f"meeting-{os.urandom(4).hex()}"
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(processes.child(_rank, rank, size, meeting, timeout, work, args))
+            for rank in range(size)
+        ]
+
+
+def launch(size, folder, work, *args, timeout=None):
+    """Their exit codes."""
+    with started(size, folder, work, *args, timeout=timeout) as ranks:
+        return [processes.finish(each) for each in ranks]
+
+
+def everyones(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+class Net(nn.Module):
+    """Its 5 and 7 rows split unevenly, and its last layer leaves shards empty. Two are tied."""
+
+    def __init__(self, width=7):
+        super().__init__()
+        self.first, self.norm = nn.Linear(4, width), nn.BatchNorm1d(width)
+        self.second, self.twin = nn.Linear(width, 5), nn.Linear(width, 5)
+        self.twin.weight = self.second.weight
+        self.drop, self.last = nn.Dropout(0.2), nn.Linear(5, 1)
+
+    def forward(self, x):
+        x = self.drop(self.norm(self.first(x)).relu())
+        return self.last(self.second(x).tanh() + self.twin(x * x).tanh())
+
+
+def build(kind, lr=0.01, net=None):
+    model = net or Net()
+    if kind == "fsdp":
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(model.first)
+        fully_shard(model)
+    elif kind != "plain":
+        model = DistributedDataParallel(model, bucket_cap_mb=0.0001)
+    if kind == "zero":
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=lr)
+    return model, torch.optim.AdamW(model.parameters(), lr=lr)
+
+
+def train(run, kind, n, lr=0.01, in_step=lambda run: None, net=None, batches=2):
+    """Each rank has its own batches, noise and buffers. Returns the model and the optimizer."""
+    model, optimizer = build(kind, lr, net)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    noise = torch.Generator().manual_seed(rank)
+    run.track(model=model, optimizer=optimizer, scheduler=scheduler, noise=noise)
+    run.state["total"] = 0.0
+    for _ in run.steps(n):
+        for _ in range(batches):
+            x = torch.randn(6, 4) + torch.randn(6, 4, generator=noise)
+            descend(optimizer, loss := (model(x) - x[:, :1]).square().mean())
+        scheduler.step()
+        run.state["total"] += x.sum().item()
+        run.report(loss)
+        in_step(run)
+    return model, optimizer
+
+
+def run_trial(trial, kind, n, **options):
+    """None if it paused."""
+    seed(0)
+    with trial.run() as run:
+        return train(run, kind, n, **options)
+
+
+def local(state):
+    """What this rank has of each tensor."""
+    return {k: v.to_local() if hasattr(v, "to_local") else v for k, v in state.items()}
+
+
+def whole(state):
+    return {k: v.full_tensor() if hasattr(v, "full_tensor") else v for k, v in state.items()}

@@ -1,0 +1,236 @@
+"""Checkpoints that several ranks write together.
+
+Each rank puts its part, under the owner's fence and all at once: its own tree, its shards, and
+whatever else of its state differs from rank 0's. When it has heard that every part is durable,
+rank 0 publishes the checkpoint itself, which holds what is replicated and names the parts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import xxhash
+
+from trialstore._backends import shared
+from trialstore._backends.base import Put
+from trialstore._backends.memory import MemoryFolder
+from trialstore._errors import (
+    CorruptStateError,
+    MisuseError,
+    OwnershipLostError,
+    RemoteError,
+    TrialStoreError,
+    UnsupportedStateError,
+)
+from trialstore._format import blocks, container, decode, shards
+from trialstore._format.container import Piece, Snapshot
+from trialstore._format.header import KEY
+from trialstore._run import change_watcher, manifest
+from trialstore._run.checkpointer import Capture, Checkpointer, warn_if_other_ranks
+from trialstore._run.manifest import Chunk, Offer
+from trialstore._storage import parts, states
+from trialstore._store.claim import Claim
+from trialstore._store.history import Progress
+from trialstore._store.trial_dir import TrialDir
+from trialstore._torch import rng
+from trialstore._torch.distributed import Ranks
+from trialstore._torch.tracker import RANKS_KEY, Tracker
+
+
+def _digest(piece: Piece, is_sampled: bool) -> Any:
+    if is_sampled and piece.nbytes >= change_watcher.SMALLEST:
+        content: Any = change_watcher.fingerprint(piece)
+    elif piece.stream is None and piece.nbytes:
+        content = xxhash.xxh3_128_digest(blocks.view_of(piece.address, piece.nbytes))
+    else:
+        content = container.checksum_alone(piece)
+    return piece.dtype, tuple(piece.shape), content
+
+
+class JointCheckpointer(Checkpointer):
+    """`claim` is None on every rank but the first."""
+
+    def __init__(
+        self, tracker: Tracker, trial: TrialDir, claim: Claim | None, ranks: Ranks
+    ) -> None:
+        super().__init__(tracker, trial, claim)
+        self._ranks = ranks
+        self._own: parts.RankState | None = None
+        self._token: str = ranks.lead(lambda: self._claimed().lease.token)
+        trial.folder.refresh()
+        self._fence = trial.experiment.leases.fence_of(self._token)
+        if ranks.rank and not trial.folder.in_memory:
+            try:
+                self._fence.check(trial.folder.label)
+            except OwnershipLostError as error:
+                raise MisuseError(
+                    f"Rank {ranks.rank} does not see rank 0's claim in {trial.folder.label}. All "
+                    "ranks must use the same experiment, in a store that they share."
+                ) from error
+
+    # Resuming
+
+    def _resume(self) -> Progress:
+        if self._claim is None:
+            while (step := self._ranks.lead(lambda: None)) is not None:
+                self._load_together(step, raises=False)
+        else:
+            self._claim.drop_unfinished()
+            self.loaded, progress = self._claim.resume(partial(self._load_together, raises=True))
+            self._ranks.lead(lambda: None)
+        progress, is_resumed, self._is_fork = self._ranks.lead(
+            lambda: (progress, self.loaded is not None, self._forks())
+        )
+        if not is_resumed:
+            self.loaded = self._own = None
+        elif self.loaded is not None:
+            self._take_own_state(self.loaded)
+        return progress
+
+    def _load_together(self, step: int, raises: bool) -> Any:
+        """Damage that any rank finds is raised on rank 0, which then falls back to another step."""
+        if raises:
+            if self._trial.folder.in_memory:
+                raise MisuseError("Ranks can't resume from an in-memory store: each has its own.")
+            self._ranks.lead(lambda: step)
+        damage = self.loaded = self._own = None
+        try:
+            self._load(step)
+        except CorruptStateError as error:
+            damage = RemoteError(error)
+        for found in filter(None, self._ranks.gather(damage, "load")):
+            if raises:
+                found.reraise()
+        return self.loaded
+
+    def _load(self, step: int, in_shares: bool = True) -> None:
+        folder, file, ranks = self._trial.folder, states.step_file(step), self._ranks
+        folder.refresh()
+        if not (then := len(states.describe(folder, file).parts)):
+            self.loaded = self._trial.load(step, to_restore=True)
+            return
+        as_saved = in_shares and then == ranks.size
+        own = parts.RankState(folder, file, ranks.rank, ranks.size, self._allow_pickle, as_saved)
+        self.loaded, self._own = states.Loaded(own.state, own.header.info, own.header.parts), own
+
+    def _take_own_state(self, loaded: states.Loaded) -> None:
+        state, rank = loaded.state, self._ranks.rank
+        embedded = state.pop(RANKS_KEY, ())  # where format 1 kept all but rank 0's
+        warn_if_other_ranks(
+            loaded, then := len(loaded.parts) or len(embedded) + 1, self._ranks.size
+        )
+        if rank >= then:  # a new rank must not repeat rank 0's random stream
+            seed = rng.derive_seed(rank, loaded.info["trial"], loaded.info["step"])
+            rng.seed_all(seed)
+            state[KEY]["rng"] = rng.capture()
+        elif rank and embedded:
+            (folder := MemoryFolder.new()).commit([Put("part", embedded[rank - 1])])
+            own = states.load(folder, "part", allow_pickle=self._allow_pickle).state
+            own[KEY]["extras"] = {**state[KEY]["extras"], **own[KEY]["extras"]}
+            if loaded.unread is not None:
+                loaded.unread.read({})
+                self.loaded = loaded._replace(unread=None)
+            state.update(own)
+
+    def _fit(self) -> None:
+        assert self.loaded is not None
+        if self._own is not None and not self._tracker.has_its_share(self.loaded.state):
+            self._load(self.loaded.info["step"], in_shares=False)
+        own, self._own = self._own, None
+        self._tracker.reshard(self.loaded.state, own)
+
+    # Saving
+
+    def capture(self) -> Capture:
+        snapshot, layouts = self._encode(self._tracker.capture())
+        unchanging = self._watcher.unchanging(snapshot, self._tracker.trained_addresses)
+        items = shards.spread_items(snapshot.tree)
+        owned = set(decode.tensor_names(items))
+        offer = Offer({}, {}, items, {})
+        # Training keeps these the same on all ranks or on none, so a sample tells which.
+        alike = self._tracker.trained_addresses(with_frozen=True)
+        for piece in snapshot.pieces:
+            if (layout := layouts.get(piece.name)) is not None:
+                is_local = layout.ranks < self._ranks.size
+                sample = _digest(piece, True) if is_local and piece.nbytes else None
+                offer.chunks[piece.name] = Chunk(piece.dtype, layout, sample)
+            elif piece.name in owned:
+                offer.owned[piece.name] = piece.dtype, list(piece.shape)
+            else:
+                address = piece.address if piece.stream is None else piece.owner.data_ptr()
+                offer.digests[piece.name] = _digest(piece, address in alike)
+        return Capture(snapshot, unchanging, offer)
+
+    def commit(self, capture: Capture, progress: Progress, info: dict[str, Any]) -> None:
+        offer, rank, step = capture.offer, self._ranks.rank, progress.step
+        offers = self._ranks.gather(offer._replace(digests={}) if rank else offer, f"save {step}")
+        sharded = manifest.sharded(offers)
+        if self._trial.folder.in_memory:
+            if sharded:
+                raise UnsupportedStateError("Sharded state needs a store that all ranks share.")
+            if not rank:
+                super().commit(capture, progress, info)
+            return
+        replicas = {k for k, digest in offer.digests.items() if offers[0].digests.get(k) == digest}
+        spare = {name for name in offer.chunks if rank not in sharded[name].chunks}
+        left_out = spare | replicas if rank else spare
+        pieces = [piece for piece in capture.snapshot.pieces if piece.name not in left_out]
+        info = {"step": step, **info, **self._tracker.info()}
+
+        def write(snapshot: Snapshot) -> None:
+            own = [piece for piece in snapshot.pieces if piece.name not in replicas]
+            self._put_part(step, Snapshot(snapshot.tree, own, saved=None), capture.unchanging)
+            if self._claim is not None:
+                self._wait_for_parts(step)
+                self._trial.folder.refresh()
+                whole = Snapshot(
+                    shards.joined(snapshot.tree, [each.items for each in offers]),
+                    [piece for piece in snapshot.pieces if piece.name in replicas],
+                    info,
+                    parts=[self._part_name(step, each) for each in range(self._ranks.size)],
+                    sharded=sharded,
+                )
+                self._claim.commit(whole, progress, capture.unchanging & replicas)
+
+        self._submit(replace(capture.snapshot, pieces=pieces), write)
+
+    def _part_name(self, step: int, rank: int) -> str:
+        return xxhash.xxh3_128_hexdigest(f"{self._token}/{step}/{rank}".encode())
+
+    def _put_part(self, step: int, part: Snapshot, unchanging: Collection[str]) -> None:
+        ranks, name = self._ranks, self._part_name(step, self._ranks.rank)
+        file = self._trial.at(shared.folder_name(states.step_file(step)), shared.file_name(name))
+        unchanging = {piece.name for piece in part.pieces if piece.name in unchanging}
+        try:
+            self._trial.commit([Put(file, replace(part, part=name), unchanging)], self._fence)
+        except Exception as error:
+            if ranks.rank:
+                ranks.post(f"part {step}", RemoteError(error, f"On rank {ranks.rank}:"))
+            raise
+        if ranks.rank:
+            ranks.post(f"part {step}", None)
+
+    def _wait_for_parts(self, step: int) -> None:
+        """A failure elsewhere does not end this wait, so a save that is under way still counts."""
+        ranks, others = self._ranks, range(1, self._ranks.size)
+        ranks.wait(f"part {step}", others, ranks.has_given_up)
+        for failure in filter(None, [ranks.read(f"part {step}", r, last=True) for r in others]):
+            failure.reraise()
+
+    def check_saves(self, wait: bool = False) -> None:
+        super().check_saves(wait)
+        if wait:
+            self._ranks.gather(None, "saved")
+
+    def drop_unfinished(self) -> None:
+        if self._claim is not None:
+            with suppress(OSError, TrialStoreError):  # it must not hide the error
+                self._claim.drop_unfinished()
+
+    def close(self) -> None:
+        super().close()
+        self._own = None

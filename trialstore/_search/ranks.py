@@ -1,0 +1,249 @@
+"""``optimize(..., distributed=True)``: rank 0 is a worker like any other, and the rest follow it.
+
+Between trials, each follower waits for rank 0's next word: run this trial, go on waiting, or end.
+Rank 0 speaks at each turn of its loop, so a long wait for other jobs is never taken for a hang.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import os
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import optuna
+import torch
+import torch.distributed as dist
+
+from trialstore._errors import Interrupted, MisuseError
+from trialstore._format.devices import Device, check_device
+from trialstore._handles.trial import Run, Trial
+from trialstore._run.hooks import Hooks
+from trialstore._search.attempt import Attempt, Objective
+from trialstore._search.choices import TypedTrial
+from trialstore._signals import StopSignals
+from trialstore._store.experiment_dir import ExperimentDir
+from trialstore._store.trial_dir import TrialDir
+from trialstore._torch import rng
+from trialstore._torch.distributed import Ranks
+
+_WAIT, _END = "wait", "end"
+
+
+class _Turn(NamedTuple):
+    trial: str
+    seed: int | None
+    number: int
+    user_attrs: dict[str, Any]
+
+
+def check(n_jobs: Any, step_timeout: Any) -> None:
+    if not (dist.is_available() and dist.is_initialized()):
+        raise MisuseError(
+            "distributed=True needs the ranks' process group. Start the script with torchrun, and "
+            "call torch.distributed.init_process_group() before optimize."
+        )
+    if n_jobs != 1:
+        raise MisuseError(
+            "With distributed=True the ranks train one trial at a time, so leave out n_jobs. For "
+            "more at once, start more torchrun jobs on the same experiment."
+        )
+    if step_timeout is not None:
+        raise MisuseError(
+            "With distributed=True trials run in the ranks themselves, so leave out step_timeout. "
+            "Give init_process_group a timeout instead."
+        )
+
+
+def own_device(devices: Sequence[Device]) -> Device:
+    return devices[int(os.environ.get("LOCAL_RANK", dist.get_rank())) % len(devices)]
+
+
+class Team:
+    """The ranks of one call. In any other search it is a team of one, which has nothing to do."""
+
+    def __init__(self, together: bool = False) -> None:
+        self._ranks = Ranks(together)
+        self._last: Ranks | None = None  # those of the last run
+        self.is_leader, self.is_several = self._ranks.rank == 0, self._ranks.size > 1
+
+    @contextmanager
+    def calling(self, what: str) -> Iterator[None]:
+        """However one rank's call ends, the others hear of it, and before a signal ends it."""
+        if not self.is_several:
+            yield
+            return
+        self._signals = StopSignals()
+        try:
+            yield
+            if self.is_leader:
+                self._say(_END)
+        except BaseException as error:
+            self._ranks.fail(error)
+            raise
+        finally:
+            try:
+                self._ranks.leave(stays=self._last is None or self._last.is_whole)
+            finally:
+                self._signals.pass_on(what)
+
+    def _say(self, word: Any) -> Any:
+        """After a run that lost contact, the model's process group is of no more use."""
+        last = self._last
+        if self._signals.received:
+            name = signal.Signals(self._signals.received[0]).name
+            raise Interrupted(f"{name} stopped rank {self._ranks.rank}, and the search with it")
+        try:
+            said = self._ranks.gather((word, last is not None and last.has_lost_contact))
+        except Exception as error:
+            if last is not None and not last.is_whole:
+                last.raise_first_cause(error)
+            raise
+        if last is not None and last.failure is not None and any(lost for _, lost in said):
+            last.failure.error.reraise()
+        self._last = None
+        return said[0][0]
+
+    def keep_waiting(self) -> None:
+        if self.is_several:
+            self._say(_WAIT)
+
+    def begin(self, attempt: Attempt) -> None:
+        if self.is_several:
+            asked = attempt.asked
+            turn = _Turn(attempt.claimed.trial.id, attempt.seed, asked.number, asked.user_attrs)
+            try:
+                self._say(turn)
+            except BaseException:
+                attempt.claimed.withdraw()
+                raise
+            attempt.ranks = ranks = self._last = Ranks(True, self._ranks)
+            attempt.make_trial = lambda *arguments: _LeadingTrial(ranks, *arguments)
+
+    def follow(
+        self,
+        objective: Objective,
+        experiment: ExperimentDir,
+        study: Callable[[], optuna.Study],
+        device: Device,
+        catch: tuple[type[BaseException], ...],
+    ) -> optuna.Study:
+        hooks, callers_rng = Hooks(), rng.capture()
+        hooks.device = device = check_device(device)
+        hooks.gives_notice = hooks.spares_idle_trials = False
+        try:
+            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                word, opened = self._say(None), study()  # which rank 0 has made by now
+                while word != _END:
+                    if isinstance(word, _Turn):
+                        trial = Trial(TrialDir(experiment, word.trial))
+                        self._run(objective, trial, hooks, word, opened, catch)
+                    word = self._say(None)
+        finally:
+            rng.restore(callers_rng)
+        experiment.folder.refresh()
+        return opened
+
+    def _run(
+        self,
+        objective: Objective,
+        trial: Trial,
+        hooks: Hooks,
+        turn: _Turn,
+        study: optuna.Study,
+        catch: tuple[type[BaseException], ...],
+    ) -> None:
+        hooks.seed = turn.seed
+        hooks.ranks = ranks = self._last = Ranks(True, self._ranks)
+        try:
+            with Run(trial, hooks) as run:
+                objective(_FollowingTrial(ranks, turn, study), run)  # type: ignore[arg-type]
+        except optuna.TrialPruned:
+            pass
+        except Exception as error:
+            # Rank 0 says whether the search goes on, unless it is stuck waiting for this rank.
+            if not (ranks.is_whole or isinstance(error, catch)):
+                raise
+
+
+class _LeadingTrial(TypedTrial):
+    """Rank 0's. It leaves each answer for the followers, which need not ask in the same order."""
+
+    __slots__ = ("_questions", "_ranks")
+
+    def __init__(self, ranks: Ranks, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._ranks, self._questions = ranks, itertools.count()
+
+    def suggest_float(self, name: str, *args: Any, **kwargs: Any) -> float:
+        self._ranks.post(f"param {name!a}", value := super().suggest_float(name, *args, **kwargs))
+        return value
+
+    def suggest_int(self, name: str, *args: Any, **kwargs: Any) -> int:
+        self._ranks.post(f"param {name!a}", value := super().suggest_int(name, *args, **kwargs))
+        return value
+
+    def suggest_categorical(self, name: str, choices: Sequence[Any]) -> Any:
+        value = super().suggest_categorical(name, offered := list(choices))
+        index = next(index for index, each in enumerate(offered) if each is value)
+        self._ranks.post(f"param {name!a}", (index, _outline(value)))
+        return value
+
+    def should_prune(self) -> bool:
+        self._ranks.post(f"prune {next(self._questions)}", answer := super().should_prune())
+        return answer
+
+
+def _outline(choice: Any) -> str:
+    """What two processes would agree on, if they have the same choice."""
+    is_plain = type(choice) in (str, int, bool, float)
+    return repr(choice) if is_plain else getattr(choice, "__name__", type(choice).__name__)
+
+
+class _FollowingTrial(optuna.trial.FixedTrial):
+    """It gives rank 0's answers, and tells the study nothing."""
+
+    def __init__(self, ranks: Ranks, turn: _Turn, study: optuna.Study) -> None:
+        self._given: dict[str, Any] = {}
+        super().__init__(self._given, turn.number)
+        self.study, self._ranks, self._questions = study, ranks, itertools.count()
+        for key, value in copy.deepcopy(turn.user_attrs).items():
+            self.set_user_attr(key, value)
+
+    def _answer(self, topic: str, call: str) -> Any:
+        ranks = self._ranks
+        ranks.wait(topic, [0], unless=lambda: ranks.has_moved_on(0))
+        if not ranks.has(topic, 0):
+            raise MisuseError(
+                f"Rank {ranks.rank} called {call}, and rank 0 did not. Only rank 0 asks the study, "
+                "so call it on every rank."
+            )
+        return ranks.read(topic, 0)
+
+    def _param(self, name: str) -> Any:
+        return self._answer(f"param {name!a}", f"trial.suggest_*({name!r})")
+
+    def suggest_float(self, name: str, *args: Any, **kwargs: Any) -> float:
+        return self._given.setdefault(name, float(self._param(name)))  # type: ignore[no-any-return]
+
+    def suggest_int(self, name: str, *args: Any, **kwargs: Any) -> int:
+        return self._given.setdefault(name, int(self._param(name)))  # type: ignore[no-any-return]
+
+    def suggest_categorical(self, name: str, choices: Sequence[Any]) -> Any:
+        (index, outline), offered = self._param(name), list(choices)
+        if index >= len(offered) or _outline(offered[index]) != outline:
+            raise MisuseError(
+                f"Ranks 0 and {self._ranks.rank} offer other choices for {name!r}. Give them in "
+                "the same order: the order of a set differs between processes."
+            )
+        return self._given.setdefault(name, offered[index])
+
+    def should_prune(self) -> bool:
+        return bool(self._answer(f"prune {next(self._questions)}", "trial.should_prune()"))
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return dict(self._given)
