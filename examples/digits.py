@@ -58,7 +58,10 @@ def objective(trial, run):
 
 
 def main(root="runs", n_trials=81):
-    experiment = trialstore.Store(root).experiment("digits", "mlp", direction="maximize")
+    # A trial needs only its newest checkpoint: to resume from, or as its result.
+    experiment = trialstore.Store(root).experiment(
+        "digits", "mlp", direction="maximize", keep_last=1, keep_best=0
+    )
     before = sum(trial.step for trial in experiment.trials())
     trialstore.optimize(
         objective, experiment, n_trials=n_trials, n_jobs=2, scheduler=trialstore.ASHA(), seed=0
