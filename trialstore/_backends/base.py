@@ -206,6 +206,12 @@ class Folder(ABC):
         self.commit(changes, fence)
         then()
 
+    def stats(self) -> dict[str, Stat]:
+        """Of each entry, and under "" of the folder itself. An alias of a folder has no entries."""
+        own = self.stat()
+        found = {name: self.stat(name) for name in (self.names() if own and own.is_folder else ())}
+        return {name: stat for name, stat in {"": own, **found}.items() if stat is not None}
+
     def append_later(self, name: str, data: bytes) -> bool:
         """Offer whole lines that can wait for this process's next commit, and may be lost with it
         or with any of its leases. False if they are not taken, as an `Append` costs no more.

@@ -19,6 +19,8 @@ from trialstore._store.trial_dir import TrialDir
 
 Blob = Hashable
 
+_BATCH = 64
+
 
 class Kind(Enum):
     CHECKPOINT = "checkpoint"
@@ -200,12 +202,13 @@ def leads_to_trials(folder: Folder, as_task: bool) -> bool:
 def scan_experiment(directory: ExperimentDir) -> ExperimentScan:
     directory.folder.refresh()
     experiment = ExperimentScan(directory, None, items=[_itself(directory.folder)])
-    for name in sorted(directory.folder.names(), key=natural):
-        if name != OURS:
-            if is_name(name) and (trial := scan_trial(TrialDir(directory, name))) is not None:
-                experiment.trials.append(trial)
-            else:
-                experiment.items += _strays(directory.folder, name)
+    names = [name for name in sorted(directory.folder.names(), key=natural) if name != OURS]
+    for start in range(0, len(names), _BATCH):
+        batch = names[start : start + _BATCH]
+        trials = _scan_trials([TrialDir(directory, name) for name in batch if is_name(name)])
+        experiment.trials += trials
+        for name in sorted(set(batch).difference(t.dir.id for t in trials), key=natural):
+            experiment.items += _strays(directory.folder, name)
     # Read after the trials: a first run fixes the direction before it saves anything.
     try:
         experiment.direction = directory.settings().directions[0]
@@ -239,18 +242,31 @@ def _protect_best(experiment: ExperimentScan) -> None:
 
 def scan_trial(directory: TrialDir) -> TrialScan | None:
     """None if the folder is no trial's."""
-    folder, items = directory.folder, [_itself(directory.folder)]
+    return next(iter(_scan_trials([directory])), None)
+
+
+def _scan_trials(directories: list[TrialDir]) -> list[TrialScan]:
+    """Stage by stage, which is a quarter faster than trial by trial: the code stays in cache."""
+    found = [(each, stats) for each in directories if (stats := _stats_of_a_trial(each.folder))]
+    records = [directory.current(repair=False) for directory, _ in found]
+    return [_sort_out(*each, record) for each, record in zip(found, records, strict=True)]
+
+
+def _stats_of_a_trial(folder: Folder) -> dict[str, Stat] | None:
     try:
-        names = folder.names() if _is_folder(items[0].files) else []
+        stats = folder.stats()
     except PermissionError:
         return None
-    if not trial_dir.is_trial(names):
-        return None
-    record, steps, rest = directory.current(repair=False), [], set(names)
-    files = sorted((step, name) for name in names if (step := states.step_of(name)) is not None)
-    if meta.FILE in rest and not _is_folder(found := _entry(folder, meta.FILE)):
+    return stats if "" in stats and (meta.FILE in stats or trial_dir.is_trial(stats)) else None
+
+
+def _sort_out(directory: TrialDir, stats: dict[str, Stat], record: Record) -> TrialScan:
+    folder, steps = directory.folder, []
+    items, rest = [Item(Kind.OTHER, folder, "", [stats.pop("")])], set(stats)
+    if meta.FILE in rest and not stats[meta.FILE].is_folder:
         rest.remove(meta.FILE)
-        items.append(Item(Kind.OTHER, folder, meta.FILE, found))
+        items.append(Item(Kind.OTHER, folder, meta.FILE, [stats[meta.FILE]]))
+    files = sorted([(step, name) for name in rest if (step := states.step_of(name)) is not None])
     has_more = len(rest) > len(files)  # most trials have nothing else
     segments = []  # every checkpoint holds them, so they are freed with the last
     if history.FOLDER in rest:
@@ -262,7 +278,7 @@ def scan_trial(directory: TrialDir) -> TrialScan | None:
             else:
                 items.append(item)
     for step, file in files:
-        if _is_folder(found := _entry(folder, file)):
+        if _is_folder(found := [stats[file]]):
             continue
         rest.remove(file)
         if has_more and (beside := shared.folder_name(file)) in rest:

@@ -48,6 +48,11 @@ T = TypeVar("T")
 _SLOW_TO_FREE = 1024 * 1024
 
 
+def _stat(s: os.stat_result) -> Stat:
+    is_folder = stat.S_ISDIR(s.st_mode)
+    return Stat(is_folder, s.st_size, s.st_blocks * 512, (s.st_dev, s.st_ino), s.st_mtime)
+
+
 def _naming(error: OSError, path: str) -> OSError:
     if error.errno in (errno.ESTALE, errno.ENOTDIR):
         return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
@@ -89,10 +94,19 @@ class PosixFolder(Folder):
         return nfs_cache.listdir(self.label)
 
     def stat(self, name: str = "") -> Stat | None:
-        if (s := nfs_cache.stat(self._prefix + name if name else self.label)) is None:
-            return None
-        is_folder = stat.S_ISDIR(s.st_mode)
-        return Stat(is_folder, s.st_size, s.st_blocks * 512, (s.st_dev, s.st_ino), s.st_mtime)
+        return None if (found := nfs_cache.stat(self._at(name))) is None else _stat(found)
+
+    def stats(self) -> dict[str, Stat]:
+        """On a local disk, without looking the folder's path up again for each entry."""
+        with suppress(OSError):  # such as an entry that has just gone, which the plain way skips
+            fd = os.open(self.label, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                if not mounts.is_remote(self.label, own := os.fstat(fd)):
+                    found = {name: _stat(os.lstat(name, dir_fd=fd)) for name in os.listdir(fd)}
+                    return {"": _stat(own), **found}
+            finally:
+                os.close(fd)
+        return super().stats()
 
     @contextmanager
     def open(self, name: str) -> Iterator[Source]:
