@@ -252,3 +252,10 @@ def test_a_commit_does_not_land_while_its_lock_is_held(folder):
             assert folder.read("a") == b"mine"
     late.join()
     assert folder.read("a") == b"late"
+
+
+def test_stats_are_those_of_each_entry(folder):
+    assert folder.stats() == {}
+    folder.commit([Put("a", b"1"), Put("inner/b", b"22")])
+    assert folder.stats() == {name: folder.stat(name) for name in ("", "a", "inner")}
+    assert folder.child("a").stats() == {"": folder.stat("a")}
