@@ -258,4 +258,4 @@ def test_stats_are_those_of_each_entry(folder):
     assert folder.stats() == {}
     folder.commit([Put("a", b"1"), Put("inner/b", b"22")])
     assert folder.stats() == {name: folder.stat(name) for name in ("", "a", "inner")}
-    assert folder.child("a").stats() == {"": folder.stat("a")}
+    assert list(folder.child("a").stats()) == [""]

@@ -97,15 +97,12 @@ class PosixFolder(Folder):
         return None if (found := nfs_cache.stat(self._at(name))) is None else _stat(found)
 
     def stats(self) -> dict[str, Stat]:
-        """On a local disk, without looking the folder's path up again for each entry."""
-        with suppress(OSError):  # such as an entry that has just gone, which the plain way skips
-            fd = os.open(self.label, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            try:
-                if not mounts.is_remote(self.label, own := os.fstat(fd)):
-                    found = {name: _stat(os.lstat(name, dir_fd=fd)) for name in os.listdir(fd)}
-                    return {"": _stat(own), **found}
-            finally:
-                os.close(fd)
+        """On a local disk, by the plain calls."""
+        with suppress(OSError):  # such as an entry that has just gone, which the other way skips
+            own = os.lstat(self.label)
+            if stat.S_ISDIR(own.st_mode) and not mounts.is_remote(self.label, own):
+                found = {n: _stat(os.lstat(self._prefix + n)) for n in os.listdir(self.label)}
+                return {"": _stat(own), **found}
         return super().stats()
 
     @contextmanager
