@@ -17,7 +17,8 @@ from trialstore._handles.store import directory_of
 from trialstore._search import executors
 from trialstore._search.index import Index
 from trialstore._search.series import SeriesPool
-from trialstore._store.trial_dir import TrialDir
+from trialstore._storage import states
+from trialstore._store.trial_dir import TrialDir, trials_in
 
 
 @pytest.fixture
@@ -40,6 +41,16 @@ def test_a_one_step_trial_writes_its_record_twice_and_four_lines(tmp_path, monke
     monkeypatch.setattr(PosixFolder, "commit", counted)
     search(one_step, experiment, n_trials=6)
     assert (written["meta.json"], written["study.journal"]) == (2 * 5, 4 * 5)
+
+
+def test_a_pause_reads_no_header_and_records_when_each_checkpoint_was_saved(tmp_path, monkeypatch):
+    experiment = experiment_at(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(states, "describe", lambda *_: pytest.fail("it read a header"))
+        search(bowl, experiment, n_trials=3, scheduler=ASHA())
+    for trial in trials_in(directory_of(experiment)):
+        trial.catch_up(record := trial.stored())
+        assert record == trial.stored() and sorted(record.saved) == trial.steps()
 
 
 def test_a_running_trials_params_are_seen_before_and_after_its_first_checkpoint(store, tmp_path):

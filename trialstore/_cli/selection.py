@@ -43,7 +43,7 @@ def select(
     sort: str | None,
     top: int | None,
     statuses: Sequence[str],
-    with_rows: bool,
+    with_rows: bool = True,
 ) -> Selection:
     wanted, trials = _statuses(statuses), {trial.dir.id: trial for trial in experiment.trials}
     if not with_rows and sort is None and top is None:

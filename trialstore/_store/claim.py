@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from trialstore._backends import shared, tokens
 from trialstore._backends.base import Change, Delete, Fence, Lease, Move, Put
@@ -83,6 +84,8 @@ class Claim:
                 self.lease.close()
                 raise
             trial.lease = self.lease
+        # Only the owner writes checkpoints, so its release need not read their headers.
+        self._saved, self._info = dict(self.before.saved), dict[str, Any]()
 
     def note_preemption(self) -> None:
         """If the kill comes before the step ends, it is not the trial's fault."""
@@ -162,6 +165,7 @@ class Claim:
             changes.append(Delete(trial.at(file)))  # the shared files that an earlier try left
         info = {**snapshot.info, **progress.between(folded, step).to_json(), "folded": folded}
         snapshot = replace(snapshot, info=info, shared_folder=shared.folder_name(file))
+        self._saved.pop(step, None)
         with protected_once():
             changes.append(Put(trial.at(file), snapshot, unchanging))
             try:
@@ -173,7 +177,8 @@ class Claim:
                     if trial.folder.stat(file) is None:
                         trial.delete_checkpoint(step, self.lease)
                 raise
-            self._folded = folded
+            self._folded, self._info = folded, info
+            self._saved |= {} if snapshot.saved is None else {step: snapshot.saved}
 
     def _retain(self, progress: Progress) -> None:
         def delete(step: int, guard: Fence) -> None:
@@ -207,7 +212,7 @@ class Claim:
         """Give the record its final status. The trial is free afterwards, even if that fails."""
 
         def conclude(record: Record) -> None:
-            if self.trial.catch_up(record) is None:
+            if self.trial.catch_up(record, self._saved, self._info) is None:
                 record.progress = Progress()
             record.become(outcome)
             if outcome.cause in (Cause.DEVICE, Cause.DEATH):

@@ -7,7 +7,7 @@ interrupted, whether or not anyone has written so yet.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -187,10 +187,21 @@ class TrialDir:
             self.catch_up(record)
         return record
 
-    def catch_up(self, record: Record) -> dict[str, Any] | None:
-        """Bring `record` level with the checkpoints, and return the newest sound one's info."""
+    def catch_up(
+        self,
+        record: Record,
+        saved: Mapping[int, float] | None = None,
+        info: dict[str, Any] | None = None,
+    ) -> dict[str, Any] | None:
+        """Bring `record` level with the checkpoints, and return the newest sound one's info.
+
+        An owner gives what it knows: when steps were `saved`, and its last checkpoint's `info`.
+        """
         newest, record.saved, vanished = None, {}, False
         for step in reversed(self.steps()):
+            if saved and step in saved and (newest or (info and info["step"] == step)):
+                newest, record.saved[step] = newest or info, saved[step]
+                continue
             try:
                 about = states.describe(self.folder, states.step_file(step))
             except FileNotFoundError:
