@@ -24,6 +24,7 @@ NAMES = [
     "search",
     "scale",
     "budget",
+    "buckets",
 ]
 
 

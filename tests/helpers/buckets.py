@@ -15,6 +15,7 @@ from contextlib import suppress
 import pytest
 
 from tests.helpers.processes import wait_until
+from trialstore._backends.s3 import volume
 
 BUCKET = "trials"
 KEY, SECRET = "made-up-key", "made-up-secret"
@@ -45,6 +46,7 @@ def stay_on_the_loopback():
 def _reserved():
     """Bound and not listening, so that nothing else is given the port before the server starts."""
     reserved = socket.socket()
+    atexit.register(reserved.close)
     reserved.bind(("127.0.0.1", 0))
     return reserved, reserved.getsockname()[1]
 
@@ -109,3 +111,21 @@ def objects(address):
     prefix = address.removeprefix(f"s3://{BUCKET}/") + "/"
     pages = server().get_paginator("list_objects_v2").paginate(Bucket=BUCKET, Prefix=prefix)
     return {each["Key"]: each["Size"] for page in pages for each in page.get("Contents", ())}
+
+
+def keys(address, part):
+    return sorted(key for key in objects(address) if part in key)
+
+
+def change(key, how=None):
+    """Replace an object's bytes by ``how(bytes)``, or delete it."""
+    if how is None:
+        server().delete_object(Bucket=BUCKET, Key=key)
+    else:
+        data = server().get_object(Bucket=BUCKET, Key=key)["Body"].read()
+        server().put_object(Bucket=BUCKET, Key=key, Body=how(data))
+
+
+def forget():
+    """What is opened next is read from the bucket, as by a new process."""
+    volume._volumes.clear()

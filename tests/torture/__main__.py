@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-TRIALS = ["kills", "injection", "freezes", "flips", "fuzz", "power", "crowds", "model"]
+TRIALS = ["kills", "injection", "freezes", "flips", "fuzz", "power", "crowds", "model", "buckets"]
 _LINE = "{:<23} {:<52} {:>6} {:>7}  {}"
 
 
@@ -30,6 +30,7 @@ def main(arguments=None):
     if unknown := [name for name in options.trials if name not in TRIALS]:
         parser.error(f"there is no trial {unknown[0]!r}")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    importlib.import_module("tests.helpers.buckets").stay_on_the_loopback()
     importlib.import_module("tests.torture.harness").prepare()
 
     print(_LINE.format("fault", "subject", "runs", "losses", ""))

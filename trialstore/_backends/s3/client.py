@@ -8,6 +8,7 @@ from __future__ import annotations
 import errno
 import os
 import random
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,12 +22,12 @@ from trialstore._signals import protected_once
 
 T = TypeVar("T")
 
-_THREADS = 16
+_THREADS, _THREAD_NAME = 16, "trialstore-bucket"
 _LEAST_TRIES = 4
 _LONGEST_PAUSE = 2.0
 _TRANSIENT = {"RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"}
-_TRANSIENT |= {"ExpiredToken"}  # boto3 may have renewed it by the next try
-_UNKNOWN_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken"}
+_UNKNOWN_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "ExpiredToken"}
+_EXPECTED = (404, 412, 416)
 _WRITES = ("put", "delete", "create", "upload", "complete")
 IGNORES_CONDITIONS = (
     "its server does not honour conditional writes (If-None-Match), so two workers could "
@@ -44,10 +45,9 @@ class Object(NamedTuple):
 
 
 class Refusal(BucketError):
-    """An answer that the caller may have expected: 404, or 412 for a condition that failed."""
+    """An answer that the caller may expect: no such key, a failed condition, or no such range."""
 
     status = 0
-    code = ""
 
 
 class _Connection:
@@ -57,11 +57,16 @@ class _Connection:
         try:
             import boto3
             import botocore.config
+            import botocore.credentials
             import botocore.session
+            import botocore.utils
         except ImportError as error:
             raise MisuseError(
                 f"A bucket needs boto3 ({error}). Install it with: pip install 'trialstore[s3]'"
             ) from None
+        # They too draw a pause, when credentials can't be renewed, and no setting stops that.
+        for module in (botocore.credentials, botocore.utils):
+            vars(module)["random"] = random.SystemRandom()
         retries: Any = {"mode": "standard", "total_max_attempts": 1}
         session = botocore.session.get_session()
         # As the default, so that it also holds for the clients that fetch credentials.
@@ -77,7 +82,7 @@ class _Connection:
         self.client = boto3.Session(botocore_session=session).client("s3", config=config)
         self.has_answered = False
         self.failing_since: float | None = None
-        self.clock = 0.0  # the server's, less our monotonic one
+        self.clock = time.time() - time.monotonic()  # the server's, less our monotonic one
 
     def note_answer(self, reply: Any, sent: float) -> None:
         self.has_answered, self.failing_since = True, None
@@ -94,7 +99,7 @@ def _connection(settings: int, pid: int) -> _Connection:
 
 @cache
 def _pool(pid: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_THREADS, "trialstore-bucket")
+    return ThreadPoolExecutor(_THREADS, _THREAD_NAME)
 
 
 def start(request: Callable[..., T], *arguments: Any) -> Future[T]:
@@ -105,6 +110,11 @@ def start(request: Callable[..., T], *arguments: Any) -> Future[T]:
         done = Future[T]()
         done.set_result(request(*arguments))
         return done
+
+
+def is_started() -> bool:
+    """Whether this is one of the threads of `start`."""
+    return threading.current_thread().name.startswith(_THREAD_NAME)
 
 
 def for_each(request: Callable[[Any], T], items: list[Any]) -> list[T]:
@@ -162,7 +172,7 @@ class Bucket:
         try:
             reply = getattr(connection.client, operation)(Bucket=self.name, **arguments)
         except connection.client.exceptions.ClientError as error:
-            if error.response["ResponseMetadata"]["HTTPStatusCode"] in (404, 412):
+            if error.response["ResponseMetadata"]["HTTPStatusCode"] in _EXPECTED:
                 connection.note_answer(error.response, sent)
             raise
         if "Body" in reply:
@@ -175,8 +185,8 @@ class Bucket:
         """Its bytes and its ETag, or None if it is absent."""
         try:
             reply = self.call("get_object", Key=key, **conditions)
-        except Refusal:
-            return None
+        except Refusal as refusal:
+            return (b"", "") if refusal.status == 416 else None
         return reply["Body"], reply["ETag"]
 
     def head(self, key: str) -> Object | None:
@@ -241,10 +251,9 @@ def _transient_fault(error: Exception, what: str, bucket: str) -> str:
     if isinstance(error, (*broken, exceptions.CredentialRetrievalError, ResponseParserError)):
         return type(error).__name__
     if isinstance(error, exceptions.NoCredentialsError):
-        raise BucketAccessError(
-            errno.EACCES,
+        raise _bad_credentials(
             f"{what}: boto3 found no credentials. Set AWS_ACCESS_KEY_ID and "
-            "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or give this machine a role.",
+            "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or give this machine a role."
         ) from None
     if isinstance(error, exceptions.ParamValidationError):
         raise MisuseError(f"{what}: {bucket!r} is not a bucket's name.") from None
@@ -255,17 +264,22 @@ def _transient_fault(error: Exception, what: str, bucket: str) -> str:
     raise error
 
 
+def _bad_credentials(message: str) -> BucketAccessError:
+    _connection.cache_clear()  # so that a notebook sees them once they are mended
+    return BucketAccessError(errno.EPERM, message)
+
+
 def _refusal(status: int, code: str, what: str, said: str, bucket: str) -> Exception:
     if code == "NoSuchBucket":
         way_out = "Create it, or check its name and AWS_ENDPOINT_URL"
         return BucketError(errno.ENXIO, f"{what}there is no bucket {bucket!r}. {way_out}.")
     if code in _UNKNOWN_KEYS:
-        return BucketAccessError(errno.EACCES, f"{what}the credentials are not accepted ({code}).")
+        return _bad_credentials(f"{what}the credentials are not accepted ({code}).")
     if status in (401, 403):
         needs = "s3:ListBucket and s3:GetObject, and to write s3:PutObject and s3:DeleteObject"
         return BucketAccessError(errno.EACCES, f"{what}it is refused ({said}). It takes {needs}.")
-    if status not in (404, 412):
+    if status not in _EXPECTED:
         return BucketError(errno.EIO, f"{what}{said}.")
     refusal = Refusal(errno.EIO, f"{what}{said}.")
-    refusal.status, refusal.code = status, code
+    refusal.status = status
     return refusal

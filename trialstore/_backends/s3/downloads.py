@@ -17,6 +17,10 @@ _AHEAD = 4
 _MOST_CHUNKS = 20
 
 
+class _Absent(Exception):
+    """For the reader's thread to explain, which may take requests of its own."""
+
+
 class ObjectSource:
     """`start` is its first bytes, if known. `gone` gives the error for an object that is absent."""
 
@@ -39,14 +43,18 @@ class ObjectSource:
         same = {"IfMatch": etag} if etag else {}
         got = self._bucket.get(self._found.key, Range=f"bytes={offset}-{offset + size - 1}", **same)
         if got is None:
-            raise self._gone()
+            raise _Absent
         if len(got[0]) != size:
             raise CorruptStateError(f"{self.label} is damaged: its object is truncated.")
         return got[0]
 
     def read_into(self, target: memoryview, offset: int) -> int:
-        if offset >= self.size:
-            return 0
+        try:
+            return self._read_into(target, offset) if offset < self.size else 0
+        except _Absent:
+            raise self._gone() from None
+
+    def _read_into(self, target: memoryview, offset: int) -> int:
         if not self.start:
             self.start = self._fetch(0, START)
         if offset < len(self.start):

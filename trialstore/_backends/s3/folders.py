@@ -179,6 +179,13 @@ class LogFolder(_BucketFolder):
 class PlainFolder(_BucketFolder):
     """Each file is an object that any tool can read. A fence is checked just before a write."""
 
+    def check_root(self) -> None:
+        if self.stat(MARKER) is None:
+            raise MisuseError(
+                f"There is no store at {self.label} for this process. Workers must share the "
+                "bucket, and so its endpoint."
+            )
+
     def names(self) -> list[str]:
         found = self._bucket.objects(self._home, Delimiter="/")
         names = {each.key.removeprefix(self._home).rstrip("/") for each in found}

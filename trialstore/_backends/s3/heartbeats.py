@@ -34,6 +34,7 @@ class Heartbeats:
         self.unclosed: dict[str, str] = {}  # each token's path
         self._changed = threading.Condition()
         self._threads: set[str] = set()
+        self._pace = threading.TIMEOUT_MAX
         self._has_beaten = False
         self._beats: dict[str, float] = {}
         self._listed = -math.inf  # by the server's clock
@@ -41,7 +42,8 @@ class Heartbeats:
 
     def start(self, token: str, seconds: float) -> None:
         with self._changed:
-            if seconds < min(self.own.values(), default=0):
+            if seconds / _BEATS_PER_LEASE < self._pace:
+                self._pace = seconds / _BEATS_PER_LEASE
                 self._changed.notify_all()
             self.own[token] = seconds
             for job in (self._beat, self._follow):
@@ -60,13 +62,10 @@ class Heartbeats:
                 if not self.own and not self.unclosed:
                     self._threads.remove(job.__name__)
                     return
-                self._changed.wait(min(pause or math.inf, self._pace()))
+                self._changed.wait(min(pause or math.inf, self._pace))
             pause = 0.0
             with suppress(OSError, TrialStoreError):  # the holder learns at its next write
                 pause = job()
-
-    def _pace(self) -> float:
-        return min(self.own.values(), default=4 * LONGEST_LAG) / _BEATS_PER_LEASE
 
     def _beat(self) -> float:
         for token in list(self.own)[:1]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import re
 from contextlib import suppress
@@ -9,7 +10,7 @@ from contextlib import suppress
 from trialstore._backends.base import MARKER, Folder
 from trialstore._backends.s3.client import Bucket
 from trialstore._backends.s3.folders import LogFolder, Parts, Site
-from trialstore._backends.s3.volume import FOLDER
+from trialstore._backends.s3.volume import FOLDER, forget_headers
 from trialstore._errors import BucketAccessError, CorruptStateError, MisuseError
 from trialstore._format import documents
 from trialstore._units import Duration, parse_duration
@@ -57,17 +58,18 @@ def _lease_of(bucket: Bucket, root: Parts) -> float | None:
     if (found := bucket.get(_key(root))) is None:
         return None
     label = bucket.address(_key(root))
+    locks = lease = None
     with suppress(RecursionError, *documents.MALFORMED):
-        marker = json.loads(found[0])
-        documents.check_version(marker, label, _VERSION)
-        if marker["locks"] in ("native", "soft"):
-            raise MisuseError(
-                f"{bucket.address('/'.join(root))} is a folder's root that was uploaded file by "
-                "file. Download it, and bring it to another prefix with trialstore copy."
-            )
-        if marker["locks"] == _LOCKS and _SHORTEST_LEASE <= marker["lease"] <= _LONGEST_LEASE:
-            return float(marker["lease"])
-    raise CorruptStateError(f"{label} is damaged. Stop all workers and delete it; it is made anew.")
+        documents.check_version(marker := json.loads(found[0]), label, _VERSION)
+        locks, lease = marker["locks"], float(marker["lease"])
+    if locks in ("native", "soft"):
+        raise MisuseError(
+            f"{bucket.address('/'.join(root))} is a folder's root that was uploaded file by "
+            "file. Download it, and bring it to another prefix with trialstore copy."
+        )
+    if locks != _LOCKS or lease is None or not _SHORTEST_LEASE <= lease <= _LONGEST_LEASE:
+        raise CorruptStateError(f"{label} is damaged. Delete it; it is made anew.")
+    return lease
 
 
 def folder_at(address: str, may_be_new: bool = False) -> Folder:
@@ -78,11 +80,15 @@ def folder_at(address: str, may_be_new: bool = False) -> Folder:
     name, parts = _parse(address)
     site = _site(name, None)
     for depth in range(len(parts), -1, -1):
-        # The credentials may be good for one prefix alone. If not for that, its first use says so.
-        with suppress(BucketAccessError):
+        try:
             if (lease := _lease_of(site.bucket, parts[:depth])) is not None:
                 site = _site(name, parts[:depth], lease)
                 break
+        except BucketAccessError as error:
+            # A permission may be for one prefix alone. If not for this, its first use says so.
+            if error.errno != errno.EACCES:
+                raise
+    forget_headers()
     (folder := site.folder(parts)).refresh()
     if isinstance(folder, LogFolder) and not folder.has_log():
         plain = site._replace(root=None).folder(parts)

@@ -11,6 +11,7 @@ from typing import Any
 from trialstore._backends.base import Content, write_content
 from trialstore._backends.s3 import client
 from trialstore._backends.s3.client import Bucket, Refusal
+from trialstore._backends.s3.downloads import START
 from trialstore._format.container import Snapshot
 
 PART = 8 << 20  # S3 wants at least 5 MiB in each but the last
@@ -20,7 +21,7 @@ _MARK = "trialstore-upload"
 
 
 def upload(bucket: Bucket, key: str, content: Content) -> tuple[int, bytes]:
-    """Returns its size, and its header if it is a state."""
+    """Returns its size, and its first bytes if it is a state."""
     if isinstance(content, Snapshot):
         about = content.nbytes
     else:
@@ -50,7 +51,7 @@ class _Parts:
     def put(self, block: memoryview, offset: int) -> None:
         self.size = max(self.size, offset + len(block))
         if not offset:
-            self.start = bytes(block)
+            self.start = bytes(block[:START])
         while block:
             index, within = divmod(offset, self._part_size)
             piece = block[: self._part_size - within]

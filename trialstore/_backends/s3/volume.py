@@ -75,7 +75,13 @@ class LogLease(Lease):
     """A lease or a lock: what an entry granted at `path`."""
 
     def __init__(self, volume: Volume, path: str, token: str) -> None:
-        self.volume, self.path, self.token, self._pid = volume, path, token, os.getpid()
+        self._volume, self.path, self.token, self._pid = volume, path, token, os.getpid()
+
+    @property
+    def volume(self) -> Volume:
+        """A forked child has its own."""
+        own = self._volume
+        return own if self._pid == os.getpid() else volume_at(own.bucket, own.folder)
 
     def check(self, what: str) -> None:
         if not self.volume.is_open(self.path, self.token):
@@ -99,9 +105,15 @@ def volume_at(bucket: Bucket, folder: str) -> Volume:
     return _volumes.get(key) or _volumes.setdefault(key, Volume(bucket, folder))
 
 
+def forget_headers() -> None:
+    """So that a check of what is in a bucket reads all of it from there."""
+    for volume in list(_volumes.values()):
+        volume.starts.clear()
+
+
 class Volume:
     def __init__(self, bucket: Bucket, folder: str) -> None:
-        self.bucket, self._folder, prefix = bucket, folder, f"{folder}{FOLDER}/"
+        self.bucket, self.folder, prefix = bucket, folder, f"{folder}{FOLDER}/"
         self.blobs, self.log = f"{prefix}blobs/", Log(bucket, prefix)
         self.heartbeats = Heartbeats(bucket, prefix, self.log, self._tidy)
         self.starts: dict[str, bytes] = {}  # the headers of the blobs that were last used
@@ -232,7 +244,7 @@ class Volume:
     def require(self, path: str) -> Fence:
         """In a transaction: see that no other holds the lock, and take it from a dead one."""
         if (own := self._thread.locks.get(path)) is not None:
-            own.check(self.bucket.address(self._folder + path))
+            own.check(self.bucket.address(self.folder + path))
             return own
         if (hold := self.state().holds.get(path)) is not None:
             if self.heartbeats.is_alive(hold):
@@ -252,7 +264,7 @@ class Volume:
                 waiting_for, since = hold, time.monotonic()
             if time.monotonic() - since > (patience := max(TIMEOUT, self.bucket.patience)):
                 raise LockTimeoutError(
-                    f"Waited {patience:g} s for the lock {self.bucket.address(self._folder + path)}"
+                    f"Waited {patience:g} s for the lock {self.bucket.address(self.folder + path)}"
                     f", held by {tokens.holder_of(hold.token)}. If that process is stuck, end it."
                 )
             time.sleep(client.jitter(0.5, 1) * pause)
@@ -333,7 +345,8 @@ class Volume:
         if lease.token in self.heartbeats.own:
             self.heartbeats.unclosed[lease.token] = lease.path
             self.heartbeats.own.pop(lease.token, None)
-            if self._thread.transaction is None:  # as when a finalizer calls this
+            # A finalizer may call this anywhere. Then `_tidy` sees to it.
+            if self._thread.transaction is None and not client.is_started():
                 with suppress(OSError, TrialStoreError):
                     self._close_unclosed()
                 wait(list(self._deleting))

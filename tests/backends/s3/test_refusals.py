@@ -1,0 +1,168 @@
+"""What is wrong with an address, a bucket or its server is said before any training."""
+
+import json
+import os
+import pickle
+import random
+import socket
+import sys
+import traceback
+
+import pytest
+
+import trialstore
+from tests.helpers import buckets
+from tests.helpers import proxy as proxies
+from tests.helpers.searching import search
+from tests.helpers.stocked import cli
+from tests.helpers.training import count, counted, experiment_at
+from trialstore import MisuseError
+
+USES = [trialstore.Store, trialstore.load, lambda address: trialstore.save(1, address)]
+
+
+def never(trial, run):
+    pytest.fail("it trained")
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_missing_bucket_is_named(address, use):
+    with pytest.raises(OSError, match="there is no bucket 'absent'") as caught:
+        use("s3://absent/runs")
+    assert not isinstance(caught.value, FileNotFoundError)
+    assert "there is no bucket" in cli("ls", "s3://absent/runs", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ("s3://", "names no bucket"),
+        ("s3:///runs", "names no bucket"),
+        ("s3://127.0.0.1:9000/trials", "AWS_ENDPOINT_URL"),
+        ("s3://trials/a/../b", "without '..'"),
+        ("s3://trials/a\nb", "printable"),
+        ("s3://trials/" + "x" * 1000, "at most 800 bytes"),
+        ("s3://key:hun/ter2@trials/runs", "takes no credentials"),
+    ],
+)
+def test_a_bad_address_is_refused_without_a_request(given, cause):
+    with pytest.raises(MisuseError, match=cause) as caught:
+        trialstore.Store(given)
+    assert "ter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("options", [{"locks": "native"}, {"lease": 0.5}])
+def test_locks_that_a_bucket_cannot_have_are_refused(options):
+    with pytest.raises(MisuseError, match="bucket"):
+        trialstore.Store("s3://trials/runs", **options)
+
+
+def test_without_boto3_the_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "boto3", None)
+    monkeypatch.setenv("AWS_SDK_UA_APP_ID", "so-that-no-client-is-reused")
+    with pytest.raises(MisuseError, match=r"pip install 'trialstore\[s3\]'"):
+        trialstore.Store("s3://trials/runs")
+
+
+def test_missing_credentials_are_named(address, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID"), monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    with pytest.raises(PermissionError, match="found no credentials"):
+        trialstore.Store(address)
+
+
+def test_wrong_credentials_are_named_and_not_shown(address, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret := "not-the" + "-secret")
+    with pytest.raises(PermissionError, match="credentials are not accepted") as caught:
+        trialstore.Store(address)
+    shown = "".join(traceback.format_exception(caught.value))
+    assert secret not in shown and buckets.KEY not in shown
+
+
+def test_a_profile_that_does_not_exist_is_named(monkeypatch):
+    monkeypatch.setenv("AWS_PROFILE", "absent")
+    with pytest.raises(MisuseError, match=r"profile \(absent\) could not be found"):
+        trialstore.Store("s3://trials/runs")
+
+
+def test_a_server_that_never_answered_is_given_up_after_a_few_tries(monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", url := f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        with pytest.raises(OSError, match=f"{url} failed 4 times"):
+            trialstore.Store("s3://trials/runs")
+
+
+def test_without_the_right_to_write_a_store_is_read_but_not_searched(address, proxy):
+    count(experiment_at(address).trial("a"), 2)
+    buckets.forget()
+    proxy.rule = lambda r: (
+        proxies.pass_on(r) if r.command in ("GET", "HEAD") else r.refuse(403, "AccessDenied")
+    )
+    experiment = experiment_at(address)
+    assert counted(experiment.trial("a")) == 2 and "complete" in cli("ls", address).out
+    for write in (
+        lambda: search(never, experiment, n_trials=1),
+        lambda: experiment_at(address + "2"),
+    ):
+        with pytest.raises(PermissionError, match=r"Cannot write s3://.*s3:PutObject"):
+            write()
+
+
+@pytest.mark.parametrize("status", [200, 501])
+def test_a_server_without_conditional_writes_is_refused(address, proxy, status):
+    count((old := experiment_at(address)).trial("a"), 1)
+    buckets.forget()
+
+    def ignore(request):
+        if "If-None-Match" not in request.headers:
+            proxies.pass_on(request)
+        elif status == 501:
+            request.refuse(501, "NotImplemented")
+        else:
+            request.answer(200, [("ETag", '"0"'), ("Content-Length", 0)], b"")
+
+    proxy.rule = ignore
+    for write in (lambda: trialstore.Store(address + "2"), lambda: search(never, old, n_trials=1)):
+        with pytest.raises(MisuseError, match="does not honour conditional writes"):
+            write()
+    assert buckets.objects(address + "2") == {}
+
+
+def test_a_root_that_another_tool_moved_is_not_taken_for_an_empty_one(address, tmp_path):
+    marker = trialstore.Store(tmp_path).root / ".trialstore.json"
+    on_disk = marker.read_bytes()
+    trialstore.Store(address)
+    (key,) = buckets.keys(address, marker.name)
+    buckets.change(key, lambda data: marker.write_bytes(data) and on_disk)
+    for root in (address, tmp_path):
+        with pytest.raises(MisuseError, match="trialstore copy"):
+            trialstore.Store(root)
+    buckets.change(key, lambda _: json.dumps({"format": 3}))
+    with pytest.raises(trialstore.FormatVersionError):
+        trialstore.Store(address)
+    buckets.change(key, lambda _: b"[")
+    with pytest.raises(trialstore.CorruptStateError, match="Delete it"):
+        trialstore.Store(address)
+
+
+def test_a_worker_whose_settings_lead_to_no_such_store_says_so(address):
+    experiment = experiment_at(address)
+    buckets.change(*buckets.keys(address, ".trialstore.json"))
+    with pytest.raises(MisuseError, match="no store at s3://"):
+        search(never, experiment, n_trials=1)
+
+
+def test_only_the_retries_that_are_off_can_reach_the_global_rng(address):
+    trialstore.Store(address)
+    loaded = [m for name, m in sys.modules.items() if name.startswith(("boto", "urllib3.conn"))]
+    users = {module.__name__ for module in loaded if vars(module).get("random") is random}
+    assert users <= {"botocore.retryhandler", "botocore.retries.standard"}
+
+
+def test_no_secret_is_pickled_or_stored(address):
+    count((experiment := experiment_at(address)).trial(0), 1)
+    found = [pickle.dumps((experiment, trialstore.open_study(experiment)))]
+    for key in buckets.objects(address):
+        found.append(buckets.server().get_object(Bucket=buckets.BUCKET, Key=key)["Body"].read())
+    for secret in (buckets.KEY, buckets.SECRET, os.environ["AWS_ENDPOINT_URL"]):
+        assert not any(secret.encode() in each for each in found)
