@@ -35,7 +35,7 @@ class Heartbeats:
         self._changed = threading.Condition()
         self._threads: set[str] = set()
         self._pace = threading.TIMEOUT_MAX
-        self._has_beaten = False
+        self._last_beat: str | None = None
         self._beats: dict[str, float] = {}
         self._listed = -math.inf  # by the server's clock
         self._dead: set[str] = set()
@@ -69,8 +69,10 @@ class Heartbeats:
 
     def _beat(self) -> float:
         for token in list(self.own)[:1]:
-            self._has_beaten = True
-            self._bucket.put(self._prefix + process_of(token), b"")
+            self._last_beat = key = self._prefix + process_of(token)
+            self._bucket.put(key, b"")
+            if not self.own:  # the last lease was closed meanwhile
+                self._bucket.delete(key)
         return 0
 
     def _follow(self) -> float:
@@ -107,15 +109,15 @@ class Heartbeats:
         return self._listed <= deadline()
 
     def left_by(self, before: State, after: State) -> list[str]:
-        """The heartbeats of the processes that no longer hold anything."""
-        holding = {process_of(hold.token) for hold in after.holds.values()}
-        keys = set()
-        for token, _ in before.holds.values():
-            if process_of(token) not in holding:
-                holder = tokens.holder_of(token)
-                if holder and holder.is_this_process:
-                    if not self._has_beaten:
-                        continue
-                    self._has_beaten = False
-                keys.add(self._prefix + process_of(token))
-        return list(keys)
+        """The heartbeats of the other processes that no longer hold anything."""
+        tokens_before = (token for token, _ in before.holds.values() if token not in self.unclosed)
+        left = set(map(process_of, tokens_before))
+        left -= {process_of(token) for token, _ in after.holds.values()}
+        return [self._prefix + process for process in left]
+
+    def left_by_us(self) -> list[str]:
+        """Our own, once, if we no longer hold anything."""
+        if self.own or self._last_beat is None:
+            return []
+        key, self._last_beat = self._last_beat, None
+        return [key]

@@ -362,6 +362,7 @@ class Volume:
         self._ended.update(unclosed)
         for token in unclosed:
             self.heartbeats.unclosed.pop(token, None)
+        self.discard(self.heartbeats.left_by_us())
 
 
 def _raise(error: Exception) -> T:  # type: ignore[type-var]
