@@ -300,7 +300,7 @@ def test_pbt_survives_a_kill_before_each_change_to_a_record(tmp_path):
         assert not Logged(folder).repeated()
         assert_agree(experiment, study)
         change += 1
-    assert change > 10
+    assert change > 9
 
 
 @pytest.mark.parametrize(

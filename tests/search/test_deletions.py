@@ -9,6 +9,7 @@ import trialstore
 from tests.helpers.searching import assert_agree, bowl, experiment_at, search, statuses
 from tests.helpers.stocked import amend, cli
 from trialstore._search.index import Index
+from trialstore._search.study_sync import StudySync
 
 PBT = trialstore.PBT(1, ["x"])
 
@@ -55,9 +56,24 @@ def test_a_trial_deleted_in_mid_search_is_replaced_under_a_new_id(experiment, sc
     assert_agree(experiment, study)
 
 
-@pytest.mark.parametrize(
-    ("scheduler", "leaves_a_state"), [(PBT, False), (PBT, True), (trialstore.ASHA(), False)]
-)
+@pytest.mark.parametrize("scheduler", [PBT, trialstore.ASHA()])
+def test_a_trial_deleted_just_as_it_is_resumed(experiment, monkeypatch, scheduler):
+    start, deleted = StudySync.start, []
+
+    def delete_first(sync, attempt, token):
+        if not deleted and attempt.params:
+            deleted.append(sync.trial_of(attempt))
+            shutil.rmtree(experiment.path / deleted[0])
+        return start(sync, attempt, token)
+
+    monkeypatch.setattr(StudySync, "start", delete_first)
+    study = search(doing(id), experiment, n_trials=4, scheduler=scheduler, seed=0)
+    assert experiment.trial(deleted[0]).status == "new"
+    assert len({t.id for t in experiment.trials() if t.params}) >= 4
+    assert_agree(experiment, study)
+
+
+@pytest.mark.parametrize(("scheduler", "leaves_a_state"), [(PBT, False), (PBT, True)])
 def test_a_trial_deleted_just_as_its_scheduler_acts_on_it(
     experiment, monkeypatch, scheduler, leaves_a_state
 ):

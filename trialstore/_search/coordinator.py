@@ -11,14 +11,14 @@ from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from trialstore._backends.base import Fence, Lease
 from trialstore._checks import natural
-from trialstore._errors import CorruptStateError, warn
+from trialstore._errors import CorruptStateError, StateNotFoundError, warn
 from trialstore._handles.store import ATTEMPT_ATTR
 from trialstore._search import samplers
 from trialstore._search.index import Index
@@ -43,6 +43,11 @@ from trialstore.schedulers.base import Decision, Fork, Resume, Retire
 from trialstore.schedulers.views import SearchView
 
 _OUT_OF_STEPS = Outcome(Status.PAUSED, Cause.BUDGET, "the step budget has no step left for it")
+
+
+class _Choice(NamedTuple):
+    trial: str
+    unwritten: Record | None = None  # a new or a promoted trial's, which its claim will write
 
 
 def _trials_in(decision: Decision) -> list[str]:
@@ -121,8 +126,8 @@ class Coordinator:
 
     # Choosing the next trial
 
-    def _attempt(self, trial: str, state: TrialState) -> FrozenTrial:
-        record = self.index.records.get(trial, Record())
+    def _attempt(self, choice: _Choice, state: TrialState) -> FrozenTrial:
+        trial, record = choice.trial, choice.unwritten or self.index.records[choice.trial]
         if record.status in FINISHED:
             record = replace(record, progress=self._dir(trial).quietly_stored().progress)
         parent = self.index.records.get(record.parent[0]) if record.parent else None
@@ -136,7 +141,7 @@ class Coordinator:
         return self.sync.attempt(trial, record, state, parent, after)
 
     def _add_attempt(self, trial: str, state: TrialState = TrialState.WAITING) -> None:
-        self.sync.study.add_trial(self._attempt(trial, state))
+        self.sync.study.add_trial(self._attempt(_Choice(trial), state))
 
     def _ready(self) -> list[str]:
         def order(trial: str) -> tuple[bool, bool, int, str]:
@@ -171,21 +176,20 @@ class Coordinator:
                     self.sync.put_back(asked.number)
                     continue
                 claim = self.claim(asked, supervisor, None)
-            elif (trial := self._choose()) is not None:
-                asked, claim = self._start(trial, supervisor)
+            elif (choice := self._choose()) is not None:
+                asked, claim = self._start(choice, supervisor)
             else:
                 return None
             if claim is not None:
                 return asked, claim
             self.sync.close(asked.number)
 
-    def _start(self, trial: str, supervisor: str | None) -> tuple[optuna.Trial, Claim | None]:
+    def _start(self, choice: _Choice, supervisor: str | None) -> tuple[optuna.Trial, Claim | None]:
         """The lease comes first, so that one write to the study makes the attempt and names it."""
         with ExitStack() as undo:
             undo.callback((lease := self.experiment.leases.lease()).close)
-            asked = self.sync.start(self._attempt(trial, TrialState.RUNNING), lease.token)
-            is_new = trial not in self.index.records
-            if (claim := self._claim(asked, trial, is_new, supervisor, lease)) is not None:
+            asked = self.sync.start(self._attempt(choice, TrialState.RUNNING), lease.token)
+            if (claim := self._claim(asked, choice, supervisor, lease)) is not None:
                 undo.pop_all()
             return asked, claim
 
@@ -233,8 +237,7 @@ class Coordinator:
         steps_left = None if self._budget is None else max(0, self._budget.left)
         return schedule.standings.view(can_start, steps_left)
 
-    def _choose(self) -> str | None:
-        """A trial that is ready, or the id for a new one, whose claim writes its first record."""
+    def _choose(self) -> _Choice | None:
         is_recent, self._has_decided = self._has_decided, False
         self._retire_replaced()
         if self._budget is not None and self._budget.is_ending():
@@ -249,27 +252,34 @@ class Coordinator:
                     return None
                 decision, is_recent = self.schedule.decision, False
             if decision is None and can_start:
-                return self._new_id()
+                return _Choice(self._new_id(), self._first_record())
             if decision is None:
                 return self._choose() if self.index.drop_missing() else None
-            if not self.index.drop_missing(_trials_in(decision)):
-                self._carry_out(decision)
+            if self.index.drop_missing(_trials_in(decision)):
+                continue
+            if isinstance(decision, Resume) and (record := self._promoted(decision)):
+                return _Choice(decision.trial, record)
+            self._carry_out(decision)
         first = self._ready()[0]
-        return self._choose() if self.index.drop_missing([first]) else first
+        return self._choose() if self.index.drop_missing([first]) else _Choice(first)
 
-    def _choose_finalist(self, budget: StepBudget) -> str | None:
+    def _choose_finalist(self, budget: StepBudget) -> _Choice | None:
         trial = budget.finalist()
         if trial is None or trial in self.index.running:
             return None
         if self.index.drop_missing([trial]) or not self._promote(trial, EVERY_RUNG):
             return self._choose()
-        return trial
+        return _Choice(trial)
 
     def _new_id(self) -> str:
         while True:
             self.index.highest_id += 1
             if self._dir(trial := str(self.index.highest_id)).folder.stat() is None:
                 return trial
+
+    def _first_record(self) -> Record:
+        self._count_as_ours()
+        return Record(search=SearchState())
 
     def _count_as_ours(self) -> None:
         self._created = None if self._created is None else self._created + 1
@@ -300,14 +310,21 @@ class Coordinator:
 
     def _promote(self, trial: str, past: int | None = None) -> bool:
         """By default, past the rung at which it waits. False if it no longer does."""
+        return self.index.amend(trial, partial(self._let_past, past)) is not None
 
-        def promote(record: Record) -> None:
-            _note(record, cleared=past or self._pending_rung(record))
-            # If its value passed several rungs, it now waits at the next.
-            _note(record, ready=self._pending_rung(record) is None)
-            self.note_rungs(record)
+    def _let_past(self, rung: int | None, record: Record) -> None:
+        _note(record, cleared=rung or self._pending_rung(record))
+        # If its value passed several rungs, it now waits at the next.
+        _note(record, ready=self._pending_rung(record) is None)
+        self.note_rungs(record)
 
-        return self.index.amend(trial, promote) is not None
+    def _promoted(self, resume: Resume) -> Record | None:
+        """The record of a trial that is to run at once, so that its claim writes the decision."""
+        record = self._dir(resume.trial).settle()
+        if not record.is_held or record.search != self.index.records[resume.trial].search:
+            return None
+        self._let_past(EVERY_RUNG if resume.to_end else None, record)
+        return record if record.is_ready else None
 
     def _fork(self, fork: Fork) -> None:
         parent, child = self.index.records[fork.parent], self._new_id()
@@ -342,7 +359,9 @@ class Coordinator:
             return None
         if token is not None:
             self.sync.name(asked, trial, token)
-        claim = self._claim(asked, trial, is_new, supervisor)
+        claim = self._claim(
+            asked, _Choice(trial, self._first_record() if is_new else None), supervisor
+        )
         if claim is not None and token is None:
             try:
                 self.sync.name(asked, trial, claim.lease.token)
@@ -354,14 +373,11 @@ class Coordinator:
     def _claim(
         self,
         asked: optuna.Trial,
-        trial: str,
-        is_new: bool,
+        choice: _Choice,
         supervisor: str | None,
         lease: Lease | None = None,
     ) -> Claim | None:
-        if is_new:
-            self._count_as_ours()
-        record = Record(search=SearchState()) if is_new else self._dir(trial).settle()
+        trial, record = choice.trial, choice.unwritten or self._dir(choice.trial).settle()
         self.index.note(trial, record)
         self.recovery.fail_if_deadly(trial)
         if trial not in self.index.ready:
@@ -376,7 +392,11 @@ class Coordinator:
             _ = asked.relative_params  # it draws the next index without a lock of its own
         search = replace(record.search_state, attempt=asked.number, ready=False)
         search = replace(search, allowed=self._allow(trial, record, in_loop=False))
-        return Claim(self._dir(trial), supervisor, search, lease, record)
+        try:
+            return Claim(self._dir(trial), supervisor, search, lease, record)
+        except StateNotFoundError:
+            self.index.note(trial, Record())
+            return None
 
     # Judging a running trial
 

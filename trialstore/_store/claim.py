@@ -15,7 +15,13 @@ from typing import Any
 
 from trialstore._backends import shared, tokens
 from trialstore._backends.base import Change, Delete, Fence, Lease, Move, Put
-from trialstore._errors import CorruptStateError, OwnershipLostError, TrialBusyError, warn
+from trialstore._errors import (
+    CorruptStateError,
+    OwnershipLostError,
+    StateNotFoundError,
+    TrialBusyError,
+    warn,
+)
 from trialstore._format import documents
 from trialstore._format.container import Snapshot
 from trialstore._signals import protected_once
@@ -62,6 +68,8 @@ class Claim:
         self._settings = self._experiment.fix_direction()
 
         def begin(record: Record) -> None:
+            if settled and settled.created and record.search is None:  # no lock keeps a user out
+                raise StateNotFoundError(f"Trial {trial.folder.label} has just been deleted.")
             record.begin_run(self.lease.token, supervisor)
             record.search = search or record.search
 
