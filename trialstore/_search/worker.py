@@ -141,7 +141,7 @@ class _Worker:
                 elif (attempt := self._take_up()) is not None:
                     self._run(attempt)
                     nap = 0.01
-                elif self.coordinator.decide():
+                elif self.coordinator.chooser.decide():
                     continue
                 elif self.coordinator.index.running:
                     is_idle = True  # it may die, or give the scheduler reason to resume another
