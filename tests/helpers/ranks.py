@@ -1,9 +1,11 @@
 """Ranks on the loopback, and small trainings that are spread over them in each way."""
 
 import os
+import socket
 import warnings
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -17,10 +19,22 @@ from tests.helpers.training import descend, seed
 KINDS = "ddp", "zero", "fsdp"
 
 
+def _store(meeting, rank):
+    """A file outlasts the ranks, as torchrun's store does. One on a socket ends with rank 0."""
+    if isinstance(meeting, Path):
+        return dist.FileStore(str(meeting))
+    host = {"is_master": True, "master_listen_fd": os.dup(meeting.fileno())} if not rank else {}
+    address = meeting.getsockname()
+    meeting.close()
+    return dist.TCPStore(*address, wait_for_workers=False, **host)
+
+
 def _rank(rank, size, meeting, timeout, work, args):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    os.environ.update({name: str(value) for name, value in places.items()}, GROUP_RANK="0")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCHELASTIC_RUN_ID="test", MASTER_ADDR="127.0.0.1")
     warnings.simplefilter("error", trialstore.TrialStoreWarning)
-    store = dist.FileStore(str(meeting))
+    store = _store(meeting, rank)
     patience = timedelta(seconds=processes.PATIENCE)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=patience)
     if timeout:  # not while they start, which a busy machine may be slow at
@@ -30,19 +44,24 @@ def _rank(rank, size, meeting, timeout, work, args):
 
 
 @contextmanager
-def started(size, folder, work, *args, timeout=None):
-    """Each rank calls ``work(*args)``."""
-    meeting = folder / f"meeting-{os.urandom(4).hex()}"
+def started(size, folder, work, *args, timeout=None, child=processes.child):
+    """Each rank calls ``work(*args)``. They meet in `folder`, or with None at rank 0."""
     with ExitStack() as stack:
-        yield [
-            stack.enter_context(processes.child(_rank, rank, size, meeting, timeout, work, args))
-            for rank in range(size)
-        ]
+        with ExitStack() as listening:
+            if folder is None:
+                meeting = listening.enter_context(socket.create_server(("127.0.0.1", 0)))
+            else:
+                meeting = folder / f"meeting-{os.urandom(4).hex()}"
+            ranks = [
+                stack.enter_context(child(_rank, rank, size, meeting, timeout, work, args))
+                for rank in range(size)
+            ]
+        yield ranks
 
 
-def launch(size, folder, work, *args, timeout=None):
+def launch(size, folder, work, *args, **options):
     """Their exit codes."""
-    with started(size, folder, work, *args, timeout=timeout) as ranks:
+    with started(size, folder, work, *args, **options) as ranks:
         return [processes.finish(each) for each in ranks]
 
 

@@ -161,7 +161,7 @@ class PyTorchLightningPruningCallback(pl.Callback):
         ({"check_val_every_n_epoch": 9}, "ended before any validation"),
         ({"data": lambda: {**lit.loaders(), "ckpt_path": "last"}}, "Leave out ckpt_path"),
         ({"callbacks": lambda: [PyTorchLightningPruningCallback()]}, "Take PyTorchLightningPr"),
-        ({"strategy": "ddp_spawn", "devices": 2}, "one device, not with DDPStrategy"),
+        ({"strategy": "ddp_spawn", "devices": 2}, "can't start the ranks itself"),
     ],
 )
 def test_a_mistake_is_named(options, message):

@@ -58,6 +58,7 @@ class Wrappers:
     def _see(self, outer: nn.Module, name: str, inner: nn.Module) -> None:
         if isinstance(outer, DistributedDataParallel):
             self._made.append(weakref.ref(outer))
+            self._tell()  # before the wrapper's first collective, so no rank can look too early
 
     def _tell(self) -> None:
         if self._is_alone and not self._has_told and distributed.is_distributed():

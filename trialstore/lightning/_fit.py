@@ -14,6 +14,8 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch.distributed as dist
+
 from trialstore import MisuseError, Run, Verdict
 from trialstore._adapters.hooks import Patches, Stepper, check_version, never_logged, warn
 from trialstore.lightning._outputs import Outputs
@@ -34,14 +36,14 @@ def fit(run: Run, trainer: Any, module: Any, *, monitor: str, **fit_arguments: A
 
     Args:
         run: The trial's run, whose loop has not started.
-        trainer: A ``Trainer`` on one device, which has not been fitted.
+        trainer: A ``Trainer`` that has not been fitted: on one device, or with DDP under torchrun.
         module: The ``LightningModule``. It is tracked as ``model``.
         monitor: The logged metric that is reported as each step's value.
         **fit_arguments: For ``trainer.fit``: the loaders, or the data module.
 
     Raises:
         MisuseError: `monitor` is not logged, ``ckpt_path`` is given, Optuna's pruning callback is
-            among the callbacks, or the trainer is distributed.
+            among the callbacks, or the trainer has another strategy.
     """
     stepper, pl = Stepper(run), _package_of(trainer)
     _check(pl, trainer, fit_arguments)
@@ -73,12 +75,25 @@ def _check(pl: Any, trainer: Any, fit_arguments: dict[str, Any]) -> None:
             "other weights, load them into the module first."
         )
     if not isinstance(trainer.strategy, pl.strategies.SingleDeviceStrategy):
-        raise MisuseError(
-            f"trialstore.lightning.fit trains on one device, not with "
-            f"{type(trainer.strategy).__name__}. Pass Trainer(devices=1), and no strategy."
-        )
+        _check_ranks(pl, trainer)
     if trainer.global_step:
         raise MisuseError("This Trainer has been fitted before. Make a new one for each run.")
+
+
+def _check_ranks(pl: Any, trainer: Any) -> None:
+    strategy, kinds = trainer.strategy, pl.strategies
+    if not isinstance(strategy, kinds.DDPStrategy) or isinstance(strategy, kinds.DeepSpeedStrategy):
+        raise MisuseError(
+            f"trialstore.lightning.fit does not support {type(strategy).__name__}. Train on one "
+            'device, or with strategy="ddp" under torchrun.'
+        )
+    is_launched = strategy.cluster_environment.creates_processes_externally
+    if not (is_launched and strategy._start_method == "popen" and dist.is_initialized()):
+        raise MisuseError(
+            "Lightning can't start the ranks itself, since all of them must enter the run. Start "
+            "the script with torchrun, call torch.distributed.init_process_group() first, and pass "
+            'strategy="ddp". Or pass Trainer(devices=1), and no strategy.'
+        )
 
 
 def _check_callbacks(pl: Any, trainer: Any) -> None:
@@ -159,17 +174,21 @@ class _Loop:
         value = trainer.callback_metrics.get(self._monitor)
         if value is not None and value is not self._stale:
             self._run.report(value)
-        elif value is None and self._run.value is None:
+        elif value is None and self._has_no_value():
             if not trainer.enable_validation:
                 why = ", and the trainer runs no validation"
                 raise never_logged(self._monitor, trainer.callback_metrics, why)
             if trainer.fit_loop.epoch_loop.val_loop.batch_progress.total.completed:
                 raise never_logged(self._monitor, trainer.callback_metrics)
 
+    def _has_no_value(self) -> bool:
+        """Only rank 0's counts, and it may be the only one that logs."""
+        return self._run.value is None and self._trainer.is_global_zero
+
     def _end(self, on_run_end: Callable[[], None]) -> None:
         trainer, stepper = self._trainer, self._stepper
         if stepper.in_step:
-            if self._run.value is None:
+            if self._has_no_value():
                 why = ", since training ended before any validation"
                 raise never_logged(self._monitor, trainer.callback_metrics, why)
             # The last checkpoint has what on_train_end made of the weights.

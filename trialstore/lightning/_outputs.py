@@ -73,5 +73,7 @@ class Outputs:
             self._write()
 
     def _write(self) -> None:
+        if not self._trainer.is_global_zero:
+            return
         states = {key: each.state_dict() for key, each in self._callbacks().items()}
         self._storage.save(_NAME, {"versions": self._versions(), "callbacks": states})

@@ -34,6 +34,11 @@ def _numbered(name: str, objects: list[Any]) -> dict[str, Any]:
     return {f"{name}_{index}" if index else name: each for index, each in enumerate(objects)}
 
 
+def _unsharded(optimizer: Any) -> Any:
+    """A ZeroRedundancyOptimizer has no state dict until it is gathered, but its inner one has."""
+    return optimizer.optim if hasattr(optimizer, "consolidate_state_dict") else optimizer
+
+
 def _is_plain(value: Any) -> bool:
     try:
         return InMemoryStorage("bytes").save("probe", value)
@@ -229,7 +234,7 @@ class TrainingState:
             **copy.deepcopy(self._description),
             **self._counts(),
             "state_dict": self._module.state_dict(),
-            "optimizer_states": [each.state_dict() for each in trainer.optimizers],
+            "optimizer_states": [_unsharded(each).state_dict() for each in trainer.optimizers],
             "lr_schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
             "callbacks": {},
             "loops": {},

@@ -40,7 +40,7 @@ def train(run: Run, trainer: Any, *, monitor: str, **train_arguments: Any) -> An
 
     Args:
         run: The trial's run, whose loop has not started.
-        trainer: A ``Trainer`` in one process. Its model is tracked as ``model``.
+        trainer: A ``Trainer``, alone or with DDP under torchrun. Its model is tracked as ``model``.
         monitor: The evaluation's metric that is reported as each step's value, with or without
             its ``eval_``.
         **train_arguments: For ``trainer.train``.
@@ -50,7 +50,7 @@ def train(run: Run, trainer: Any, *, monitor: str, **train_arguments: Any) -> An
 
     Raises:
         MisuseError: `monitor` is not among the metrics, the trainer never evaluates,
-            ``resume_from_checkpoint`` or ``trial`` is given, or the trainer is distributed.
+            ``resume_from_checkpoint`` or ``trial`` is given, or it uses DeepSpeed or FSDP.
     """
     stepper = Stepper(run)
     _check(trainer, train_arguments)
@@ -83,10 +83,10 @@ def _check(trainer: Any, train_arguments: dict[str, Any]) -> None:
             'The trainer has no evaluation to end a step at. Set eval_strategy to "epoch" or '
             '"steps", and give it an eval_dataset.'
         )
-    if args.world_size > 1 or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         raise MisuseError(
-            "trialstore.transformers.train trains in one process, not under torchrun, DeepSpeed "
-            "or FSDP."
+            "trialstore.transformers.train does not support DeepSpeed or FSDP. Train in one "
+            "process, or with DDP under torchrun."
         )
     if args.auto_find_batch_size:
         raise MisuseError(
@@ -200,7 +200,7 @@ class _Loop:
         if has_folder:
             boards[0].logging_dir = storage.load(KEY)["tensorboard"]
         control = on_train_begin(*arguments)
-        if boards and not has_folder:
+        if boards and not has_folder and self._trainer.is_world_process_zero():
             storage.save(KEY, {"tensorboard": boards[0].logging_dir})
         with self._state.restoring():
             self._stepper.start(self._last_step())
