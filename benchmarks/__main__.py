@@ -15,6 +15,7 @@ NAMES = [
     "gpu",
     "memory",
     "sharing",
+    "ranks",
     "pauses",
     "history",
     "trials",

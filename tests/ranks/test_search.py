@@ -18,7 +18,7 @@ from tests.helpers.training import assert_same, experiment_at
 from trialstore import MisuseError
 
 STEPS = 4
-Size = enum.Enum("Size", "SMALL LARGE")
+Size = enum.IntEnum("Size", "SMALL LARGE")
 SCHEDULERS = {
     "asha": lambda: trialstore.ASHA(1, 2),
     "pbt": lambda: trialstore.PBT(2, ["lr"]),
@@ -110,7 +110,9 @@ def _mistakes(root):
         "other choices": {"objective": lambda t, r: t.suggest_categorical("c", [rank, 1 - rank])},
         "leave out n_jobs": {"n_jobs": 2},
         "leave out step_timeout": {"step_timeout": 60},
-        "direction": {"study": optuna.create_study(direction="maximize")},  # only rank 0 looks
+        "set to maximize": {
+            "study": optuna.create_study(direction="maximize")
+        },  # only rank 0 looks
     }
     for index, (message, options) in enumerate(cases.items()):
         experiment = experiment_at(root / str(index), direction="minimize")

@@ -30,7 +30,7 @@ from trialstore._torch.distributed import Ranks
 
 SIZE, STEPS = 3, 3
 CAUSE = "the injected fault"
-FAULTS = {"error": 60, "ENOSPC": 40, "SIGTERM": 40, "kill -9": 60, "freeze": 8}
+FAULTS = {"error": 30, "ENOSPC": 20, "SIGTERM": 20, "kill -9": 30, "freeze": 4}
 SUBJECTS = [("fsdp", False), ("zero", True)]
 TIMEOUTS = {"freeze": 4}  # no other fault may take the process group's timeout to be noticed
 

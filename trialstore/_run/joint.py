@@ -32,7 +32,7 @@ from trialstore._format.header import KEY
 from trialstore._run import change_watcher, manifest
 from trialstore._run.checkpointer import Capture, Checkpointer, warn_if_other_ranks
 from trialstore._run.manifest import Chunk, Offer
-from trialstore._storage import parts, states
+from trialstore._storage import background, parts, states
 from trialstore._store.claim import Claim
 from trialstore._store.history import Progress
 from trialstore._store.trial_dir import TrialDir
@@ -196,6 +196,7 @@ class JointCheckpointer(Checkpointer):
                 )
                 self._claim.commit(whole, progress, capture.unchanging & replicas)
 
+        background.wait_for(self._trial.folder)  # a second copy would double a rank's share
         self._submit(replace(capture.snapshot, pieces=pieces), write)
 
     def _part_name(self, step: int, rank: int) -> str:
@@ -210,6 +211,7 @@ class JointCheckpointer(Checkpointer):
         except Exception as error:
             if ranks.rank:
                 ranks.post(f"part {step}", RemoteError(error, f"On rank {ranks.rank}:"))
+                ranks.check()  # rank 0 may have failed first, and let go of the trial
             raise
         if ranks.rank:
             ranks.post(f"part {step}", None)

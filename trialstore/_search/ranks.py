@@ -7,6 +7,7 @@ Rank 0 speaks at each turn of its loop, so a long wait for other jobs is never t
 from __future__ import annotations
 
 import copy
+import enum
 import itertools
 import os
 import signal
@@ -199,7 +200,7 @@ class _LeadingTrial(TypedTrial):
 
 def _outline(choice: Any) -> str:
     """What two processes would agree on, if they have the same choice."""
-    is_plain = type(choice) in (str, int, bool, float)
+    is_plain = type(choice) in (str, int, bool, float) or isinstance(choice, enum.Enum)
     return repr(choice) if is_plain else getattr(choice, "__name__", type(choice).__name__)
 
 

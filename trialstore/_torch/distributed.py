@@ -150,6 +150,11 @@ class Ranks:
             found = [store.get(key) for key in self._failures if store.check([key])]
         return pickle.loads(found[0]) if found else None
 
+    def check(self) -> None:
+        """Raise the first failure, if any rank has failed."""
+        if (failure := self._first_failure()) is not None:
+            failure.error.reraise()
+
     def _dead(self, ranks: Iterable[int]) -> RankError | None:
         for rank in ranks:
             if (holder := self._job.holders[rank]) is not None and holder.is_running is False:
