@@ -93,7 +93,7 @@ class Theirs:
             dcp.save(states.state_of(model, optimizer), **options)
             self.drop(self.step - 1)  # as our retention does
 
-        for self.step in range(2 + ROUNDS):  # noqa: B020
+        for self.step in range(2 + ROUNDS):
             yield save
             while futures:
                 futures.pop().result()

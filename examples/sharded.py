@@ -2,8 +2,8 @@
 
     torchrun --nproc-per-node 2 examples/sharded.py
 
-It takes a GPU for each rank if there are any, and otherwise the CPU. Kill any rank and start the job
-again: it ends as it would have. A second job on the same folder shares the search.
+It takes a GPU for each rank if there are any, and otherwise the CPU. Kill any rank and start the
+job again: it ends as it would have. A second job on the same folder shares the search.
 """
 
 import os

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import trialstore
-from tests.helpers import ranks
+from tests.helpers import buckets, ranks
 from tests.helpers.ranks import KINDS, Net, everyones, run_trial
 from tests.helpers.stocked import cli, cli_json, flip
 from tests.helpers.training import Box, assert_same, experiment_at, kept, seed
@@ -221,3 +221,30 @@ def test_three_ranks_resume_exactly_and_their_checkpoints_are_like_any(tmp_path)
     _in_one_process(shutil.copytree(root, tmp_path / "copy"), tmp_path)
     assert ranks.launch(2, tmp_path, _go_on_with_other_ranks, root) == [0, 0]
     assert ranks.launch(3, tmp_path, _grow, root) == [0, 0, 0]
+
+
+def _in_a_bucket(address):
+    _resume_at_each_step(address, "fsdp", 1)
+
+    def objective(trial, run):
+        seed(1)
+        lr = trial.suggest_float("lr", 0.01, 0.1)
+        ranks.train(run, "fsdp", 2, lr, net=_backbone())
+        return run.value
+
+    search = {"n_trials": 2, "scheduler": trialstore.PBT(1, ["lr"]), "progress": False}
+    study = trialstore.optimize(
+        objective, experiment_at(f"{address}-b"), **search, distributed=True
+    )
+    assert len(set(everyones(study.best_value))) == 1
+
+
+def test_ranks_save_and_resume_in_a_bucket_and_a_copy_of_it_is_whole(tmp_path):
+    address = buckets.new_address()
+    assert ranks.launch(2, tmp_path, _in_a_bucket, address) == [0, 0]
+    frozen = (401 * 1001 + 100_000) * 4
+    assert frozen < sum(buckets.objects(f"{address}-b").values()) < 1.5 * frozen
+    cli("copy", f"{address}-b", tmp_path / "copy")
+    assert cli_json("verify", f"{address}-b")["ok"] and cli_json("verify", tmp_path / "copy")["ok"]
+    first, copy = (experiment_at(root).best() for root in (f"{address}-b", tmp_path / "copy"))
+    assert_same(copy.load(), first.load())

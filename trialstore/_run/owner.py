@@ -42,11 +42,13 @@ class Owner:
     def __init__(self, trial: TrialDir, hooks: Hooks, ranks: Ranks) -> None:
         self.claim: Claim | None = None
         self._trial, self._hooks, self._ranks = trial, hooks, ranks
-        self._disk_failed = False
+        self._disk_failed = self._signal_followed_death = False
         notice = f"trial {trial.id} will stop at the end of this step"
         self._signals = StopSignals(notice if hooks.gives_notice else "", self._note_preemption)
 
     def _note_preemption(self) -> None:
+        # torchrun answers one rank's death with a SIGTERM to the others. That is no preemption.
+        self._signal_followed_death = self._ranks.death() is not None
         if self.claim is not None:
             self.claim.note_preemption()
 
@@ -150,12 +152,14 @@ class Owner:
         summary = _summary(error)
         if self._ranks.rank:
             summary += f" (on rank {self._ranks.rank})"
+        is_preempted = self.is_signalled and not self._signal_followed_death
+        if self._ranks.size > 1 and is_lost_contact(error) and not is_preempted:
+            reason = str(self._ranks.death() or f"a rank was lost: {summary}")
+            return Outcome(Status.INTERRUPTED, Cause.DEATH, reason)
         if not self._is_to_blame(error):
             return Outcome(Status.INTERRUPTED, Cause.ERROR, summary)
-        # As deaths, in case the trial is what breaks them. Another worker can go on with it.
-        if self._ranks.size > 1 and is_lost_contact(error):
-            return Outcome(Status.INTERRUPTED, Cause.DEATH, f"a rank was lost: {summary}")
         if fault_of(self._hooks.device, error):
+            # Another worker can go on with it. As a death, in case the trial is what breaks them.
             return Outcome(Status.INTERRUPTED, Cause.DEVICE, f"its device failed: {summary}")
         details = "".join(traceback.format_exception(error))
         return Outcome(Status.FAILED, Cause.ERROR, summary, details)

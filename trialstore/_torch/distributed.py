@@ -155,6 +155,10 @@ class Ranks:
         if (failure := self._first_failure()) is not None:
             failure.error.reraise()
 
+    def death(self) -> RankError | None:
+        """Of any rank, as far as this host can see."""
+        return self._dead(range(self.size)) if self.size > 1 else None
+
     def _dead(self, ranks: Iterable[int]) -> RankError | None:
         for rank in ranks:
             if (holder := self._job.holders[rank]) is not None and holder.is_running is False:
@@ -233,7 +237,7 @@ class Ranks:
             elif (
                 self.has_lost_contact
                 and not isinstance(error, RankError)
-                and (death := self._dead(range(self.size)))
+                and (death := self.death())
             ):
                 death.__cause__, error = error, death
             self.failure = Failure(self.rank, RemoteError(error, f"On rank {self.rank}:"), outcome)

@@ -1,0 +1,126 @@
+"""What `make torture` leaves out: damage, deaths that repeat, silence, and the example."""
+
+import gc
+import os
+import signal
+import time
+from importlib import import_module
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import trialstore
+from tests.helpers import processes, ranks
+from tests.helpers.ranks import run_trial
+from tests.helpers.stocked import flip
+from tests.helpers.training import assert_same, experiment_at, kept
+from tests.torture.harness import forked
+from trialstore._storage import states
+
+
+def _fall_back(root):
+    experiment, rank = experiment_at(root, keep_last=2), dist.get_rank()
+    run_trial(experiment.trial("whole"), "zero", 3)
+    run_trial(trial := experiment.trial("damaged"), "zero", 3)
+    if rank == 0:
+        part = states.describe(trial._dir.folder, "step-000003.state").parts[1]
+        flip(trial.path / "step-000003.shared" / f"{part}.safetensors")
+    dist.barrier()
+    ran = []
+    with mock.patch("warnings.warn") as warn:
+        run_trial(trial, "zero", 3, in_step=lambda run: ran.append(run.step))
+    assert ran == [3] and (rank or "falls back to step 2" in warn.call_args.args[0])
+    assert_same(trial.load(), experiment.trial("whole").load())
+
+    # A script that catches one rank's error goes on with the next trial.
+    for who in (0, 1):
+        with pytest.raises(KeyError, match="before the loop"), experiment.trial(who).run() as run:
+            if rank == who:
+                raise KeyError("before the loop")
+            list(run.steps(2))
+    with (trial := trialstore.Store.in_memory().experiment("a", "b").trial(0)).run() as run:
+        ranks.train(run, "ddp", 2)
+    assert rank or kept(trial)[-1] == 2
+
+
+def test_damage_that_one_rank_finds_sends_all_back_a_step(tmp_path):
+    assert ranks.launch(2, tmp_path, _fall_back, tmp_path) == [0, 0]
+
+
+def _lose_a_rank(root, how):
+    def objective(trial, run):
+        for step in run.steps(3):
+            if (step, dist.get_rank()) == (2, 1):
+                how()
+            elif step == 2 and how is _die:  # as torchrun does
+                processes.wait_until(run._active._ranks.death)
+                signal.raise_signal(signal.SIGTERM)
+        return 0
+
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    options = {"n_trials": 1, "max_retries": 1, "catch": Exception, "progress": False}
+    try:
+        trialstore.optimize(objective, experiment_at(root), distributed=True, **options)
+    except (trialstore.RankError, trialstore.Interrupted) as error:
+        (root / "error").write_text(str(error))
+        return 75
+
+
+def _die():
+    signal.raise_signal(signal.SIGKILL)
+
+
+def _hang():
+    time.sleep(3600)
+
+
+def test_a_trial_that_keeps_killing_a_rank_fails(tmp_path):
+    trial = experiment_at(tmp_path).trial(0)
+    for status, reason in ("interrupted", "Rank 1, process"), ("failed", "died 2 times"):
+        assert ranks.launch(2, tmp_path, _lose_a_rank, tmp_path, _die) == [75, -signal.SIGKILL]
+        assert (trial.status, trial.step) == (status, 1) and reason in trial.reason
+
+
+def test_a_silent_rank_is_given_up_after_the_users_timeout(tmp_path):
+    with ranks.started(2, tmp_path, _lose_a_rank, tmp_path, _hang, timeout=4) as job:
+        assert processes.finish(job[0]) == 75
+    assert "not heard from rank 1 for 4 s" in (tmp_path / "error").read_text()
+    assert experiment_at(tmp_path).trial(0).status == "interrupted"
+
+
+def _example(folder, dies_at):
+    example, report = import_module("examples.sharded"), trialstore.Run.report
+
+    def reporting(run, value):
+        report(run, value)
+        if (dist.get_rank(), run.step) == (1, dies_at):
+            _die()
+
+    os.chdir(folder)
+    example.training = torch.utils.data.Subset(example.training, range(256))
+    with (
+        mock.patch.object(dist, "init_process_group"),
+        mock.patch.object(trialstore.Run, "report", reporting),
+    ):
+        example.main()
+
+
+def _examples(folder):
+    import_module("examples.sharded")
+    gc.freeze()
+    jobs = ("whole", None, [0, 0]), ("killed", 5, [1, -signal.SIGKILL]), ("killed", None, [0, 0])
+    for name, dies_at, codes in jobs:
+        (folder / name).mkdir(exist_ok=True)
+        assert ranks.launch(2, folder, _example, folder / name, dies_at, child=forked) == codes
+
+
+def test_the_example_ends_as_it_would_have_after_a_rank_is_killed(tmp_path):
+    assert processes.call(_examples, tmp_path) == 0
+    stores = (trialstore.Store(tmp_path / name / "runs") for name in ("whole", "killed"))
+    whole, killed = (store.experiment("digits", "sharded").trials() for store in stores)
+    assert len(whole) == 6 and "complete" in [trial.status for trial in whole]
+    for one, other in zip(whole, killed, strict=True):
+        assert (one.status, one.params, one.history) == (other.status, other.params, other.history)
+        assert_same(one.load(), other.load())
