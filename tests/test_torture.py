@@ -7,7 +7,14 @@ from tests.helpers.processes import child
 from tests.torture import mounting
 from tests.torture.__main__ import TRIALS, main
 
-SCALES = {"kills": 0.04, "injection": 0.08, "freezes": 0.05, "flips": 0.2, "fuzz": 0.03}
+SCALES = {
+    "kills": 0.04,
+    "injection": 0.08,
+    "freezes": 0.05,
+    "flips": 0.2,
+    "fuzz": 0.03,
+    "ranks": 0.03,
+}
 SCALES["buckets"] = 0.03
 
 

@@ -70,12 +70,13 @@ def _wrapped(**options):
 
 
 def _train(trial, build, last, stops=False):
+    shift = dist.get_rank() // (2 if "parallel" in trial.id else 1)  # a pair shares its batch
     seed(0)
     with trial.run() as run:
         model, call, optimizer = build()
         run.track(model=model, optimizer=optimizer)
         for step in run.steps(last):
-            descend(optimizer, call(torch.randn(6, 4) + dist.get_rank() // 2).square().mean())
+            descend(optimizer, call(torch.randn(6, 4) + shift).square().mean())
             with torch.no_grad():
                 call(torch.zeros(2, 4))  # which leaves FSDP's root unsharded
             if stops and step == 2:

@@ -8,7 +8,18 @@ import tempfile
 import time
 from pathlib import Path
 
-TRIALS = ["kills", "injection", "freezes", "flips", "fuzz", "power", "crowds", "model", "buckets"]
+TRIALS = [
+    "kills",
+    "injection",
+    "freezes",
+    "flips",
+    "fuzz",
+    "power",
+    "crowds",
+    "model",
+    "ranks",
+    "buckets",
+]
 _LINE = "{:<23} {:<52} {:>6} {:>7}  {}"
 
 
