@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import time
+from contextlib import ExitStack
 from importlib import import_module
 from unittest import mock
 
@@ -88,6 +89,33 @@ def test_a_silent_rank_is_given_up_after_the_users_timeout(tmp_path):
         assert processes.finish(job[0]) == 75
     assert "not heard from rank 1 for 4 s" in (tmp_path / "error").read_text()
     assert experiment_at(tmp_path).trial(0).status == "interrupted"
+
+
+def _fail_before_a_collective(root, who, catch):
+    def objective(trial, run):
+        for step in run.steps(3):
+            if (step, dist.get_rank()) == (2, who):
+                raise KeyError("the first cause")
+            dist.barrier()
+
+    options = {"n_trials": 2, "catch": catch, "progress": False, "distributed": True}
+    with pytest.raises(KeyError, match="the first cause"):
+        trialstore.optimize(objective, experiment_at(root), **options)
+
+
+def test_an_error_that_leaves_the_others_in_a_collective_ends_the_job(tmp_path):
+    """One that is not caught does so at once, and one that is at the timeout."""
+    cases = [(who, catch) for who in (0, 1) for catch in ((), KeyError)]
+    with ExitStack() as stack:
+        jobs = []
+        for index, (who, catch) in enumerate(cases):
+            arguments = _fail_before_a_collective, tmp_path / str(index), who, catch
+            job = ranks.started(2, tmp_path, *arguments, timeout=8 if catch else 3600)
+            jobs += stack.enter_context(job)
+        assert [processes.finish(rank) for rank in jobs] == [0] * 8
+    for index in range(len(cases)):
+        (trial,) = experiment_at(tmp_path / str(index)).trials()
+        assert (trial.status, trial.step) == ("failed", 1) and "the first cause" in trial.reason
 
 
 def _example(folder, dies_at):

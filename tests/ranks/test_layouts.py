@@ -1,5 +1,6 @@
 """Meshes of two dimensions, other optimizers and other options of DDP, and forged manifests."""
 
+import gc
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -109,6 +110,11 @@ def _four_ranks(root):
     assert [name for name in builds if not _is_exact(experiment, name, builds[name])] == []
     with mock.patch("trialstore._torch.ddp._rehearse"):  # so it is that which makes DDP exact
         assert not _is_exact(experiment, "control", _wrapped)
+    for name, lasts in ("older", [3]), ("older resumed", [2, 3]):
+        for last in lasts:
+            seed(0)
+            _train(experiment.trial(name), lambda made=_wrapped(): made, last)  # noqa: B008
+    assert_same(*(experiment.trial(name).load() for name in ("older", "older resumed")))
     with pytest.warns(trialstore.TrialStoreWarning, match="static_graph=True on three or more"):
         _is_exact(experiment, "static", partial(_wrapped, static_graph=True))
     for saved, build in ("parallel", "columns"), ("columns", "hybrid"), ("hybrid", "parallel"):
@@ -134,6 +140,7 @@ def _one_rank(root):
 
 def _launch(folder):
     import_module("torch.distributed.fsdp"), import_module("torch.distributed.tensor.parallel")
+    gc.freeze()
     assert ranks.launch(4, folder, _four_ranks, folder, child=forked) == [0] * 4
     assert ranks.launch(1, folder, _one_rank, folder, child=forked) == [0]
 

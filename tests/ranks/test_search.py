@@ -118,6 +118,8 @@ def _mistakes(root):
         experiment = experiment_at(root / str(index), direction="minimize")
         with pytest.raises(MisuseError, match=message):
             _search(experiment, **options)
+    with pytest.raises(MisuseError, match="its own in-memory store"):
+        _search(trialstore.Store.in_memory().experiment("task", "experiment"))
     with pytest.raises(MisuseError, match="same experiment"):
         _search(at(f"of rank {rank}"))
 

@@ -17,6 +17,7 @@ from trialstore._run import change_watcher
 from trialstore._storage import background, states
 from trialstore._store.claim import Claim
 from trialstore._store.history import Progress
+from trialstore._store.record import Status
 from trialstore._store.trial_dir import TrialDir
 from trialstore._torch import in_place, sharding, trees
 from trialstore._torch.tracker import RANKS_KEY, Tracker
@@ -61,6 +62,8 @@ class Checkpointer:
         return progress
 
     def _resume(self) -> Progress:
+        if self._claimed().before.status is Status.INTERRUPTED:  # perhaps on several ranks
+            self._claimed().drop_unfinished()
         self.loaded, progress = self._claimed().resume(partial(self._trial.load, to_restore=True))
         if (loaded := self.loaded) is not None:
             embedded = loaded.state.pop(RANKS_KEY, ())  # where format 1 kept the other ranks' parts

@@ -132,7 +132,7 @@ def optimize(
         raise MisuseError(f"callbacks is a list of functions, not {callbacks!r}.")
     devices = devices or ["cpu"]
     if distributed:
-        ranks.check(n_jobs, step_timeout)
+        ranks.check(directory, n_jobs, step_timeout)
         devices = [ranks.own_device(devices)]
 
     def open_study() -> optuna.Study:
@@ -166,7 +166,7 @@ def optimize(
         )
         if scheduler is not None:
             samplers.warn_if_blind_to_pauses(study.sampler)
-        executor = _executor_for(search, n_jobs)
+        executor = _InProcess(search) if distributed else _executor_for(search, n_jobs)
         _Call(search, executor, deadline).make(experiment if progress else None, retried)
     return study
 

@@ -41,12 +41,14 @@ class _Turn(NamedTuple):
     user_attrs: dict[str, Any]
 
 
-def check(n_jobs: Any, step_timeout: Any) -> None:
+def check(experiment: ExperimentDir, n_jobs: Any, step_timeout: Any) -> None:
     if not (dist.is_available() and dist.is_initialized()):
         raise MisuseError(
             "distributed=True needs the ranks' process group. Start the script with torchrun, and "
             "call torch.distributed.init_process_group() before optimize."
         )
+    if experiment.folder.in_memory and dist.get_world_size() > 1:
+        raise MisuseError("Each rank has its own in-memory store. Use one that they all see.")
     if n_jobs != 1:
         raise MisuseError(
             "With distributed=True the ranks train one trial at a time, so leave out n_jobs. For "

@@ -7,6 +7,7 @@ again. So that order is saved, and shown to the new wrapper by a backward pass o
 
 from __future__ import annotations
 
+import gc
 import os
 import weakref
 from collections.abc import Iterator, Mapping
@@ -81,6 +82,8 @@ class Wrappers:
         if not distributed.is_distributed():
             return
         self._tell()
+        if not self._is_alone and dist.get_world_size() > 2 and not any(self._around(scope)):
+            self._look_for_older(scope)
         for name, wrapper in sorted(dict(self._around(scope)).items()):
             ranks = dist.get_process_group_ranks(wrapper.process_group)
             if self._is_alone:
@@ -90,6 +93,15 @@ class Wrappers:
         if self._is_alone:
             self._refuse_shards(scope)
             self.check_apart()
+
+    def _look_for_older(self, scope: Scope) -> None:
+        """One that was made before the run, of which only the inner model is tracked."""
+        if any(type(p) is nn.Parameter and p.requires_grad for p in scope.parameters.values()):
+            gc.collect()  # or one rank might find a dead one that another doesn't
+            found = (
+                obj for obj in gc.get_objects() if issubclass(type(obj), DistributedDataParallel)
+            )
+            self._made += map(weakref.ref, found)
 
     def _refuse_shards(self, scope: Scope) -> None:
         for name, obj in {**scope.objects, **scope.parameters}.items():

@@ -100,7 +100,7 @@ class Ranks:
             if search
             else f"{self._job.name}/{next(self._job.runs)}"
         )
-        self._failures = [f"{each._name}/failure" for each in (search, self) if each]
+        self._failures = [f"{each._name}/failure" for each in (self, search) if each]
         self._round = 0
         self._lengths: dict[tuple[str, int], int] = {}  # of the messages to delete
 
@@ -243,8 +243,9 @@ class Ranks:
             self.failure = Failure(self.rank, RemoteError(error, f"On rank {self.rank}:"), outcome)
             self._told = error
             with suppress(RankError):
-                with self._store() as store:
-                    store.compare_set(self._failures[-1], "", pickle.dumps(self.failure))
+                if self._first_failure() is None:
+                    with self._store() as store:
+                        store.compare_set(self._failures[0], "", pickle.dumps(self.failure))
                 self.failure = self._first_failure() or self.failure
                 if not self.rank:
                     self.post("failing", None)
