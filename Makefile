@@ -19,6 +19,7 @@ lint: $(VENV)/.test
 
 torture: $(VENV)/.test
 	$(BIN)/python -m tests.torture
+	TRIALSTORE_TEST_ON_BUCKET=1 $(BIN)/python -m pytest -q -n 2 -k bucket
 
 bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks

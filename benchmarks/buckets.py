@@ -1,7 +1,6 @@
 """A store in a bucket: requests, waits and transfers. It needs MinIO, as the tests do."""
 
 import os
-import resource
 import threading
 import time
 from collections import Counter
@@ -24,6 +23,7 @@ from benchmarks.harness import (
     show_times,
     timed,
 )
+from benchmarks.memory import rise_during
 from benchmarks.states import LARGE, build
 from tests.helpers import buckets
 from tests.helpers import proxy as proxies
@@ -119,20 +119,13 @@ def backbone_uploads(proxy):
     return sum(size >= 4 * MIB for *_, size in proxy.seen)
 
 
-def _peak():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-
-
 def _extra_memory(address, loads):
     """MiB at the peak, beyond the state's own."""
     storage = trialstore.Store(address).experiment("task", "name").trial(0).storage
     storage.save("small", torch.ones(9)), storage.load("small")
-    state = None if loads else {str(i): torch.ones(MIB // 4) for i in range(289)}
-    with open("/proc/self/clear_refs", "w") as peak:
-        peak.write("5")
-    before = _peak()
-    storage.load("flat") if loads else storage.save("flat", state)
-    return _peak() - before - 289 * loads
+    if loads:
+        return rise_during(storage.load, "flat") - 289
+    return rise_during(storage.save, "flat", {str(i): torch.ones(MIB // 4) for i in range(289)})
 
 
 def transfers():

@@ -42,10 +42,13 @@ def test_every_command_takes_an_address(address, tmp_path):
     assert torch.load(tmp_path / "best.pt")["weights"][0] == 2
     assert "on this machine" in cli("export", at, f"{address}/best.pt", code=2).err
     cli("plot", at, "-o", tmp_path / "curves.png")
+    cli("pin", f"{at}/a", "--step", 3), cli("enqueue", f"{at}/a")
     cli("stop", address), cli("gc", address, "--max-bytes", "0")
-    assert kept(experiment) == {"a": [2], "b": [2]}
+    assert kept(experiment) == {"a": [2, 3], "b": [2]} and experiment.trial("a").status == "paused"
+    cli("unpin", f"{at}/a/step-000003.state")
+    assert not experiment.trial("a").checkpoints()[-1].pinned
     cli("rm", f"{at}/b")
-    assert kept(experiment) == {"a": [2]}
+    assert kept(experiment) == {"a": [2, 3]}
     for absent in (f"{at}/c", f"{address}/task/other", f"{address}/other"):
         assert "does not exist" in cli("ls", absent, code=2).err
 

@@ -1,5 +1,6 @@
 """An experiment's log and blobs, when they are damaged, expired or deleted."""
 
+import gzip
 import json
 
 import pytest
@@ -133,3 +134,19 @@ def test_a_shared_blob_that_is_damaged_is_not_shared_further(address, harm):
     with pytest.warns(TrialStoreWarning, match="written anew"):
         trial = train(reopened(address).trial(1), [2, 1], frozen=True)
     assert trial.load()["model"]["backbone"][-1] == FROZEN_BYTES // 4 - 1
+
+
+def test_an_experiments_objects_work_where_another_tool_copied_them(address, proxy):
+    count(experiment_at(address).trial(0), 33)
+    target = buckets.new_address()
+    for key in buckets.objects(address):
+        copy = f"{target.rpartition('/')[2]}/{key.partition('/')[2]}"
+        buckets.server().copy_object(
+            Bucket=buckets.BUCKET, Key=copy, CopySource=f"{buckets.BUCKET}/{key}"
+        )
+    other_etag = forged(etag="as on an encrypted bucket")
+    (snapshot,) = buckets.keys(target, "snapshot")
+    buckets.change(snapshot, lambda data: gzip.compress(other_etag(gzip.decompress(data))))
+    proxy.seen.clear()
+    assert counted(trial := experiment_at(target).trial(0)) == 33 and len(proxy.seen) < 25
+    assert count(trial, 34) == [34] and counted(experiment_at(address).trial(0)) == 33

@@ -39,6 +39,7 @@ def test_a_missing_bucket_is_named(address, use):
         ("s3://", "names no bucket"),
         ("s3:///runs", "names no bucket"),
         ("s3://127.0.0.1:9000/trials", "AWS_ENDPOINT_URL"),
+        ("s3://fast--use1-az4--x-s3/runs", "directory bucket"),
         ("s3://trials/a/../b", "without '..'"),
         ("s3://trials/a\nb", "printable"),
         ("s3://trials/" + "x" * 1000, "at most 800 bytes"),

@@ -5,21 +5,23 @@ import random
 import signal
 import threading
 import time
+from contextlib import closing
 
 import optuna
 import pytest
 import torch
 
 import trialstore
-from tests.helpers import buckets
+from tests.helpers import buckets, ranks
 from tests.helpers import proxy as proxies
 from tests.helpers.backbone import FrozenBackbone
 from tests.helpers.processes import call, child, finish, wait_until
 from tests.helpers.searching import Logged, assert_agree, bowl, search, statuses
 from tests.helpers.stocked import FROZEN_BYTES, cli
-from tests.helpers.training import Box, count, counted, experiment_at
+from tests.helpers.training import Box, assert_same, count, counted, experiment_at, kept
 from tests.torture.harness import move_to_host
 from trialstore._backends import traffic
+from trialstore._backends.base import Append, Put
 from trialstore._backends.s3 import client, log
 
 
@@ -170,6 +172,72 @@ def test_an_outage_longer_than_the_retries_interrupts_the_trial(address, proxy, 
     assert (experiment.trial(0).status, experiment.trial(0).step) == ("interrupted", 1)
     assert_agree(experiment, search(objective, experiment, n_trials=1))
     assert experiment.trial(0).history == {1: 1, 2: 2, 3: 3}
+
+
+def test_an_upload_that_fails_under_a_200_is_completed_again(address, proxy):
+    storage, failures = experiment_at(address).trial(0).storage, [200]
+
+    def rule(request):
+        is_completion = request.command == "POST" and "uploadId" in request.path
+        if is_completion and failures:
+            request.refuse(failures.pop(), "InternalError")
+        else:
+            proxies.pass_on(request)
+
+    proxy.rule = rule
+    storage.save("a", torch.ones(2**21 + 1))
+    assert not failures and storage.load("a").sum() == 2**21 + 1
+
+
+def test_a_save_does_not_wait_for_the_guard_but_its_retention_does(address):
+    trial = (experiment := experiment_at(address, keep_last=1, keep_best=0)).trial(0)
+    held, seen = threading.Event(), []
+
+    def hold():
+        with experiment._dir.lock():
+            held.set()
+            seen.extend(wait_until(lambda: (steps := kept(trial))[-1] == 2 and steps))
+
+    with trial.run() as run:
+        for step in run.steps(2):
+            if step == 2:
+                (holder := threading.Thread(target=hold)).start()
+                held.wait()
+    holder.join()
+    assert (seen, kept(trial)) == ([1, 2], [2])
+
+
+def test_a_line_that_waits_goes_first_in_the_next_entry_unless_a_lease_is_lost(address, proxy):
+    folder = experiment_at(address)._dir.folder
+    with proxies.bypassed():
+        theirs = experiment_at(address)._dir.folder
+    folder.commit([Put("log", b"")])
+    assert not folder.append_later("log", b"0")
+    with closing(folder.lease()) as lease:
+        assert folder.append_later("log", b"1")
+        folder.commit([Append("log", b"2")])
+        assert folder.append_later("log", b"3")
+        theirs.revoke(lease.token)
+        folder.commit([Append("log", b"4")])
+    assert folder.read("log") == b"124"
+
+
+def _resume_sharded(address):
+    plain, paused = (
+        experiment_at(address).trial(0),
+        experiment_at(address, background=True).trial(1),
+    )
+    model, _ = ranks.run_trial(plain, "fsdp", 2)
+    for _ in range(2):
+        ended = ranks.run_trial(paused, "fsdp", 2, in_step=lambda run: run.pause())
+    assert_same(ranks.local(ended[0].state_dict()), ranks.local(model.state_dict()))
+
+
+def test_ranks_write_their_own_shards_and_resume_exactly(address, tmp_path):
+    assert ranks.launch(2, tmp_path, _resume_sharded, address) == [0, 0]
+    experiment = experiment_at(address)
+    assert_same(experiment.trial(0).load()["model"], experiment.trial(1).load()["model"])
+    assert cli("verify", address).out and experiment.usage().litter_bytes == 0
 
 
 def test_a_step_is_one_entry_and_three_requests(address, proxy, monkeypatch):

@@ -37,6 +37,8 @@ def _parse(text: str) -> tuple[str, Parts]:
             f"{text!r} names no bucket. Write s3://bucket/prefix, and put a server in "
             "AWS_ENDPOINT_URL."
         )
+    if bucket.endswith("--x-s3"):
+        raise MisuseError(f"{bucket} is a directory bucket, which can't list a log in order.")
     if ".." in parts or not rest.isprintable() or len(rest.encode()) > _LONGEST_PREFIX:
         raise MisuseError(
             f"Cannot use {text!r:.200}: a prefix is printable text of at most {_LONGEST_PREFIX} "
