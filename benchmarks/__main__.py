@@ -26,6 +26,7 @@ NAMES = [
     "scale",
     "budget",
     "buckets",
+    "crowded_bucket",
 ]
 
 

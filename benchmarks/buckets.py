@@ -11,7 +11,6 @@ import optuna
 import torch
 
 import trialstore
-from benchmarks import crowded_bucket
 from benchmarks.harness import (
     MIB,
     Target,
@@ -176,4 +175,4 @@ def main():
             *map(_count, ("ls of 27 trials", "ls of 1,000"), listing(proxy), (60, 200)),
             _count("uploads of 20 trials' backbone", backbone_uploads(proxy), 1),
         ]
-    return [*targets, *transfers(), *in_fresh_process(crowded_bucket.main)]
+    return [*targets, *transfers()]

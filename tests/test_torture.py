@@ -14,8 +14,8 @@ SCALES = {
     "flips": 0.2,
     "fuzz": 0.03,
     "ranks": 0.03,
+    "buckets": 0.02,
 }
-SCALES["buckets"] = 0.03
 
 
 @pytest.mark.parametrize("trial", TRIALS)

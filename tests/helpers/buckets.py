@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import functools
+import multiprocessing.util
 import os
 import shutil
 import signal
@@ -68,6 +69,11 @@ def _die_with_parent():
     ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
 
+def _stop(process, data):
+    process.kill(), process.wait()
+    shutil.rmtree(data)
+
+
 def _is_ready():
     with suppress(OSError), urllib.request.urlopen(f"{endpoint()}/minio/health/cluster", timeout=5):
         return True
@@ -91,8 +97,8 @@ def server():
         start_new_session=True,
         preexec_fn=_die_with_parent,
     )
-    for action in (functools.partial(shutil.rmtree, data), process.wait, process.kill):
-        atexit.register(action)
+    # Unlike atexit, this also runs at the end of a child of multiprocessing.
+    multiprocessing.util.Finalize(None, _stop, (process, data), exitpriority=0)
     wait_until(lambda: process.poll() is not None or _is_ready(), "MinIO to start")
     client = boto3.Session().client(
         "s3", endpoint_url=endpoint(), aws_access_key_id=KEY, aws_secret_access_key=SECRET

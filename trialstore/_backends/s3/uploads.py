@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections import deque
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from trialstore._backends.base import Content, write_content
@@ -14,10 +16,16 @@ from trialstore._backends.s3.client import Bucket, Refusal
 from trialstore._backends.s3.downloads import START
 from trialstore._format.container import Snapshot
 
-PART = 8 << 20  # S3 wants at least 5 MiB in each but the last
+PART = 6 << 20  # S3 wants at least 5 MiB in each but the last
 _MOST_PARTS = 9000  # of S3's 10,000, which leaves room for a header
-_IN_FLIGHT = 8
+_IN_FLIGHT = 10
 _MARK = "trialstore-upload"
+
+
+@cache
+def _slots(pid: int) -> threading.Semaphore:
+    """For all of a process's uploads, since shared tensors go up side by side."""
+    return threading.Semaphore(_IN_FLIGHT)
 
 
 def upload(bucket: Bucket, key: str, content: Content) -> tuple[int, bytes]:
@@ -70,9 +78,15 @@ class _Parts:
             mark = {_MARK: self._mark}
             begun = self._bucket.call("create_multipart_upload", Key=self._key, Metadata=mark)
             self._upload = {"Key": self._key, "UploadId": begun["UploadId"]}
-        if len(self._sending) >= _IN_FLIGHT:
+        while self._sending and self._sending[0].done():
             self._sent.append(self._sending.popleft().result())
-        self._sending.append(client.start(self._send_part, index + 1, buffer))
+        (slots := _slots(os.getpid())).acquire()
+        try:
+            self._sending.append(part := client.start(self._send_part, index + 1, buffer))
+        except BaseException:
+            slots.release()
+            raise
+        part.add_done_callback(lambda _: slots.release())
 
     def _send_part(self, number: int, buffer: bytearray) -> dict[str, Any]:
         reply = self._bucket.call("upload_part", PartNumber=number, Body=buffer, **self._upload)
