@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from trialstore._backends.base import MARKER, Folder
 from trialstore._backends.posix import marker
 from trialstore._backends.posix.folder import PosixFolder
-from trialstore._backends.s3 import roots
 from trialstore._errors import MisuseError
 from trialstore._units import Duration
 
@@ -31,11 +30,15 @@ def absolute(path: Address) -> str:
 
 
 def in_bucket(address: Address) -> bool:
-    return isinstance(address, str | os.PathLike) and roots.is_address(str(os.fspath(address)))
+    """Only then is that back end imported, which would slow every command's start."""
+    scheme = isinstance(address, str | os.PathLike) and _SCHEME.match(str(os.fspath(address)))
+    return isinstance(scheme, re.Match) and scheme[1].lower() == "s3"
 
 
 def folder_at(address: Address) -> Folder:
     if in_bucket(address):
+        from trialstore._backends.s3 import roots
+
         return roots.folder_at(os.fspath(address))
     return PosixFolder(absolute(address))
 
@@ -58,6 +61,8 @@ def open_root(
 ) -> Folder:
     """Open or create a root. `workers` lists the tokens of those who are at work in one."""
     if in_bucket(address):
+        from trialstore._backends.s3 import roots
+
         return roots.open_root(os.fspath(address), locks, lease)
     path = absolute(address)
     return PosixFolder(path, marker.settle_locks(PosixFolder(path), locks, lease, workers))
@@ -82,6 +87,8 @@ def root_of(folder: Folder) -> Folder | None:
 def find(address: str) -> Folder:
     """As `folder_at`, but a symlink that leads from a root to another disk stays in that root."""
     if in_bucket(address):
+        from trialstore._backends.s3 import roots
+
         return roots.folder_at(address, may_be_new=True)
     real, typed = folder_at(address), PosixFolder(os.path.abspath(os.path.expanduser(address)))
     leaves_root = root_of(real) is None and root_of(typed) is not None

@@ -17,18 +17,11 @@ from trialstore._units import Duration, parse_duration
 
 _VERSION, _LOCKS = 2, "log"
 _LEASE, _SHORTEST_LEASE, _LONGEST_LEASE = 30.0, 1.0, 1e9  # seconds
-_ADDRESS = re.compile(r"\s*s3:/(.*)", re.IGNORECASE | re.DOTALL)  # a Path has dropped one slash
 _LONGEST_PREFIX = 800  # of a key's 1,024 bytes; a log's own names take the rest
 
 
-def is_address(text: str) -> bool:
-    return _ADDRESS.fullmatch(text) is not None
-
-
 def _parse(text: str) -> tuple[str, Parts]:
-    match = _ADDRESS.fullmatch(text)
-    assert match is not None
-    rest = match[1].removeprefix("/")
+    rest = text.partition(":/")[2].removeprefix("/")  # a Path has dropped one slash
     bucket, *parts = rest.split("/")
     if "@" in bucket or (":" in bucket and "@" in rest):  # not quoted, as it may hold a secret
         raise MisuseError("An address takes no credentials. Give them as boto3 takes them.")
