@@ -11,7 +11,7 @@ import trialstore
 from tests.helpers import buckets, ranks
 from tests.helpers.ranks import KINDS, Net, everyones, run_trial
 from tests.helpers.stocked import cli, cli_json, flip
-from tests.helpers.training import Box, assert_same, experiment_at, kept, seed
+from tests.helpers.training import Box, assert_same, descend, experiment_at, kept, seed
 
 STEPS = 3
 
@@ -84,6 +84,25 @@ def _average(root):
     assert_same(trial("average paused").load(), trial("average").load())
 
 
+def _replicas(root):
+    """What DDP replicates is written once, and a parameter with one value of its own by each."""
+
+    def train(last):
+        seed(0)
+        with trial.run() as run:
+            model, optimizer = ranks.build("ddp", net=nn.Linear(500, 500))
+            run.track(model=model, optimizer=optimizer, table=(table := nn.Embedding(500, 500)))
+            for _ in run.steps(last):
+                descend(optimizer, model(torch.randn(2, 500) + rank).sum())
+                table.weight.data[77, 77] = rank
+        return table.weight[77, 77].item()
+
+    trial, rank = experiment_at(root / "replicas").trial(0), dist.get_rank()
+    assert train(1) == train(1) == rank
+    size = sum(file.stat().st_size for file in trial.path.rglob("*") if file.is_file())
+    assert 6e6 < size < 6.2e6
+
+
 def _refusals(root):
     from torch.distributed.optim import ZeroRedundancyOptimizer
     from torch.distributed.tensor import DTensor, Partial, Shard, init_device_mesh
@@ -122,6 +141,7 @@ def _write(root):
             experiment_at(root / "frozen", keep_last=2).trial(name), "fsdp", 3, net=_backbone()
         )
     _average(root)
+    _replicas(root)
     _refusals(root)
     for kind in KINDS:
         if dist.get_rank() == 0:

@@ -181,7 +181,8 @@ def _strike_repeatedly(folder, kind, background, fault, count, random):
 
 
 def run(folder, scale, seed):
-    import_module("torch.distributed.fsdp"), import_module("torch.distributed.optim")
+    for module in "torch.distributed.fsdp", "torch.distributed.optim", "trialstore._run.steps":
+        import_module(module)
     torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much
     gc.freeze()
     for (kind, background), (fault, count) in itertools.product(SUBJECTS, FAULTS.items()):

@@ -427,7 +427,7 @@ class Run:
         """End the step: save the tracked objects and the RNGs as they are now, and judge the trial.
 
         Args:
-            last: Whether no step follows, as after early stopping. All ranks must agree on it.
+            last: Whether no step follows, as after early stopping. One rank's True is enough.
 
         Returns:
             Whether a step follows. A pause, prune or stop stands, whatever the caller does next.

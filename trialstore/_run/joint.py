@@ -151,8 +151,8 @@ class JointCheckpointer(Checkpointer):
         items = shards.spread_items(snapshot.tree)
         owned = set(decode.tensor_names(items))
         offer = Offer({}, {}, items, {})
-        # Training keeps these the same on all ranks or on none, so a sample tells which.
-        alike = self._tracker.trained_addresses(with_frozen=True)
+        # DDP keeps these the same on all ranks, and a sample shows if it was kept from that.
+        alike = self._tracker.replicated_addresses()
         for piece in snapshot.pieces:
             if (layout := layouts.get(piece.name)) is not None:
                 is_local = layout.ranks < self._ranks.size

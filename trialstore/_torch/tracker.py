@@ -253,8 +253,11 @@ class Tracker:
         large = stateful.modules_with_tensors_of(nbytes, self.objects)
         return {name: Names(module).bare(module.state_dict()) for name, module in large.items()}
 
-    def trained_addresses(self, with_frozen: bool = False) -> set[int]:
-        return stateful.trained_addresses(self._members(), with_frozen)
+    def trained_addresses(self) -> set[int]:
+        return stateful.trained_addresses(self._members())
+
+    def replicated_addresses(self) -> set[int]:
+        return stateful.addresses_with_state(self.wrappers.replicated, self._members())
 
     def close(self) -> None:
         """Let go of everything that is the user's."""
