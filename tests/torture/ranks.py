@@ -133,6 +133,7 @@ def _check_endings(results, fault, victim, place, trial):
             is_named = ending[0] == "RankError" or "gloo" in ending[1]
             require(is_named, "lost the first cause", (rank, ending))
     is_its_own = fault == "error" and place in ("capture", "restore", "step", "trained")
+    is_its_own &= any(endings)  # an object may have no state before the loop, so that is let pass
     allowed = ("failed",) if is_its_own else ("paused", "interrupted", "complete")
     require(trial.status in allowed, "wrong status", (place, trial.status, trial.reason))
 

@@ -6,7 +6,7 @@ those nested in it are its *members*.
 """
 
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -359,31 +359,3 @@ def modules_with_tensors_of(nbytes: int, objects: Mapping[str, Any]) -> dict[str
         for name, obj in objects.items()
         if isinstance(obj, nn.Module) and any(map(is_large, [*obj.parameters(), *obj.buffers()]))
     }
-
-
-def trained_addresses(objects: Mapping[str, Any]) -> set[int]:
-    """Where the tensors lie that training is sure to change."""
-    found: list[Any] = []
-    for obj in objects.values():
-        if isinstance(obj, nn.Module):
-            found += [p for p in obj.parameters() if p.is_leaf and p.grad is not None]
-        elif isinstance(obj, Optimizer):
-            if sharding.is_zero(obj):
-                found += [p for g in obj.param_groups for p in g["params"] if p.requires_grad]
-                obj = vars(obj)["optim"]
-            found += [p for p, state in obj.state.items() if state]
-            found += trees.tensors(list(obj.state.values())).values()
-    return _dense_addresses(found)
-
-
-def addresses_with_state(parameters: Collection[Any], objects: Mapping[str, Any]) -> set[int]:
-    """Of those parameters, and of what the optimizers among `objects` keep for them."""
-    found = list(parameters)
-    for optimizer in (obj for obj in objects.values() if isinstance(obj, Optimizer)):
-        found += trees.tensors([optimizer.state.get(p) for p in parameters]).values()
-    return _dense_addresses(found)
-
-
-def _dense_addresses(found: list[Any]) -> set[int]:
-    shards = (sharding.local(t) for t in found if isinstance(t, torch.Tensor))
-    return {tensor.data_ptr() for tensor in shards if tensor.layout is torch.strided}

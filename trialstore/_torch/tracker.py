@@ -10,6 +10,7 @@ import torch
 from trialstore._errors import MisuseError, warn
 from trialstore._format.header import KEY
 from trialstore._torch import (
+    addresses,
     advice,
     references,
     resharding,
@@ -254,10 +255,10 @@ class Tracker:
         return {name: Names(module).bare(module.state_dict()) for name, module in large.items()}
 
     def trained_addresses(self) -> set[int]:
-        return stateful.trained_addresses(self._members())
+        return addresses.trained(self._members())
 
     def replicated_addresses(self) -> set[int]:
-        return stateful.addresses_with_state(self.wrappers.replicated, self._members())
+        return addresses.with_state(self.wrappers.replicated, self._members())
 
     def close(self) -> None:
         """Let go of everything that is the user's."""
