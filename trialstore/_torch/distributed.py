@@ -14,11 +14,11 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
+import xxhash
 
 from trialstore._backends import tokens
 from trialstore._errors import Interrupted, MisuseError, RankError, RemoteError
@@ -41,12 +41,12 @@ def world_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
-def _timeout() -> timedelta:
+def _timeout() -> float:
     world: Any = dist.group.WORLD
     for device in (torch.device("cpu"), *world._device_types):
         with suppress(RuntimeError, AttributeError):
-            return timedelta(seconds=world._get_backend(device).options._timeout.total_seconds())
-    return dist.constants.default_pg_timeout
+            return float(world._get_backend(device).options._timeout.total_seconds())
+    return dist.constants.default_pg_timeout.total_seconds()
 
 
 def is_lost_contact(error: BaseException) -> bool:
@@ -60,15 +60,30 @@ class _Job:
     """What lasts as long as the default process group."""
 
     def __init__(self) -> None:
-        self.world, self.runs, timeout = dist.group.WORLD, itertools.count(), _timeout()
-        self.seconds = timeout.total_seconds()
-        # On the CPU, since the default group may need a device that is not chosen yet.
-        self._group = dist.new_group(backend="gloo", timeout=timeout)
-        names = [tokens.new_token(0)] * dist.get_world_size()
-        dist.all_gather_object(names, names[0], group=self._group)
-        self.holders = [tokens.holder_of(name) for name in names]
-        # torchrun's store outlives a restart, so the keys need a name that no other start had.
-        self.store, self.name = world_store(), f"trialstore/{names[0]}"
+        self.world, self.runs, self.seconds = dist.group.WORLD, itertools.count(), _timeout()
+        self.store, rank, began = world_store(), dist.get_rank(), time.monotonic()
+        ranks = range(dist.get_world_size())
+        keys = [f"trialstore/rank/{each}" for each in ranks]
+        self.store.set(keys[rank], tokens.new_token(0))
+        # torchrun's store outlives a restart, so a token may be a dead rank's. Each rank signs the
+        # list that it sees, and only the true one can be signed by all.
+        while (waited := time.monotonic() - began) < self.seconds:
+            if self.store.check(keys):
+                found = [self.store.get(key).decode() for key in keys]
+                self.name = f"trialstore/{xxhash.xxh3_64_hexdigest(''.join(found).encode())}"
+                self.store.set(f"{self.name}/signed/{rank}", "")
+                if self.store.check([f"{self.name}/signed/{each}" for each in ranks]):
+                    self.holders = [tokens.holder_of(token) for token in found]
+                    return
+            _nap(waited)
+        raise RankError(
+            f"Rank {rank} has waited {self.seconds:g} s, the process group's timeout, for the "
+            "others to enter a run. To run a trial on one rank, pass distributed=False."
+        )
+
+
+def _nap(waited: float) -> None:
+    time.sleep(min(_LONGEST_NAP, max(_SHORTEST_NAP, waited / 20)))
 
 
 _jobs: list[_Job] = []
@@ -199,7 +214,7 @@ class Ranks:
                         "the process group's timeout. It has died or hangs, or the ranks are not "
                         "making the same calls."
                     )
-            time.sleep(min(_LONGEST_NAP, max(_SHORTEST_NAP, (now - began) / 20)))
+            _nap(now - began)
 
     def has_moved_on(self, rank: int) -> bool:
         """Whether that rank is waiting for this one in `gather`."""
