@@ -1,6 +1,7 @@
 """A large model is read straight into its parameters, and ends as ``load_state_dict`` leaves it."""
 
 import os
+import resource
 import shutil
 from collections import OrderedDict
 
@@ -43,6 +44,15 @@ def blending():
 
     model = plain()
     model[0].register_load_state_dict_pre_hook(blend)
+    return model
+
+
+def meddling():
+    def clear(*_):
+        model[2].weight.data.zero_()
+
+    model = plain()
+    model[0].register_load_state_dict_post_hook(clear)
     return model
 
 
@@ -89,7 +99,7 @@ def assert_equal(model, other):
 @pytest.mark.parametrize(
     ("saved", "live"),
     [(plain, live) for live in (plain, tied, overlapping, transposed, blending, keeping)]
-    + [(tied, tied), (tied, plain), (tied, blending), (transposed, plain)],
+    + [(plain, meddling), (tied, tied), (tied, plain), (tied, blending), (transposed, plain)],
 )
 def test_it_ends_as_torchs_own_loading_leaves_it(tmp_path, saved, live, how, frozen):
     checkpoint = save(experiment_at(tmp_path).trial(0), saved(), frozen)
@@ -140,6 +150,37 @@ def test_an_object_that_keeps_what_it_is_given_does_not_get_the_models_memory(tm
     checkpoint.restore(model=(model := plain()), holder=(holder := Holder({})))
     model[0].weight.data += 1
     assert torch.equal(holder.state["0.weight"], first[0].weight)
+
+
+@pytest.mark.parametrize("how", [restore, resume])
+def test_an_average_that_loads_into_the_model_does_not_outlast_the_models_own(tmp_path, how):
+    class Average(nn.Linear):
+        def __init__(self, model):
+            super().__init__(1, 1)
+            self.clear = lambda: model[0].weight.data.zero_()
+
+        def load_state_dict(self, state):
+            self.clear()
+
+    first, model = plain(), plain()
+    checkpoint = save(experiment_at(tmp_path).trial(0), first, average=Average(first))
+    how(checkpoint, model=model, average=Average(model))
+    assert_equal(model, first)
+
+
+def test_many_shared_files_need_few_open_ones(tmp_path):
+    def layers():
+        return nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(30)))
+
+    checkpoint = save(experiment_at(tmp_path).trial(0), first := layers(), frozen=True)
+    assert len(os.listdir(checkpoint.path.with_suffix(".shared"))) == 30
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 20, limits[1]))
+    try:
+        checkpoint.restore(model=(model := layers()))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert_equal(model, first)
 
 
 @pytest.mark.parametrize("frozen", [False, True])

@@ -7,6 +7,7 @@ reading still finds any damage before the model is touched.
 from __future__ import annotations
 
 import os
+import resource
 import weakref
 from collections import Counter
 from collections.abc import Mapping
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     import torch
 
 _SMALLEST = 4 * blocks.BLOCK
-_MOST_SHARED = 100  # they are all open at once, and some systems allow a process 256 files
+_MOST_SHARED = 100  # they are all open at once
 
 
 def worth_leaving(source: Source, header: Header, tree: Any) -> set[str]:
@@ -36,9 +37,16 @@ def worth_leaving(source: Source, header: Header, tree: Any) -> set[str]:
             nodes = state.get("OrderedDict", [])[1::2] if type(state) is dict else ()
             uses.update(n["tensor"] for n in nodes if type(n) is dict and [*n] == ["tensor"])
     names = {name for name, count in Counter(tensor_names(tree)).items() if uses[name] == count}
-    shared = len(names & header.shared.keys())
+    shared = [name for name in header.shared if name in names]
     nbytes = sum(entry.nbytes for entry in header.entries if entry.name in names)
-    return names if shared <= _MOST_SHARED and (shared or nbytes >= _SMALLEST) else set()
+    room = _room_for_files(source)
+    return names.difference(shared[room:]) if room and (shared or nbytes >= _SMALLEST) else set()
+
+
+def _room_for_files(newest: FileSource) -> int:
+    """A quarter of what the process may still open. A new file gets the lowest free number."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return _MOST_SHARED if limit < 0 else min(_MOST_SHARED, max(0, limit - newest.fd) // 4)
 
 
 def _modified(source: FileSource) -> int:

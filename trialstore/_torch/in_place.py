@@ -7,20 +7,27 @@ from typing import Any
 import torch
 from torch import nn
 
-from trialstore._torch import wrappers
+from trialstore._torch import stateful, wrappers
 
 
 def places(objects: Mapping[str, Any], states: Mapping[str, Any]) -> dict[int, torch.Tensor]:
-    """By a saved tensor's id, the one parameter that may be given its bytes ahead of a restore."""
+    """By a saved tensor's id, the one parameter that may be given its bytes ahead of a restore.
+
+    The user's own loading code may read or write any parameter, so none that loads after it is one.
+    """
     found: dict[int, torch.Tensor | None] = {}
     spans: set[tuple[int, int, int]] = set()
-    for name, obj in objects.items():
+    is_plain = True
+    for name, obj in stateful.in_order(objects):
         if not isinstance(state := states.get(name), dict):
             continue
         slots: dict[str, tuple[torch.Tensor, bool]] = {}
         if isinstance(obj, nn.Module):
-            is_plain = getattr(obj.load_state_dict, "__func__", None) is nn.Module.load_state_dict
-            slots, state = dict(_slots(obj, "", is_plain)), wrappers.Names(obj).live(state)
+            is_plain &= getattr(obj.load_state_dict, "__func__", None) is nn.Module.load_state_dict
+            for prefix, layer in nn.Module.named_modules(obj, remove_duplicate=False):
+                is_plain = is_plain and not wrappers.runs_code_on_load(layer)
+                slots.update(_slots(layer, prefix and f"{prefix}.", is_plain))
+            state = wrappers.Names(obj).live(state)
         for key, saved in state.items():
             live, is_copied = slots.get(key, (None, False))
             if live is not None and (storage := _storage(live)) is not None:
@@ -41,14 +48,11 @@ def places(objects: Mapping[str, Any], states: Mapping[str, Any]) -> dict[int, t
 def _slots(
     layer: nn.Module, prefix: str, is_plain: bool
 ) -> Iterator[tuple[str, tuple[torch.Tensor, bool]]]:
-    """Each live tensor by key, and whether its loading is torch's own copy."""
+    """Each of its own tensors by key, and whether its loading is torch's own copy."""
     is_plain = is_plain and not wrappers.has_own_loading(layer)
     for name, tensor in (*wrappers.parameters(layer).items(), *wrappers.buffers(layer).items()):
         if tensor is not None:
             yield prefix + name, (tensor, is_plain and type(tensor) is nn.Parameter)
-    for name, child in wrappers.children(layer).items():
-        if child is not None:
-            yield from _slots(child, f"{prefix}{name}.", is_plain)
 
 
 def _storage(live: torch.Tensor) -> torch.UntypedStorage | None:

@@ -63,6 +63,16 @@ def has_own_loading(layer: nn.Module) -> bool:
     return is_overridden or bool(hooks)
 
 
+def runs_code_on_load(layer: nn.Module) -> bool:
+    """Whether its loading may reach past its own tensors. That of torch's norms doesn't."""
+    load = getattr(layer._load_from_state_dict, "__func__", None)
+    return (
+        load not in (nn.Module._load_from_state_dict, nn.BatchNorm1d._load_from_state_dict)
+        or bool(layer._load_state_dict_pre_hooks or layer._load_state_dict_post_hooks)
+        or type(layer).set_extra_state is not nn.Module.set_extra_state
+    )
+
+
 def _walk(module: nn.Module, live: str, bare: str, found: list[tuple[str, str, nn.Module]]) -> None:
     """Each layer's prefixes. A wrapper comes just before what it wraps, with the same bare one."""
     found.append((live, bare, module))
