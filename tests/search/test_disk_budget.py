@@ -64,21 +64,27 @@ def test_a_lone_worker_is_within_the_budget_at_every_step(store):
     assert budget / 2 < max(sizes) <= budget
 
 
-def test_beside_others_a_trial_fits_the_moment_that_it_stops(tmp_path, monkeypatch):
+@pytest.mark.parametrize("company", ["a worker", "a call"])
+def test_beside_others_a_trial_fits_the_moment_that_it_stops(tmp_path, monkeypatch, company):
     experiment, sizes, budget, release = experiment_at(tmp_path), [], 2000 * KIB, Attempt.release
-    init = worker._Worker.__init__
+    init, leases = worker._Worker.__init__, []
 
-    def as_one_of_several(self, search, device, caller, apart, *more):
-        init(self, search, device, caller, True, *more)
+    def objective(trial, run):
+        if company == "a call":  # which begins while the trial runs, and has no trial yet
+            leases.append(directory_of(experiment).leases.lease())
+        return weighty(trial, run, 4)
 
     def measured(*given):
         release(*given)
         sizes.append(experiment.usage().disk_bytes)
+        while leases:
+            leases.pop().close()
 
-    monkeypatch.setattr(worker._Worker, "__init__", as_one_of_several)
+    if company == "a worker":
+        monkeypatch.setattr(worker._Worker, "__init__", lambda *given: init(*given[:-1], False))
     monkeypatch.setattr(Attempt, "release", measured)
     options = {"n_trials": 15, "scheduler": trialstore.ASHA(), "max_bytes": budget, "seed": 0}
-    study = search(lambda *given: weighty(*given, 4), experiment, **options)
+    study = search(objective, experiment, **options)
     assert budget / 2 < max(sizes) <= budget
     assert statuses(experiment)["pruned"] and experiment.best().value == study.best_value
 

@@ -37,7 +37,7 @@ class _InProcess:
     def run(self, caller: Lease, is_on: Callable[[], bool]) -> bool:
         callers_rng = rng.capture()
         try:
-            return self._search.work(0, caller.token, apart=False)
+            return self._search.work(0, caller.token, apart=False, alone=True)
         finally:
             rng.restore(callers_rng)
 

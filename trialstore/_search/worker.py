@@ -90,16 +90,18 @@ class Search:
         apart: bool,
         is_signalled: Callable[[], bool] = bool,
         watchdog: Watchdog | None = None,
+        alone: bool = False,
     ) -> bool:
         """True if nothing is left to do, False if stopped. An error stops the other workers too.
 
-        `caller` is the caller's lease, and `apart` says that it is another process's.
+        `caller` is the caller's lease, and `apart` says that it is another process's. `alone` says
+        that the call has no other worker.
         """
         try:
             self.experiment.root.check_root()
             device = check_device(self.devices[index % len(self.devices)])
             with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-                return _Worker(self, device, caller, apart, is_signalled, watchdog).work()
+                return _Worker(self, device, caller, apart, is_signalled, watchdog, alone).work()
         except DeviceFailedError:
             raise  # the others go on, with its trial too
         except BaseException:
@@ -117,8 +119,9 @@ class _Worker:
         apart: bool,
         is_signalled: Callable[[], bool],
         watchdog: Watchdog | None,
+        alone: bool,
     ) -> None:
-        self.watchdog, self.disk_budget = watchdog, search.disk_budget()
+        self.watchdog, self.disk_budget, self._alone = watchdog, search.disk_budget(), alone
         self.search, self.device, self.coordinator = search, device, search.coordinator()
         self._experiment, self._caller, self._is_signalled = search.experiment, caller, is_signalled
         self.supervisor = caller if apart else None
@@ -127,6 +130,13 @@ class _Worker:
 
     def must_stop(self) -> bool:
         return self._is_signalled() or not self.search.is_on(self._caller)
+
+    def has_company(self, claim: Claim) -> bool:
+        """By the leases, since another call may have begun while this trial ran."""
+        own = {self._caller, claim.lease.token}
+        with suppress(OSError):
+            return not (self._alone and own.issuperset(self._experiment.leases.names()))
+        return False
 
     def work(self) -> bool:
         nap, is_idle = 0.01, False
@@ -243,9 +253,9 @@ class _GuardedAttempt(Attempt):
 
     def release(self, claim: Claim, outcome: Outcome) -> None:
         self.begin(None)
-        budget, others = self._worker.disk_budget, self.coordinator.index.running - {claim.trial.id}
+        budget = self._worker.disk_budget
         # A preemption leaves no time for it.
-        if budget and (others or self._worker.supervisor) and outcome.cause is not Cause.STOP:
+        if budget and outcome.cause is not Cause.STOP and self._worker.has_company(claim):
             budget.before_stop(claim)
         with self.coordinator.experiment.lock():
             super().release(claim, outcome)
