@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -39,9 +39,12 @@ class Snapshot:
     sharded: dict[str, Sharded] = field(default_factory=dict)
     part: str | None = None  # its name, if it is a rank's part
 
-    @cached_property
+    @property
     def tree(self) -> str:
-        return self.tree_source if isinstance(self.tree_source, str) else self.tree_source()
+        """Before Python 3.12, a fork amid a cached_property leaves the child its lock, held."""
+        if not isinstance(tree := self.tree_source, str):
+            vars(self)["tree_source"] = tree = tree()
+        return tree
 
     @property
     def nbytes(self) -> int:
