@@ -3,6 +3,7 @@
 import math
 import shutil
 from collections import Counter
+from contextlib import suppress
 
 import optuna
 import pytest
@@ -121,6 +122,20 @@ def test_each_value_is_in_the_study_once_and_a_complete_trial_has_all(experiment
             assert told == own
 
 
+def test_a_trial_that_leaves_its_loop_by_an_error_of_its_own_has_its_whole_curve(experiment):
+    def objective(trial, run):
+        with suppress(FloatingPointError):
+            for step in run.steps(27):
+                run.report(int(run.trial.id) + 1 / step)
+                if step == 5:
+                    raise FloatingPointError
+        return run.value
+
+    study = search(objective, experiment, n_trials=9, scheduler=ASHA())
+    assert study.best_trial.intermediate_values == experiment.trial(0).history
+    assert list(experiment.trial(0).history) == [1, 2, 3, 4]
+
+
 def test_an_attempt_without_a_value_of_its_own_still_shows_samplers_the_last(experiment):
     def objective(trial, run):
         if run.resumed:
@@ -155,6 +170,10 @@ def test_a_series_reads_as_a_dict_and_shares_what_it_can(length):
     series = pool.series(values.items())
     assert series == values and len(series) == length and list(series) == list(values)
     assert list(reversed(series)) == list(reversed(values))
+    for view in ("keys", "values", "items"):
+        assert list(reversed(getattr(series, view)())) == list(reversed(getattr(values, view)()))
+    assert series.copy() == values
+    assert (series | {2: 0}, {2: 0} | series) == (values | {2: 0}, {2: 0} | values)
     assert not any(step in series for step in (0, 3, 1000, "2", None))
     parent, fork = (pool.series((s, float("nan")) for s in range(length)) for _ in range(2))
     assert all(math.isnan(value) for value in fork.values())

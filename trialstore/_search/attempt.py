@@ -56,6 +56,7 @@ class Attempt(Hooks):
         self._objectives = len(asked.study.directions)
         self._told: set[int] = set()  # the steps whose values Optuna has
         self._judged: int | None = None
+        self._progress = claim.before.progress  # the run's own, once its loop has begun
         self._params: tuple[dict[str, Any], dict[str, Any]] = {}, {}
         self._study_failed = False
         self._lost = {name for name in params.unstored(claim.record) if name not in asked.params}
@@ -155,7 +156,7 @@ class Attempt(Hooks):
             is_whole = self.coordinator.schedule is None
             self._judged = max(self._told, default=0) if is_whole else progress.step
         self._tell(progress.between(0 if is_last else self._judged, progress.step).history)
-        self._judged = progress.step
+        self._judged, self._progress = progress.step, progress
 
     def _tell(self, values: Mapping[int, float]) -> None:
         if new := [step for step in values if step not in self._told]:
@@ -195,11 +196,13 @@ class Attempt(Hooks):
             self.add_params(record)
             self.coordinator.note_release(record)
 
-        outcome, before = self._final(outcome), claim.before.progress.history
+        outcome, progress = self._final(outcome), self._progress
+        # It may have returned before its loop, or left a step by an error that it caught.
+        curve = progress.between(0, progress.step if self._judged is None else self._judged).history
         if self._objectives == 1 and outcome.status is Status.COMPLETE:
-            self._tell(before if self._judged is None else {})  # it returned before its loop
+            self._tell(curve)
         elif self._objectives == 1 and outcome.status in _VALUED and not self._told:
-            self._tell(dict([*before.items()][-1:]))  # samplers see only a trial's last attempt
+            self._tell(dict([*curve.items()][-1:]))  # samplers see only a trial's last attempt
         self.record = claim.release(outcome, amend)
 
     def _final(self, outcome: Outcome) -> Outcome:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from itertools import chain, islice
 from numbers import Real
 from types import MappingProxyType
@@ -14,6 +14,8 @@ _NUMBERS: tuple[type, ...] = int, Real
 
 
 class _Series(Mapping[int, float]):
+    """It answers all that a dict's proxy does, so that code tried on short curves works on long."""
+
     __slots__ = ("_chunks",)
 
     def __init__(self, chunks: tuple[dict[int, float], ...]) -> None:
@@ -35,7 +37,25 @@ class _Series(Mapping[int, float]):
         return sum(map(len, self._chunks))
 
     def __repr__(self) -> str:
-        return repr(dict(self))
+        return repr(self.copy())
+
+    def copy(self) -> dict[int, float]:
+        return dict(chain.from_iterable(map(dict.items, self._chunks)))
+
+    def keys(self) -> KeysView[int]:
+        return self.copy().keys()
+
+    def values(self) -> ValuesView[float]:
+        return self.copy().values()
+
+    def items(self) -> ItemsView[int, float]:
+        return self.copy().items()
+
+    def __or__(self, other: Mapping[int, float]) -> dict[int, float]:
+        return {**self.copy(), **other}
+
+    def __ror__(self, other: Mapping[int, float]) -> dict[int, float]:
+        return {**other, **self.copy()}
 
 
 class SeriesPool:
