@@ -5,6 +5,7 @@ import random
 import signal
 import threading
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import optuna
@@ -16,6 +17,7 @@ import trialstore
 from tests.helpers import processes
 from tests.helpers.training import Box, count, counted, experiment_at, kept, seed
 from trialstore import MisuseError, TrialStoreWarning
+from trialstore._handles.store import directory_of
 
 
 @pytest.fixture
@@ -372,6 +374,14 @@ def test_auto_saves_at_a_pause_and_remembers_the_cost_for_the_next_run(tmp_path,
     train_by_the_clock(experiment.trial(0), clock, 9)
     train_by_the_clock(experiment.trial(1), clock, 9)
     assert (kept(experiment.trial(0)), kept(experiment.trial(1))) == ([1, 4, 9], [9])
+
+
+def test_auto_counts_the_cpu_time_of_a_background_write(tmp_path, monkeypatch):
+    clock = SimpleNamespace(thread_time=itertools.count(step=100).__next__)
+    monkeypatch.setattr("trialstore._run.checkpointer.time", clock)
+    experiment = experiment_at(tmp_path, save_every="auto", background=True)
+    count(experiment.trial(0), 1)
+    assert 100 / 0.03 < directory_of(experiment).save_interval.seconds < 200 / 0.03
 
 
 def test_a_bad_save_every_names_auto(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -121,10 +122,15 @@ class Checkpointer:
         self._submit(replace(capture.snapshot, info=info), write)
 
     def _submit(self, snapshot: Snapshot, write: Callable[[Snapshot], None]) -> None:
-        if self._writer is None:
+        def timed(frozen: Snapshot) -> None:
+            began = time.thread_time()
+            write(frozen)
+            self._trial.experiment.save_interval.note_background_write(time.thread_time() - began)
+
+        if self._writer is None or self._trial.folder.in_memory:
             write(snapshot)
         else:
-            self._saves.append(self._writer.submit(self._trial.folder, snapshot, write))
+            self._saves.append(self._writer.submit(self._trial.folder, snapshot, timed))
 
     def drop_unfinished(self) -> None:
         """What a save that failed has left. One process's leaves nothing."""
