@@ -96,6 +96,21 @@ def test_a_silent_rank_is_given_up_after_the_users_timeout(tmp_path):
     assert experiment_at(tmp_path).trial(0).status == "interrupted"
 
 
+def _freeze_the_stores_host(root):
+    with (
+        pytest.raises(trialstore.RankError, match="no answer for 4 s"),
+        experiment_at(root).trial(0).run() as run,
+    ):
+        for step in run.steps(3):
+            if (step, dist.get_rank()) == (2, 0):
+                signal.raise_signal(signal.SIGSTOP)
+
+
+def test_a_store_that_stops_answering_is_given_up_too(tmp_path):
+    with ranks.started(2, None, _freeze_the_stores_host, tmp_path, timeout=4) as job:
+        assert processes.finish(job[1]) == 0
+
+
 def _fail_before_a_collective(root, who, catch):
     def objective(trial, run):
         for step in run.steps(3):

@@ -60,6 +60,7 @@ class JointCheckpointer(Checkpointer):
         super().__init__(tracker, trial, claim)
         self._ranks = ranks
         self._own: parts.RankState | None = None
+        self._planned: tuple[Any, dict[str, shards.Sharded]] = None, {}
         self._token: str = ranks.lead(lambda: self._claimed().lease.token)
         trial.folder.refresh()
         self._fence = trial.experiment.leases.fence_of(self._token)
@@ -168,7 +169,10 @@ class JointCheckpointer(Checkpointer):
     def commit(self, capture: Capture, progress: Progress, info: dict[str, Any]) -> None:
         offer, rank, step = capture.offer, self._ranks.rank, progress.step
         offers = self._ranks.gather(offer._replace(digests={}) if rank else offer, f"save {step}")
-        sharded = manifest.sharded(offers)
+        forms = [(each.chunks, each.owned, len(each.items), set(each.digests)) for each in offers]
+        if forms != self._planned[0]:  # they seldom change, and checking them is much of a stall
+            self._planned = forms, manifest.sharded(offers)
+        sharded = self._planned[1]
         if self._trial.folder.in_memory:
             if sharded:
                 raise UnsupportedStateError("Sharded state needs a store that all ranks share.")

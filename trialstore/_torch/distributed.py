@@ -12,8 +12,8 @@ import math
 import pickle
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -22,6 +22,7 @@ import xxhash
 
 from trialstore._backends import tokens
 from trialstore._errors import Interrupted, MisuseError, RankError, RemoteError
+from trialstore._torch.key_store import KeyStore
 
 T = TypeVar("T")
 
@@ -61,7 +62,8 @@ class _Job:
 
     def __init__(self) -> None:
         self.world, self.runs, self.seconds = dist.group.WORLD, itertools.count(), _timeout()
-        self.store, rank, began = world_store(), dist.get_rank(), time.monotonic()
+        self.store = KeyStore(world_store(), self.seconds)
+        rank, began = dist.get_rank(), time.monotonic()
         ranks = range(dist.get_world_size())
         keys = [f"trialstore/rank/{each}" for each in ranks]
         self.store.set(keys[rank], tokens.new_token(0))
@@ -109,7 +111,7 @@ class Ranks:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         if not _jobs or _jobs[0].world is not dist.group.WORLD:
             _jobs[:] = [_Job()]
-        self._job, self._runs = _jobs[0], itertools.count()
+        self._job, self._store, self._runs = _jobs[0], _jobs[0].store, itertools.count()
         self._name: str = (
             f"{search._name}/{next(search._runs)}"
             if search
@@ -119,16 +121,6 @@ class Ranks:
         self._round = 0
         self._lengths: dict[tuple[str, int], int] = {}  # of the messages to delete
 
-    @contextmanager
-    def _store(self) -> Iterator[Any]:
-        try:
-            yield self._job.store
-        except RuntimeError as error:
-            raise RankError(
-                f"Rank {self.rank} has lost the process group's store, so rank 0 or the launcher "
-                f"has ended ({str(error).strip().splitlines()[0]})."
-            ) from error
-
     def _key(self, topic: str, rank: int, piece: int = 0) -> str:
         return f"{self._name}/{rank}/{piece}/{topic}"
 
@@ -136,33 +128,28 @@ class Ranks:
         """Leave `value` for any rank to read, and go on."""
         data = pickle.dumps(value)
         count = self._lengths[topic, self.rank] = math.ceil(len(data) / _LONGEST_VALUE)
-        with self._store() as store:
-            for piece in reversed(range(count)):
-                chunk = data[piece * _LONGEST_VALUE : (piece + 1) * _LONGEST_VALUE]
-                store.set(self._key(topic, self.rank, piece), count.to_bytes(2, "little") + chunk)
+        for piece in reversed(range(count)):
+            chunk = data[piece * _LONGEST_VALUE : (piece + 1) * _LONGEST_VALUE]
+            self._store.set(self._key(topic, self.rank, piece), count.to_bytes(2, "little") + chunk)
 
     def has(self, topic: str, *ranks: int) -> bool:
-        with self._store() as store:
-            return bool(store.check([self._key(topic, rank) for rank in ranks]))
+        return bool(self._store.check([self._key(topic, rank) for rank in ranks]))
 
     def read(self, topic: str, rank: int, last: bool = False) -> Any:
         """A message that is there. With `last`, no other rank will read it."""
-        with self._store() as store:
-            pieces = [store.get(self._key(topic, rank))]
-            count = int.from_bytes(pieces[0][:2], "little")
-            pieces += [store.get(self._key(topic, rank, piece)) for piece in range(1, count)]
+        pieces = [self._store.get(self._key(topic, rank))]
+        count = int.from_bytes(pieces[0][:2], "little")
+        pieces += [self._store.get(self._key(topic, rank, piece)) for piece in range(1, count)]
         if last:
             self._delete(topic, rank, count)
         return pickle.loads(b"".join(piece[2:] for piece in pieces))
 
     def _delete(self, topic: str, rank: int, count: int) -> None:
-        with self._store() as store:
-            for piece in range(count):
-                store.delete_key(self._key(topic, rank, piece))
+        for piece in range(count):
+            self._store.delete_key(self._key(topic, rank, piece))
 
     def _first_failure(self) -> Failure | None:
-        with self._store() as store:
-            found = [store.get(key) for key in self._failures if store.check([key])]
+        found = [self._store.get(key) for key in self._failures if self._store.check([key])]
         return pickle.loads(found[0]) if found else None
 
     def check(self) -> None:
@@ -259,8 +246,7 @@ class Ranks:
             self._told = error
             with suppress(RankError):
                 if self._first_failure() is None:
-                    with self._store() as store:
-                        store.compare_set(self._failures[0], "", pickle.dumps(self.failure))
+                    self._store.compare_set(self._failures[0], "", pickle.dumps(self.failure))
                 self.failure = self._first_failure() or self.failure
                 if not self.rank:
                     self.post("failing", None)
