@@ -8,10 +8,7 @@ import typer
 
 import trialstore
 from trialstore._backends.addresses import absolute
-from trialstore._cli import details, listing, output, removal, selection, verification
-from trialstore._cli.copying.plan import Plan
-from trialstore._cli.copying.target import target_for
-from trialstore._cli.copying.transfer import Transfer
+from trialstore._cli import listing, output, removal, selection
 from trialstore._cli.paths import Location, locate
 from trialstore._errors import MisuseError
 from trialstore._gc import collect, usage
@@ -117,6 +114,8 @@ def du(path: Folder, json: Json = False) -> None:
 @app.command()
 def show(path: FolderOrFile, step: Step = None, json: Json = False) -> None:
     """Show a trial, or an experiment's best: params, curve, checkpoints, tensors and traceback."""
+    from trialstore._cli import details
+
     location = locate(path)
     with output.progress("Reading"):
         report = details.describe(location, step)
@@ -155,6 +154,8 @@ def collect_garbage(
 @app.command()
 def verify(path: FolderOrFile, json: Json = False) -> None:
     """Read every file against its checksums. Exit with 1, naming each damaged file."""
+    from trialstore._cli import verification
+
     location = locate(path)
     with output.progress("Verifying") as advance:
         report = verification.verify(location, advance)
@@ -251,6 +252,10 @@ def copy(
     target: Annotated[str, typer.Argument(help=_TARGET_HELP)],
 ) -> None:
     """Copy between folders and buckets, verified. It overwrites nothing, and can be run again."""
+    from trialstore._cli.copying.plan import Plan
+    from trialstore._cli.copying.target import target_for
+    from trialstore._cli.copying.transfer import Transfer
+
     location = locate(source).whole_folder()
     with output.progress("Copying") as advance:
         destination = target_for(location, target)
