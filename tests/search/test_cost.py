@@ -1,7 +1,10 @@
 """What a search writes, reads and keeps for each trial. These count; benchmarks/ times."""
 
+import enum
 import math
+import os
 import shutil
+import signal
 from collections import Counter
 from contextlib import suppress
 
@@ -93,6 +96,28 @@ def chains(experiment, study):
     for attempt in study.trials:
         found.setdefault(experiment.trial(attempt).id, []).append(attempt)
     return found
+
+
+class Shape(enum.Enum):
+    FLAT = (1,)
+
+
+def dies_before_its_loop(trial, run):
+    trial.suggest_float("x", 0, 1)
+    trial.suggest_categorical("widths", [(1, 2), (3, 4)])
+    trial.suggest_categorical("shape", list(Shape))
+    if not (note := run.trial.path / "drawn").exists():
+        note.write_text(repr(trial.params))
+        os.kill(os.getpid(), signal.SIGKILL)
+    return 0
+
+
+@pytest.mark.filterwarnings("ignore:Choices for")
+def test_params_that_only_the_study_kept_come_back_with_their_types(tmp_path):
+    experiment = experiment_at(tmp_path)
+    assert call(search, dies_before_its_loop, experiment, n_trials=1) == -9
+    search(dies_before_its_loop, experiment, n_trials=1)
+    assert repr(experiment.trial(0).params) == (experiment.trial(0).path / "drawn").read_text()
 
 
 @pytest.mark.parametrize("scheduler", [ASHA(), PBT(2, "x"), PBT(1, "x")], ids=str)

@@ -58,6 +58,7 @@ class Attempt(Hooks):
         self._judged: int | None = None
         self._progress = claim.before.progress  # the run's own, once its loop has begun
         self._params: tuple[dict[str, Any], dict[str, Any]] = {}, {}
+        self._offered: dict[str, list[Any]] = {}
         self._study_failed = False
         self._lost = {name for name in params.unstored(claim.record) if name not in asked.params}
 
@@ -75,7 +76,7 @@ class Attempt(Hooks):
         try:
             self._told.update(self.coordinator.sync.all()[self.asked.number].intermediate_values)
             keeps_objects = studies.holds_objects(self.asked.study)
-            typed = self.make_trial(self.asked, keeps_objects, self._may_fix)
+            typed = self.make_trial(self.asked, keeps_objects, self._may_fix, self._offered)
             with Run(Trial(self.claimed.trial), self) as run, self._using_study():
                 self.begin("before its loop")
                 self.returned = objective(typed, run)
@@ -194,6 +195,7 @@ class Attempt(Hooks):
     def release(self, claim: Claim, outcome: Outcome) -> None:
         def amend(record: Record) -> None:
             self.add_params(record)
+            params.mark_choices(record, self._offered)
             self.coordinator.note_release(record)
 
         outcome, progress = self._final(outcome), self._progress

@@ -77,20 +77,22 @@ class TypedTrial(optuna.Trial):
     """The Optuna trial that an objective gets. `keeps_objects` is for a study in memory.
 
     `may_fix` says whether a queued value is used for a parameter, or the sampler draws one.
+    `offered` is filled with the stand-ins of each parameter's choices.
     """
 
-    __slots__ = ("_chosen", "_keeps_objects", "_may_fix")
+    __slots__ = ("_chosen", "_keeps_objects", "_may_fix", "_offered")
 
     def __init__(
         self,
         asked: optuna.Trial,
         keeps_objects: bool,
         may_fix: Callable[[str, BaseDistribution], bool],
+        offered: dict[str, list[Any]],
     ) -> None:
         # One state for both: Optuna's constructor would show the trial to the sampler again.
         self.__dict__ = asked.__dict__
         self._chosen: dict[str, Any] = {}
-        self._keeps_objects, self._may_fix = keeps_objects, may_fix
+        self._keeps_objects, self._may_fix, self._offered = keeps_objects, may_fix, offered
 
     def _is_fixed_param(self, name: str, distribution: BaseDistribution) -> bool:
         return self._may_fix(name, distribution) and super()._is_fixed_param(name, distribution)
@@ -138,5 +140,5 @@ class TypedTrial(optuna.Trial):
                 f"The choices {[offered[i] for i in equal]} of {name!r} are equal, so a study "
                 "can't tell them apart, and the first stands for all. Use names for them."
             )
-        self._chosen[name] = offered[equal[0]]
+        self._chosen[name], self._offered[name] = offered[equal[0]], stand_ins
         return self._chosen[name]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -25,14 +25,21 @@ def unstored(record: Record) -> set[str]:
     return set(record.params).difference(search.distributions, search.proposed)
 
 
-def _marked(text: str, space: BaseDistribution) -> str:
+def _marked(text: str, choices: Sequence[Any]) -> str:
     """Say what JSON loses of its choices, under keys that Optuna passes over."""
-    choices, marks = getattr(space, "choices", ()), dict[str, Any]()
+    marks: dict[str, Any] = {}
     if any(isinstance(c, tuple) for c in choices) and not any(type(c) is list for c in choices):
         marks[TUPLES] = True
     if any(members := [member_of(choice) for choice in choices]):
         marks[MEMBERS] = members
     return json.dumps(json.loads(text) | marks) if marks else text
+
+
+def mark_choices(record: Record, offered: Mapping[str, Sequence[Any]]) -> None:
+    """Parameters that came back from the study after a death have been through JSON."""
+    texts = record.search_state.distributions
+    if marked := {name: _marked(texts[name], offered[name]) for name in texts if name in offered}:
+        record.search = replace(record.search_state, distributions={**texts, **marked})
 
 
 def add_params(
@@ -48,7 +55,7 @@ def add_params(
                 # A grid hands out its own value, where the choice is what JSON can hold.
                 choices = getattr(spaces[name], "choices", ())
                 value = next((each for each in choices if each == params[name]), params[name])
-                new[name], texts[name] = plain_json(value), _marked(text, spaces[name])
+                new[name], texts[name] = plain_json(value), _marked(text, choices)
     if new:
         record.params = {**record.params, **new}
         record.search = replace(record.search_state, distributions=texts)
