@@ -6,6 +6,8 @@ import pickle
 import sys
 import traceback
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 
@@ -84,6 +86,9 @@ class LockTimeoutError(TrialStoreError, TimeoutError):
 class BucketError(TrialStoreError, OSError):
     """A bucket can't be reached, or refuses a request, which is no trial's fault."""
 
+    def __str__(self) -> str:
+        return self.strerror or super().__str__()
+
 
 class BucketAccessError(BucketError, PermissionError):
     """There are no credentials, or they lack a permission."""
@@ -119,6 +124,16 @@ class RemoteError:
 
     def reraise(self) -> NoReturn:
         raise self.error() from _RemoteTraceback(f"\n{self._traceback}")
+
+
+@contextmanager
+def unless_unreadable(kind: type[OSError] = PermissionError) -> Iterator[None]:
+    """Pass over an entry such as lost+found. A bucket's error is not about one entry."""
+    try:
+        yield
+    except kind as error:
+        if isinstance(error, BucketError):
+            raise
 
 
 def plain(text: str) -> str:

@@ -223,6 +223,30 @@ def test_a_torn_journal_and_symlinks(source, target, tmp_path):
     cli("verify", target)
 
 
+def test_a_users_files_stay_out_of_a_buckets_log_and_are_no_trials(source, tmp_path):
+    for name in ("0/predictions.json", "0/train.log", "logs/events"):
+        (file := source / "task/other" / name).parent.mkdir(exist_ok=True)
+        file.write_bytes(os.urandom(100_000))
+    to = buckets.new_address()
+    assert "Copied 1 trial " in cli("copy", source / "task/other", to).out
+    assert sum(size for key, size in buckets.objects(to).items() if "/entries/" in key) < 50_000
+    key = f"{to.rpartition('/')[2]}/task/other/tensorboard/events"
+    buckets.server().put_object(Bucket=buckets.BUCKET, Key=key, Body=b"")
+    assert "other/tensorboard, which another tool" in cli("copy", to, tmp_path / "back").err
+    assert files(tmp_path / "back/task/other") == files(source / "task/other")
+    (source / os.fsdecode(b"caf\xe9")).touch()
+    assert "must be UTF-8" in cli("copy", source, to, code=2).err
+
+
+def test_ordinary_objects_deep_in_a_root_are_verified_and_copied_as_such():
+    trialstore.Store(source := buckets.new_address())
+    trialstore.save({"a": 1}, f"{source}/models/v1/best/model.state")
+    cli("copy", source, target := buckets.new_address())
+    assert trialstore.load(f"{target}/models/v1/best/model.state") == {"a": 1}
+    buckets.change(*buckets.keys(target, "best/model.state"), lambda data: data[:-1])
+    assert "model.state" in cli("verify", target, code=1).out
+
+
 def _copy_until_killed(source, target, at):
     kind, calls = (
         type(addresses.open_root(target, None, None, list).child("a").child("b")),

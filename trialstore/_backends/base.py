@@ -131,6 +131,7 @@ class Folder(ABC):
     name: str
     label: str  # its address: for messages, and unique within a process
     in_memory = False  # then its bytes are not counted as disk, and no write is worth a thread
+    medium = "on disk"  # for displays
 
     @property
     def path(self) -> Path | None:
@@ -239,6 +240,17 @@ class Folder(ABC):
     def stranded(self) -> list[tuple[Folder, str, Stat]]:
         """Of an experiment: the litter that lies in none of its folders, and where it does."""
         return []
+
+    def for_files(self) -> Folder:
+        """This folder as its address gives it. Where no experiment is, none is begun by a write."""
+        return self
+
+    def bystanders(self) -> list[str]:
+        """What other tools put under its address, and `names` does not show."""
+        return []
+
+    def check_keeping(self) -> None:  # noqa: B027
+        """Of an experiment: raise CorruptStateError for damage to what holds its files."""
 
     def is_abandoned(self, token: str) -> bool:
         """Whether a lease is known to be of no more use to its maker, so that it can be revoked."""

@@ -71,7 +71,7 @@ class _MemoryLease(Lease):
 
 
 class MemoryFolder(Folder):
-    in_memory = True
+    in_memory, medium = True, "in memory"
 
     def __init__(self, volume: _Volume, parts: tuple[str, ...] = ()) -> None:
         self._volume, self._parts = volume, parts

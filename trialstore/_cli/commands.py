@@ -261,9 +261,9 @@ def copy(
         destination = target_for(location, target)
         plan = Plan(location.folder, destination, is_trial=location.level == "trial")
         (transfer := Transfer(plan, advance)).run()
-    for label in plan.left_out:
-        output.note(f"Left out {label}, a symlink to nothing or to what is copied anyway.")
-    trials = [trial for experiment in plan.experiments for trial in experiment.trials]
+    for what in plan.left_out:
+        output.note(f"Left out {what}.")
+    trials = plan.trials()
     there = sum(trial.is_there for trial in trials)
     copied = f"{output.count(len(trials) - there, 'trial')} ({format_size(transfer.nbytes)})"
     rest = f" {there} {'was' if there == 1 else 'were'} there already." if there else ""

@@ -15,7 +15,7 @@ from trialstore._backends.base import MARKER, Folder
 from trialstore._checks import is_name, natural
 from trialstore._cli import output
 from trialstore._cli.paths import Location, as_trial
-from trialstore._errors import CorruptStateError, TrialStoreError
+from trialstore._errors import BucketError, CorruptStateError, TrialStoreError
 from trialstore._format import blocks, marks
 from trialstore._format.header import damaged, read_header
 from trialstore._format.journal_lines import LineChecker
@@ -68,6 +68,8 @@ def verify(
                 doubt = job.check()
             except CorruptStateError:
                 doubt = job.check()  # damage lasts; a file caught in mid-replacement does not
+        except BucketError:
+            raise  # it says nothing of the file
         except (TrialStoreError, OSError) as error:
             if not isinstance(error, FileNotFoundError) or job.folder.stat(job.name) is not None:
                 result.damaged.append(Finding(label, str(error)))
@@ -94,13 +96,20 @@ class _Finder:
             return
         self._visited.add(real)
         try:
+            folder = folder.for_files()
             names = sorted(folder.names(), key=natural)
+        except BucketError:
+            raise
+        except CorruptStateError:
+            yield from _keeping(folder)
+            return
         except PermissionError:
             yield _Job(folder.parent(), folder.name, lambda: "it can't be read")
             return
         if MARKER in names:
             yield _Job(folder, MARKER, partial(_check_marker, folder))
         if is_experiment(folder):
+            yield from _keeping(folder)
             yield from self._bookkeeping(ExperimentDir(folder))
         if meta.FILE in names or (steps_in(names) and is_experiment(folder.parent())):
             yield _Job(folder, meta.FILE, partial(_check_meta, folder))
@@ -173,6 +182,14 @@ class _Finder:
         if is_checkpoint:
             _check_segment_is_there(folder, history.folded(header.info))
         return None
+
+
+def _keeping(experiment: Folder) -> Iterator[_Job]:
+    """It is no file, so it counts only if it is damaged."""
+    try:
+        experiment.check_keeping()
+    except CorruptStateError:
+        yield _Job(experiment.parent(), experiment.name, experiment.check_keeping)
 
 
 def _check_marker(root: Folder) -> None:

@@ -7,11 +7,11 @@ what that takes. Changes that nobody announces, as by hand, are found by going r
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable
-from contextlib import suppress
 from itertools import islice
 
 from trialstore._backends.base import Stat
 from trialstore._checks import OURS
+from trialstore._errors import unless_unreadable
 from trialstore._gc.scan import walk
 from trialstore._store.change_log import ChangeReader
 from trialstore._store.experiment_dir import ExperimentDir
@@ -59,7 +59,7 @@ class Gauge:
         return sum(file[2] for file in self._files.get(trial, ()) if self._links[file] == 1)
 
     def _walk(self, name: str) -> list[Stat]:
-        with suppress(PermissionError):
+        with unless_unreadable():
             return walk(self._experiment.folder, name)
         return []
 

@@ -10,7 +10,7 @@ from enum import Enum
 from trialstore._backends import shared
 from trialstore._backends.base import Folder, Stat
 from trialstore._checks import OURS, is_name, natural
-from trialstore._errors import CorruptStateError, warn
+from trialstore._errors import CorruptStateError, unless_unreadable, warn
 from trialstore._storage import meta, states
 from trialstore._store import history, trial_dir
 from trialstore._store.experiment_dir import ExperimentDir, is_experiment
@@ -141,7 +141,7 @@ def _itself(folder: Folder) -> Item:
 
 def _strays(folder: Folder, name: str) -> Iterator[Item]:
     """Anything unknown is never deleted, but for what dead writers left."""
-    try:
+    with unless_unreadable():  # du can't count it either
         if folder.is_litter(name):
             yield Item(Kind.LITTER, folder, name, walk(folder, name))
             return
@@ -151,8 +151,6 @@ def _strays(folder: Folder, name: str) -> Iterator[Item]:
             inner = folder.child(name)
             for entry in inner.names():
                 yield from _strays(inner, entry)
-    except PermissionError:
-        pass  # lost+found, or another user's folder: du can't count it either
 
 
 def best_of(
@@ -191,12 +189,11 @@ def _real(folder: Folder) -> str:
 
 
 def leads_to_trials(folder: Folder, as_task: bool) -> bool:
-    try:
+    with unless_unreadable(OSError):  # or a symlink that loops
         if as_task:
             return any(leads_to_trials(folder.child(name), False) for name in folder.names())
         return is_experiment(folder)
-    except OSError:  # not ours to read, or a symlink that loops
-        return False
+    return False
 
 
 def scan_experiment(directory: ExperimentDir) -> ExperimentScan:
@@ -253,10 +250,9 @@ def _scan_trials(directories: list[TrialDir]) -> list[TrialScan]:
 
 
 def _stats_of_a_trial(folder: Folder) -> dict[str, Stat] | None:
-    try:
+    stats: dict[str, Stat] = {}
+    with unless_unreadable():
         stats = folder.stats()
-    except PermissionError:
-        return None
     return stats if "" in stats and (meta.FILE in stats or trial_dir.is_trial(stats)) else None
 
 

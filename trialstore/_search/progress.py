@@ -63,7 +63,7 @@ class _Watcher:
         if measure:
             start, usage = time.monotonic(), self._experiment.usage()
             size = format_size(usage.disk_bytes or usage.memory_bytes)
-            self._size = f"{size} {'on disk' if usage.disk_bytes else 'in memory'}"
+            self._size = f"{size} {directory_of(self._experiment).folder.medium}"
             self._measured = dict(self._seen)
             self._measure_at = start + max(1, 50 * (time.monotonic() - start))
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields, replace
 from enum import Enum
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from trialstore._backends import shared
 from trialstore._backends.base import Append, Fence, Folder, Put
 from trialstore._checks import OURS, check_count, is_name, natural
-from trialstore._errors import CorruptStateError, MisuseError, warn
+from trialstore._errors import CorruptStateError, MisuseError, unless_unreadable, warn
 from trialstore._format import documents
 from trialstore._signals import protected_once
 from trialstore._storage import background
@@ -46,10 +46,10 @@ def experiment_folders(root: Folder) -> list[Folder]:
     """Without those that we may not read, such as a disk's lost+found."""
     found = []
     for task in subfolders(root):
-        with suppress(PermissionError):
+        with unless_unreadable():
             for folder in subfolders(task):
                 folder.refresh()
-                with suppress(PermissionError):
+                with unless_unreadable():
                     found += [folder] if is_experiment(folder) else []
     return found
 

@@ -83,6 +83,37 @@ def test_a_log_whose_oldest_entries_expired_is_read_but_takes_no_more(address):
         count(trial, 34)
 
 
+@pytest.mark.parametrize("harm", [flipped, None])
+def test_verify_names_a_bad_entry_even_if_the_snapshot_covers_it(address, tmp_path, harm):
+    count(experiment_at(address).trial(0), 33)
+    buckets.change(buckets.keys(address, "/entries/")[2], harm)
+    buckets.forget()
+    said = cli("verify", f"{address}/task/experiment", code=1).out
+    assert "000000000003.json" in said and "trialstore copy can rescue" in said
+    cli("copy", address, tmp_path)
+    assert counted(experiment_at(tmp_path).trial(0)) == 33
+    buckets.change(*buckets.keys(address, "snapshot"))
+    buckets.forget()
+    said = cli("verify", address, code=1).out
+    assert "000000000003.json" in said and "rescue" not in said
+
+
+def test_an_error_after_an_entry_has_landed_does_not_take_its_blobs(address, monkeypatch):
+    storage, real = experiment_at(address).trial(0).storage, Bucket.create
+
+    def create(bucket, key, data):
+        etag = real(bucket, key, data)
+        if b'"blob"' in data:
+            raise TimeoutError("as from a user's SIGALRM handler")
+        return etag
+
+    storage.save("a", 1)
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr(Bucket, "create", create)
+        storage.save("a", 2)
+    assert storage.load("a") == 2
+
+
 @pytest.mark.parametrize("made_anew", [False, True])
 def test_a_prefix_that_was_emptied_is_not_remembered(address, proxy, made_anew):
     count((trial := experiment_at(address).trial(0)), 2, values=[5, 6])

@@ -7,7 +7,9 @@ import random
 import socket
 import sys
 import traceback
+from pathlib import Path
 
+import boto3
 import pytest
 
 import trialstore
@@ -91,6 +93,70 @@ def test_a_server_that_never_answered_is_given_up_after_a_few_tries(monkeypatch)
         monkeypatch.setenv("AWS_ENDPOINT_URL", url := f"http://127.0.0.1:{deaf.getsockname()[1]}")
         with pytest.raises(OSError, match=f"{url} failed 4 times"):
             trialstore.Store("s3://trials/runs")
+
+
+def test_a_busy_server_is_waited_for_from_the_first_request(address, proxy, monkeypatch):
+    monkeypatch.setenv("AWS_SDK_UA_APP_ID", "a-client-that-has-had-no-answer")
+    proxy.rule = lambda r: (proxies.answer_503 if r.number < 5 else proxies.pass_on)(r)
+    assert trialstore.Store(address).experiments() == []
+
+
+def act_as(monkeypatch, address, without=(), lists_only_its_own=False):
+    """A user with the manual's policy, which the server itself enforces."""
+    manual = (Path(__file__).parents[3] / "docs/buckets.md").read_text()
+    text = manual.partition("```json")[2].partition("```")[0]
+    text = text.replace("my-bucket/runs", address.removeprefix("s3://"))
+    listing, rest = (policy := json.loads(text.replace("my-bucket", buckets.BUCKET)))["Statement"]
+    rest["Action"] = [action for action in rest["Action"] if not action.endswith(without)]
+    if lists_only_its_own:
+        listing["Condition"] = {"StringLike": {"s3:prefix": f"{address.rpartition('/')[2]}/*"}}
+    sts = boto3.client("sts", aws_access_key_id=buckets.KEY, aws_secret_access_key=buckets.SECRET)
+    role = {"RoleArn": "arn:minio:does:not:read:this", "RoleSessionName": "user"}
+    keys = sts.assume_role(**role, Policy=json.dumps(policy))["Credentials"]
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", keys["AccessKeyId"])
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", keys["SecretAccessKey"])
+    monkeypatch.setenv("AWS_SESSION_TOKEN", keys["SessionToken"])
+
+
+@pytest.mark.parametrize("lists_only_its_own", [False, True])
+def test_the_manuals_permissions_are_enough(address, monkeypatch, tmp_path, lists_only_its_own):
+    count(experiment_at(tmp_path / "in").trial("a"), 3)
+    act_as(monkeypatch, address, lists_only_its_own=lists_only_its_own)
+    cli("copy", tmp_path / "in", address)
+    count(experiment_at(address).trial("a"), 4)
+    for command in ("ls", "du", "verify", "gc", "stop"):
+        assert cli(command, address).out
+    act_as(monkeypatch, address, ("PutObject", "DeleteObject", "Upload"), lists_only_its_own)
+    assert "complete" in cli("ls", address).out
+    cli("copy", address, tmp_path / "out")
+    assert counted(experiment_at(tmp_path / "out").trial("a")) == 4
+
+
+@pytest.mark.parametrize(
+    ("action", "verb"), [("GetObject", "read"), ("PutObject", "write"), ("DeleteObject", "delete")]
+)
+def test_the_manuals_permissions_are_needed(address, monkeypatch, action, verb):
+    experiment_at(address)
+    act_as(monkeypatch, address, without=action)
+    with pytest.raises(PermissionError, match=f"^Cannot {verb} s3://.*s3:{action}"):
+        search(never, experiment_at(address), n_trials=1)
+    assert f"Cannot {verb}" in cli("stop", address, code=2).err
+
+
+def test_a_request_that_fails_is_never_taken_for_absence_or_damage(address, proxy):
+    status, code = 403, "AccessDenied"
+    count(experiment_at(address).trial("a"), 1)
+    for part, commands in (("/entries/", ("ls", "du", "gc", "stop")), ("/blobs/", ("verify",))):
+        proxy.rule = lambda r, part=part: (
+            r.refuse(status, code) if part in r.path else proxies.pass_on(r)
+        )
+        for command in commands:
+            buckets.forget()
+            assert code in cli(command, address, code=2).err
+    proxy.rule = lambda r: r.refuse(status, code) if "/entries/" in r.path else proxies.pass_on(r)
+    buckets.forget()
+    with pytest.raises(OSError, match=code):
+        trialstore.Store(address).experiments()
 
 
 def test_without_the_right_to_write_a_store_is_read_but_not_searched(address, proxy):

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import socket
 import threading
 import time
 from contextlib import closing
@@ -142,6 +143,18 @@ def test_a_large_state_survives_a_fault_at_every_request_and_no_rng_moves(addres
         assert torch.equal(storage.load("a")["a"], state["a"])
     assert random.getstate() == before
     assert all(1 <= sum(way) / state["a"].nbytes < 1.01 for way in zip(*moved, strict=True))
+
+
+def test_a_large_body_is_sent_in_pieces_so_that_a_slow_link_does_not_time_out(address, monkeypatch):
+    storage, sizes, real = experiment_at(address).trial(0).storage, [], socket.socket.sendall
+    monkeypatch.setattr(socket.socket, "sendall", lambda s, b: sizes.append(len(b)) or real(s, b))
+    storage.save("whole", torch.ones(2**19)), storage.save("in parts", torch.ones(2**21))
+    assert sum(sizes) > 10 << 20 and max(sizes) <= 256 << 10
+
+
+def test_the_display_says_where_the_bytes_are(address, capfd):
+    search(lambda *a: bowl(*a, 1), experiment_at(address), n_trials=1, progress=True)
+    assert "KiB in the bucket" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("where", ["suggest", "save"])

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -30,13 +31,15 @@ from trialstore._backends.s3.downloads import ObjectSource
 from trialstore._backends.s3.state import File, text_of
 from trialstore._backends.s3.volume import Busy, LogLease, Volume
 from trialstore._checks import OURS
-from trialstore._errors import BucketError, CorruptStateError, warn
+from trialstore._errors import CorruptStateError, warn
 from trialstore._format import blocks, container, documents, header
 from trialstore._format.container import Snapshot
 from trialstore._format.header import BytesSource, Source, read_bytes, read_header
 
-_LARGEST_INLINE = 256 << 10
-_ALWAYS_INLINE = (".json", ".journal", ".log")  # these are read all the time
+_LARGEST_INLINE = 4 << 10  # every process reads the whole log, and it is kept for ever
+_ALWAYS_INLINE = re.compile(  # these are read all the time
+    rf"(^|/)(meta\.json|steps\.history/[^/]+|{re.escape(OURS)}/(deleted/)?[^/]+)$"
+)
 _NEVER_INLINE = (".state", ".safetensors", ".state.damaged")
 _MOST_STARTS = 256
 
@@ -99,7 +102,7 @@ class Batch:
     def commit(
         self, changes: Sequence[Change], lock: str | None, then: Callable[[], object] | None
     ) -> None:
-        volume = self._volume
+        volume, unsure = self._volume, self._volume.log.unsure
         with self._cleanup:
             try:
                 while True:
@@ -107,8 +110,9 @@ class Batch:
                         return self._land(self._prepare(changes), lock, then)
                     except _Vanished:
                         volume.log.newest()
-            except BucketError:
-                self._uploaded.clear()  # the entry may yet land
+            except BaseException:
+                if volume.log.unsure != unsure:
+                    self._uploaded.clear()  # the entry may be there, or may yet land
                 raise
             finally:
                 unnamed = self._uploaded.keys() - volume.log.head.state.blobs.keys()
@@ -163,7 +167,7 @@ class Batch:
             source = (
                 BytesSource(name, content) if isinstance(content, bytes | bytearray) else content
             )
-            if source.size <= _LARGEST_INLINE or name.endswith(_ALWAYS_INLINE):
+            if source.size <= _LARGEST_INLINE or _ALWAYS_INLINE.search(self._folder + name):
                 data = bytes(read_bytes(source, 0, source.size))
                 return partial(self._name, name, File(len(data), 0, (data,)))
         is_copy = not isinstance(content, Snapshot)

@@ -6,6 +6,7 @@ boto3's retries are off: they draw from the global `random`, which belongs to th
 from __future__ import annotations
 
 import errno
+import io
 import os
 import random
 import threading
@@ -24,11 +25,12 @@ T = TypeVar("T")
 
 _THREADS, _THREAD_NAME = 16, "trialstore-bucket"
 _LEAST_TRIES = 4
+_LARGEST_AT_ONCE = 256 << 10
 _LONGEST_PAUSE = 2.0
 _TRANSIENT = {"RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"}
 _UNKNOWN_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "ExpiredToken"}
 _EXPECTED = (404, 412, 416)
-_WRITES = ("put", "delete", "create", "upload", "complete")
+_VERBS = {"get": "read", "head": "read", "list": "list", "delete": "delete"}
 IGNORES_CONDITIONS = (
     "its server does not honour conditional writes (If-None-Match), so two workers could "
     "overwrite each other. Use one that does, such as Amazon S3 or a recent MinIO"
@@ -73,7 +75,7 @@ class _Connection:
         session.set_default_client_config(botocore.config.Config(retries=retries))
         config = botocore.config.Config(
             connect_timeout=10,
-            read_timeout=30,
+            read_timeout=20,  # so that a heartbeat that hangs is repeated within the lease
             max_pool_connections=2 * _THREADS,
             # A body is signed by its SHA-256, and many servers refuse the newer checksums.
             request_checksum_calculation="when_required",
@@ -142,9 +144,9 @@ class Bucket:
         return time.monotonic() + _connection(self.settings, os.getpid()).clock
 
     def call(self, operation: str, **arguments: Any) -> Any:
-        """One request that is safe to repeat. A reply's `Body` is read."""
+        """One request that is safe to repeat. Its `Body` is a BytesIO, and a reply's is read."""
         address = self.address(arguments.get("Key", arguments.get("Prefix", "")))
-        what = f"Cannot {'write' if operation.startswith(_WRITES) else 'read'} {address}"
+        what = f"Cannot {_VERBS.get(operation.partition('_')[0], 'write')} {address}"
         try:
             with protected_once():  # a signal's handler may make requests too
                 connection = _connection(self.settings, os.getpid())
@@ -168,17 +170,25 @@ class Bucket:
             time.sleep(jitter(0.5, 1) * min(0.02 * 2 ** min(tries, 10), _LONGEST_PAUSE))
 
     def _try(self, connection: _Connection, operation: str, arguments: dict[str, Any]) -> Any:
-        sent = time.monotonic()
+        sent, size = time.monotonic(), 0
+        if (body := arguments.get("Body")) is not None:
+            size = body.seek(0, io.SEEK_END)
+            body.seek(0)
+            # Before it sends a file, boto3 asks for leave, which takes a round trip. But a
+            # bytearray must go out whole within the timeout, which a slow link would never meet.
+            if size <= _LARGEST_AT_ONCE:
+                arguments = {**arguments, "Body": bytearray(body.read())}
         try:
             reply = getattr(connection.client, operation)(Bucket=self.name, **arguments)
         except connection.client.exceptions.ClientError as error:
+            connection.has_answered = True
             if error.response["ResponseMetadata"]["HTTPStatusCode"] in _EXPECTED:
                 connection.note_answer(error.response, sent)
             raise
         if "Body" in reply:
             reply["Body"] = reply["Body"].read()
         connection.note_answer(reply, sent)
-        traffic.note(len(arguments.get("Body", b"")), len(reply.get("Body", b"")))
+        traffic.note(size, len(reply.get("Body", b"")))
         return reply
 
     def get(self, key: str, **conditions: str) -> tuple[bytes, str] | None:
@@ -196,9 +206,8 @@ class Bucket:
             return None
         return Object(key, reply["ContentLength"], reply["LastModified"].timestamp(), reply["ETag"])
 
-    def put(self, key: str, data: bytes | bytearray, **conditions: str) -> str:
-        # Given bytes, boto3 would first ask for leave to send them, which takes a round trip.
-        body = data if isinstance(data, bytearray) else bytearray(data)
+    def put(self, key: str, data: bytes | io.BytesIO, **conditions: str) -> str:
+        body = io.BytesIO(data) if isinstance(data, bytes) else data
         return str(self.call("put_object", Key=key, Body=body, **conditions)["ETag"])
 
     def create(self, key: str, data: bytes) -> str | None:
@@ -225,11 +234,12 @@ class Bucket:
                 return
             options["ContinuationToken"] = page["NextContinuationToken"]
 
-    def check_conditions(self, key: str) -> None:
-        """Refuse a server that lets `key` be created twice."""
+    def check_writes(self, key: str) -> None:
+        """Refuse a server that lets `key` be created twice, and a user who could free nothing."""
         if self.create(key, b"") is not None and self.create(key, b"") is not None:
             self.delete(key)
             raise MisuseError(f"Cannot keep a store in s3://{self.name}: {IGNORES_CONDITIONS}.")
+        self.delete(f"{key}-absent")
 
 
 def _transient_fault(error: Exception, what: str, bucket: str) -> str:
@@ -257,6 +267,8 @@ def _transient_fault(error: Exception, what: str, bucket: str) -> str:
         ) from None
     if isinstance(error, exceptions.ParamValidationError):
         raise MisuseError(f"{what}: {bucket!r} is not a bucket's name.") from None
+    if isinstance(error, UnicodeEncodeError):
+        raise MisuseError(f"{plain(what)}: a name in a bucket must be UTF-8.") from None
     if isinstance(error, exceptions.BotoCoreError):
         raise BucketError(errno.EIO, f"{what}: {error}") from None
     if type(error).__module__.startswith("urllib3"):  # boto3 passes some on, as a body is read

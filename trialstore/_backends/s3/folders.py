@@ -25,7 +25,7 @@ from trialstore._backends.s3.client import Bucket, Object
 from trialstore._backends.s3.downloads import ObjectSource
 from trialstore._backends.s3.state import File
 from trialstore._backends.s3.volume import FOLDER, LogLease, Volume, volume_at
-from trialstore._errors import MisuseError
+from trialstore._errors import BucketAccessError, MisuseError
 from trialstore._format.header import Source
 from trialstore._signals import protected_once
 
@@ -59,6 +59,8 @@ def _stat_of(found: Object) -> Stat:
 
 class _BucketFolder(Folder):
     """Its locks and leases are in the log of the folder that is its first `depth` parts."""
+
+    medium = "in the bucket"
 
     def __init__(self, site: Site, parts: Parts, depth: int) -> None:
         self.site, self.parts, self._bucket = site, parts, site.bucket
@@ -115,8 +117,11 @@ def _unpickled(site: Site, parts: Parts) -> Folder:
 
 
 class LogFolder(_BucketFolder):
-    def has_log(self) -> bool:
-        return self._volume.log.recent().number > 0
+    def _plain(self) -> Folder:
+        return self.site._replace(root=None).folder(self.parts)
+
+    def for_files(self) -> Folder:
+        return self if self._volume.log.recent().number else self._plain()
 
     def names(self) -> list[str]:
         found = self._volume.state().find(self._at(""))
@@ -161,6 +166,12 @@ class LogFolder(_BucketFolder):
     def transact(self, name: str, body: Callable[[Fence], T]) -> T:
         return self._volume.under(self._at(name), self.site.lease, body)
 
+    def check_keeping(self) -> None:
+        self._volume.log.check()
+
+    def bystanders(self) -> list[str]:
+        return [f"{self.label}/{name}" for name in self._plain().names()]
+
     def stranded(self) -> list[tuple[Folder, str, Stat]]:
         volume = self._volume
         found = {o.key.removeprefix(volume.blobs): o for o in self._bucket.objects(volume.blobs)}
@@ -197,10 +208,24 @@ class PlainFolder(_BucketFolder):
         key, root = (self._home + name).rstrip("/"), self.site.root
         if name == MARKER and root is not None and len(self.parts) > len(root):
             return None
-        if key and (found := self._bucket.head(key)) is not None:
+        if key and (found := self._object(key)) is not None:
             return _stat_of(found)
+        if name == MARKER:
+            return None
         inside = self._bucket.objects(f"{key}/".lstrip("/"), MaxKeys=1)
         return None if next(inside, None) is None else Stat(True, 0, 0, f"{key}/", 0)
+
+    def _object(self, key: str) -> Object | None:
+        """A permission for ``runs/*`` covers neither the key ``runs`` nor a marker above it."""
+        try:
+            return self._bucket.head(key)
+        except BucketAccessError:
+            first = None
+            with suppress(BucketAccessError):
+                first = next(self._bucket.objects(key, MaxKeys=1), None)
+            if first is not None and first.key == key:
+                raise
+            return None
 
     @contextmanager
     def open(self, name: str) -> Iterator[Source]:

@@ -50,6 +50,7 @@ class Log:
         self._snapshot = f"{prefix}snapshot.json.gz"
         self.head = _EMPTY
         self.is_doubted = True  # then the next read looks, and checks that it is the same log
+        self.unsure = 0  # how many of our entries were sent, with no word of what became of them
         self.lag = 1.0
         self._looked = 0.0
         self._is_whole = False
@@ -97,6 +98,16 @@ class Log:
             self._looked, self.is_doubted = began, False
             return self.head
 
+    def check(self) -> None:
+        """Read every entry, also those that the snapshot covers."""
+        last = self.newest().number
+        try:
+            self._through(_EMPTY, last)
+        except CorruptStateError as error:
+            raise CorruptStateError(
+                f"{error} The snapshot covers it, so trialstore copy can rescue the experiment."
+            ) from None
+
     def _catch_up(self) -> None:
         listed = self._listed_after(self.head) if self.head.number else None
         # Unless it was deleted or made anew, or a snapshot is quicker.
@@ -107,17 +118,20 @@ class Log:
             if (listed := self._listed_after(head)) is None:
                 head, listed = _EMPTY, self._listed_after(_EMPTY) or []
         # A listing that ran beside writers may have skipped an entry, so each number is asked for.
-        numbers = range(head.number + 1, max(listed, default=0) + 1)
+        self.head = self._through(head, max(listed, default=0))
+
+    def _through(self, head: Head, last: int) -> Head:
+        numbers = range(head.number + 1, last + 1)
         for first in range(0, len(numbers), _BATCH):
             keys = list(map(self._key, numbers[first : first + _BATCH]))
             for found in client.for_each(self._bucket.get, keys):
                 if found is None:
                     raise CorruptStateError(
                         f"{self._label(head.number + 1)} is missing, so its log has a gap. "
-                        f"{_LIFECYCLE} Restore that object, or delete the whole prefix."
+                        + _LIFECYCLE
                     )
                 head = self._after(head, *found)
-        self.head = head
+        return head
 
     def _listed_after(self, head: Head) -> list[int] | None:
         """The numbers of the later entries, or None if `head` is not this log's."""
@@ -154,7 +168,7 @@ class Log:
     def append(self, base: Head, ops: list[Op], state: State) -> bool:
         """Make `ops`, which lead to `state`, the entry after `base`. False if another's is there.
 
-        After an OSError, it may be there or may yet come.
+        After an error, it may be there or may yet come.
         """
         number, id = base.number + 1, os.urandom(8).hex()
         data = _line(number=number, id=id, previous=base.id, ops=ops)
@@ -163,18 +177,27 @@ class Log:
                 return False
             self._check_whole()
             began, self.is_doubted = time.monotonic(), True
-            if (etag := self._bucket.create(self._key(number), data)) is None:
-                if (found := self._bucket.get(self._key(number))) is None:
-                    raise BucketError(
-                        errno.EIO, f"{self._label(number)} exists, but can't be read."
-                    )
-                if found[0] != data:  # or else it is ours, whose reply was lost
-                    self.head, self.is_doubted = self._after(base, *found), False
+            try:
+                there, etag = self._create(number, data)
+                if there != data:
+                    self.head, self.is_doubted = self._after(base, there, etag), False
                     return False
-                etag = found[1]
-            self.head = Head(number, id, etag, state)
+                self.head = Head(number, id, etag, state)
+            except BaseException:
+                self.unsure += 1
+                raise
             self._looked, self.is_doubted = began, False
             return True
+
+    def _create(self, number: int, data: bytes) -> tuple[bytes, str]:
+        """What is there afterwards, and its ETag. One that was there may be ours, from a try whose
+        reply was lost.
+        """
+        if (etag := self._bucket.create(self._key(number), data)) is not None:
+            return data, etag
+        if (found := self._bucket.get(self._key(number))) is None:
+            raise BucketError(errno.EIO, f"{self._label(number)} exists, but can't be read.")
+        return found
 
     def _check_whole(self) -> None:
         """Where entries expire, a slow writer could create one again and believe it committed."""
@@ -184,7 +207,7 @@ class Log:
                     f"{self._label(1)} is missing, so its log has a gap and takes no more. "
                     f"{_LIFECYCLE} Then rescue what is left with trialstore copy."
                 )
-            self._bucket.check_conditions(f"{self._prefix}probe")
+            self._bucket.check_writes(f"{self._prefix}probe")
             self._is_whole = True
 
     def snapshot_if_due(self, head: Head) -> None:

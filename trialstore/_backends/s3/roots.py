@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from trialstore._backends.base import MARKER, Folder
 from trialstore._backends.s3.client import Bucket
-from trialstore._backends.s3.folders import LogFolder, Parts, Site
+from trialstore._backends.s3.folders import Parts, Site
 from trialstore._backends.s3.volume import FOLDER, forget_headers
 from trialstore._errors import BucketAccessError, CorruptStateError, MisuseError
 from trialstore._format import documents
@@ -85,10 +85,8 @@ def folder_at(address: str, may_be_new: bool = False) -> Folder:
                 raise
     forget_headers()
     (folder := site.folder(parts)).refresh()
-    if isinstance(folder, LogFolder) and not folder.has_log():
-        plain = site._replace(root=None).folder(parts)
-        return folder if may_be_new and plain.stat() is None else plain
-    return folder
+    found = folder.for_files()
+    return folder if may_be_new and found is not folder and found.stat() is None else found
 
 
 def open_root(address: str, locks: str | None, lease: Duration | None) -> Folder:
@@ -102,7 +100,7 @@ def open_root(address: str, locks: str | None, lease: Duration | None) -> Folder
     recorded = _lease_of(bucket, root)
     marker = documents.to_bytes({"format": _VERSION, "locks": _LOCKS, "lease": seconds or _LEASE})
     if recorded is None:
-        bucket.check_conditions("/".join((*root, f"{FOLDER}-probe")))
+        bucket.check_writes("/".join((*root, f"{FOLDER}-probe")))
         recorded = seconds or _LEASE
         if bucket.create(_key(root), marker) is None:
             recorded = _lease_of(bucket, root) or recorded

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import threading
 from collections import deque
@@ -50,7 +51,7 @@ class _Parts:
     def __init__(self, bucket: Bucket, key: str, part_size: int) -> None:
         self._bucket, self._key, self._part_size = bucket, key, part_size
         self.size, self.start = 0, b""
-        self._filling: dict[int, tuple[bytearray, int]] = {}
+        self._filling: dict[int, tuple[io.BytesIO, int]] = {}
         self._sending: deque[Future[Any]] = deque()
         self._sent: list[Any] = []
         self._upload: dict[str, str] = {}
@@ -63,17 +64,16 @@ class _Parts:
         while block:
             index, within = divmod(offset, self._part_size)
             piece = block[: self._part_size - within]
-            buffer, filled = self._filling.pop(index, (bytearray(), 0))
-            if within > len(buffer):
-                buffer += bytes(within - len(buffer))
-            buffer[within : within + len(piece)] = piece
+            buffer, filled = self._filling.pop(index, (io.BytesIO(), 0))
+            buffer.seek(within)
+            buffer.write(piece)
             if filled + len(piece) == self._part_size:
                 self._send(index, buffer)
             else:
                 self._filling[index] = buffer, filled + len(piece)
             block, offset = block[len(piece) :], offset + len(piece)
 
-    def _send(self, index: int, buffer: bytearray) -> None:
+    def _send(self, index: int, buffer: io.BytesIO) -> None:
         if not self._upload:
             mark = {_MARK: self._mark}
             begun = self._bucket.call("create_multipart_upload", Key=self._key, Metadata=mark)
@@ -88,7 +88,7 @@ class _Parts:
             raise
         part.add_done_callback(lambda _: slots.release())
 
-    def _send_part(self, number: int, buffer: bytearray) -> dict[str, Any]:
+    def _send_part(self, number: int, buffer: io.BytesIO) -> dict[str, Any]:
         reply = self._bucket.call("upload_part", PartNumber=number, Body=buffer, **self._upload)
         return {"PartNumber": number, "ETag": reply["ETag"]}
 

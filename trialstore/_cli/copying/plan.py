@@ -14,7 +14,7 @@ from trialstore._checks import OURS, is_name, natural
 from trialstore._errors import MisuseError, TrialBusyError
 from trialstore._format import documents, header
 from trialstore._format.journal_lines import LineChecker
-from trialstore._store import steering
+from trialstore._store import steering, trial_dir
 from trialstore._store.experiment_dir import JOURNAL, SETTINGS, ExperimentDir, is_experiment
 from trialstore._store.journal_file import JournalFile
 from trialstore._store.trial_dir import TrialDir
@@ -77,13 +77,17 @@ class Plan:
     def __init__(self, source: Folder, target: Folder, is_trial: bool) -> None:
         self.experiments: list[ExperimentCopy] = []
         self.loose: list[LooseFile] = []
-        self.left_out: list[str] = []
+        self.left_out: list[str] = []  # each with its reason
         self._top = f"{source.resolve().label}/"
         self._followed = {self._top}
         if is_trial:
             self._lone_trial(source, target)
         else:
             self._folder(source, target)
+
+    def trials(self) -> list[TrialCopy]:
+        """Without the user's other folders in an experiment, which are copied in the same way."""
+        return [t for each in self.experiments for t in each.trials if trial_dir.is_trial(t.files)]
 
     def _entries(self, folder: Folder) -> Iterator[tuple[str, Stat]]:
         """It follows a symlink, unless that leads to a folder that is copied anyway."""
@@ -100,7 +104,8 @@ class Plan:
                 else:
                     self._followed.add(place)
             if found is None:
-                self.left_out.append(f"{folder.label}/{name}")
+                why = "a symlink to nothing or to what is copied anyway"
+                self.left_out.append(f"{folder.label}/{name}, {why}")
             else:
                 yield name, found
 
@@ -114,17 +119,18 @@ class Plan:
                 files[name] = found
         return files
 
-    def _folder(self, source: Folder, target: Folder) -> None:
+    def _folder(self, source: Folder, target: Folder, in_experiment: bool = False) -> None:
         experiment = self._experiment(source, target) if is_experiment(source) else None
+        source, in_experiment = source.for_files(), in_experiment or experiment is not None
         for name, found in self._entries(source):
             if not found.is_folder:
-                self._loose(source, target, name, found)
+                self._loose(source, target if in_experiment else target.for_files(), name, found)
             elif experiment is not None and is_name(name):
                 self._trial(experiment, source.child(name), target.child(name))
             elif (there := target.child(name).resolve().stat()) and not there.is_folder:
                 raise _in_the_way(f"{target.label}/{name}")
             else:
-                self._folder(source.child(name), target.child(name))
+                self._folder(source.child(name), target.child(name), in_experiment)
 
     def _loose(self, source: Folder, target: Folder, name: str, found: Stat) -> None:
         if (there := target.stat(name)) is None:
@@ -139,6 +145,7 @@ class Plan:
         if new.read_settings() not in (None, old.settings()):
             raise _in_the_way(target.label)
         copy = self._begin(old, new)
+        self.left_out += [f"{each}, which another tool put there" for each in source.bystanders()]
         # Read before the trials: a search catches its study up with them, but not the reverse.
         if old.bookkeeping.stat(JOURNAL) is not None:
             JournalFile(old.bookkeeping, LineChecker()).read(0)
