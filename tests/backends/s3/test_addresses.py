@@ -78,7 +78,11 @@ def test_outside_an_experiment_a_file_is_an_ordinary_object(address, in_a_root):
         trialstore.load(f"{at}/absent.state")
 
 
-def test_a_storage_of_its_own_lies_in_a_bucket(address):
+@pytest.mark.parametrize("within_a_root", ["", "/models/v1"])
+def test_a_storage_of_its_own_lies_in_a_bucket(address, within_a_root):
+    if within_a_root:  # where an experiment could be
+        trialstore.Store(address)
+        address += within_a_root
     storage = trialstore.FileStateStorage(address)
     storage.save("a", 1), storage.save_async("b", 2).result(), storage.write("raw", b"")
     storage.rename("a", "c"), storage.copyfile("b", "d")

@@ -95,6 +95,12 @@ def test_a_server_that_never_answered_is_given_up_after_a_few_tries(monkeypatch)
             trialstore.Store("s3://trials/runs")
 
 
+def test_a_fault_of_tls_is_named(address, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", buckets.endpoint().replace("http", "https"))
+    with pytest.raises(OSError, match=r"\[SSL"):
+        trialstore.Store(address)
+
+
 def test_a_busy_server_is_waited_for_from_the_first_request(address, proxy, monkeypatch):
     monkeypatch.setenv("AWS_SDK_UA_APP_ID", "a-client-that-has-had-no-answer")
     proxy.rule = lambda r: (proxies.answer_503 if r.number < 5 else proxies.pass_on)(r)

@@ -121,7 +121,8 @@ class LogFolder(_BucketFolder):
         return self.site._replace(root=None).folder(self.parts)
 
     def for_files(self) -> Folder:
-        return self if self._volume.log.recent().number else self._plain()
+        # A log without files may be that of an ordinary folder's lock.
+        return self if self._volume.state().tree else self._plain()
 
     def names(self) -> list[str]:
         found = self._volume.state().find(self._at(""))
