@@ -6,17 +6,31 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import trialstore
-from tests.fixtures import make_store
+from tests.fixtures import make_ranks, make_store
+from tests.helpers import buckets, ranks
 from tests.helpers.searching import assert_agree
 from tests.helpers.stocked import cli_json, contents, kept
 
+FIXTURES = Path(make_store.__file__).parent
 
-@pytest.fixture(params=["store-1"])
-def store(request, tmp_path):
-    fixture = Path(__file__).parents[1] / "fixtures" / request.param
-    return trialstore.Store(shutil.copytree(fixture, tmp_path / "root"))
+
+@pytest.fixture(params=["store-1", "store-2", "store-2-bucket"])
+def root(request, tmp_path):
+    if request.param.endswith("bucket"):
+        return make_store.upload(FIXTURES / request.param)
+    return shutil.copytree(FIXTURES / request.param, tmp_path / "root")
+
+
+@pytest.fixture
+def store(root):
+    return trialstore.Store(root)
+
+
+def all_of(root):
+    return contents(root) if isinstance(root, Path) else buckets.objects(root)
 
 
 def check_checkpoint(checkpoint, weight):
@@ -28,9 +42,9 @@ def check_checkpoint(checkpoint, weight):
     assert state["trialstore"]["state"] == {"draws": draws}
 
 
-def test_everything_in_it_reads_as_it_was_written(store):
-    before = contents(store.root)
-    (experiment,) = store.experiments()
+def test_everything_in_it_reads_as_it_was_written(root, store):
+    before = all_of(root)
+    (experiment,) = [each for each in store.experiments() if each.task == "task"]
     assert (experiment.direction, store.experiment("task", "search").name) == ("minimize", "search")
     assert [(t.id, t.status, t.step, t.params, t.ancestry) for t in experiment.trials()] == [
         ("0", "paused", 2, {"rate": 2}, []),
@@ -52,8 +66,8 @@ def test_everything_in_it_reads_as_it_was_written(store):
     study = trialstore.open_study(experiment)
     assert [link.state.name for link in study.trials] == ["PRUNED", "COMPLETE", "PRUNED", "RUNNING"]
     assert (experiment.trial(study.best_trial), study.best_value) == (experiment.best().trial, -20)
-    assert cli_json("verify", store.root)["ok"]
-    assert contents(store.root) == before
+    assert cli_json("verify", root)["ok"]
+    assert all_of(root) == before
 
 
 def test_its_search_goes_on_where_it_was_killed(store):
@@ -84,12 +98,13 @@ def test_its_fork_goes_on_with_a_rate_of_its_own(store):
     check_checkpoint(trial.checkpoints()[-1], -10)
 
 
+@pytest.mark.parametrize("root", ["store-1", "store-2"], indirect=True)
 @pytest.mark.parametrize("rewritten", [False, True], ids=["released", "present"])
 def test_a_record_with_its_keys_in_another_order_is_the_same_record(store, rewritten):
     def described():
         return [(t.status, t.step, t.params, t.history, t.value) for t in experiment.trials()]
 
-    (experiment,) = store.experiments()
+    experiment = store.experiment("task", "search")
     for trial in experiment.trials() if rewritten else ():
         with trial.run():
             pass
@@ -98,3 +113,50 @@ def test_a_record_with_its_keys_in_another_order_is_the_same_record(store, rewri
         text = json.dumps(json.loads(path.read_text()), sort_keys=True, indent=2)
         path.write_text(text, newline="\r\n")
     assert described() == before
+
+
+@pytest.mark.filterwarnings("ignore:Choices for a categorical")
+@pytest.mark.parametrize("root", ["store-2", "store-2-bucket"], indirect=True)
+def test_segments_deletions_tuples_and_several_objectives_go_on(store):
+    (orphan,), steps = store.experiment("more", "long").trials(), range(1, make_store.LONG + 2)
+    assert make_store.count_on(orphan, steps[-1]) == sum(steps)
+    assert orphan.history == {step: -step for step in steps}
+    assert orphan.ancestry == [("parent", make_store.LONG)]
+    two = store.experiment("more", "two")
+    assert two.direction == ["minimize", "maximize"]
+    assert [(trial.id, trial.params) for trial in two.trials()] == [("1", {"sizes": (3, 4)})]
+    assert [trial.values for trial in trialstore.open_study(two).trials] == [None, [3, 4]]
+    trialstore.optimize(make_store.two_objectives, two, n_trials=3, progress=False)
+    assert [trial.status for trial in two.trials()] == ["complete", "complete"]
+
+
+def _go_on_with_two_ranks(roots):
+    steps = make_ranks.STEPS + 2
+    for root in roots:
+        assert make_ranks.train(root, steps)["total"] == make_ranks.total(dist.get_rank(), steps)
+    for kind in make_ranks.KINDS:
+        make_ranks.train_sharded(roots[-1], kind, 3)
+
+
+def test_runs_of_two_ranks_load_whole_and_go_on_with_each_ranks_own_state(tmp_path):
+    def check_sharded(steps):
+        for kind in make_ranks.KINDS:
+            state = trialstore.Store(roots[-1]).experiment("task", "sharded").trial(kind).load()
+            assert torch.equal(state["model"]["weight"], make_ranks.weight(steps))
+            moments = [
+                each["momentum_buffer"].tolist() for each in state["optimizer"]["state"].values()
+            ]
+            assert moments == [[[steps] * 2] * 3, [steps] * 3]
+
+    roots = [
+        shutil.copytree(FIXTURES / n, tmp_path / n) for n in ("store-1-ranks", "store-2-ranks")
+    ]
+    check_sharded(2)
+    assert ranks.launch(2, tmp_path, _go_on_with_two_ranks, roots) == [0, 0]
+    check_sharded(3)
+    for root in roots:
+        assert cli_json("verify", root)["ok"]
+        trial = trialstore.Store(root).experiment("task", "ranks").trial(0)
+        (trial.path / "meta.json").unlink()
+        with pytest.warns(trialstore.TrialStoreWarning, match="rebuilt"):
+            assert trial.history == {step: -step for step in range(1, make_ranks.STEPS + 3)}

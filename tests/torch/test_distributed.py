@@ -1,5 +1,4 @@
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +11,6 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import trialstore
-from tests.fixtures import make_ranks
 from tests.helpers import processes
 from tests.helpers.stocked import cli_json, flip
 from tests.helpers.training import assert_same, descend, experiment_at, mlp, seed
@@ -86,20 +84,6 @@ def test_two_ranks_resume_bit_exactly_each_with_its_own_randomness(tmp_path):
         run.track(model=model, optimizer=optimizer, noise=torch.Generator())
         list(run.steps(3))
     assert_same(model.state_dict(), trial.load()["model"])
-
-
-def _go_on_from_format_1(root):
-    state = make_ranks.train(root, make_ranks.STEPS + 2)
-    assert state["total"] == make_ranks.total(dist.get_rank(), make_ranks.STEPS + 2)
-
-
-def test_a_long_run_of_format_1_goes_on_with_each_ranks_own_state(tmp_path):
-    shutil.copytree(Path(make_ranks.__file__).with_name("store-1-ranks"), tmp_path / "root")
-    assert _two_ranks(tmp_path, _go_on_from_format_1) == [0, 0]
-    trial = trialstore.Store(tmp_path / "root").experiment("task", "ranks").trial(0)
-    (trial.path / "meta.json").unlink()
-    with pytest.warns(trialstore.TrialStoreWarning, match="rebuilt"):
-        assert trial.history == {step: -step for step in range(1, make_ranks.STEPS + 3)}
 
 
 def test_a_damaged_part_is_its_checkpoints_damage(tmp_path):
