@@ -79,7 +79,7 @@ def main(root="runs", n_trials=81):
     print(f"Validation accuracy: {best.value:.4f}")
     print(f"Held-out accuracy, from the reloaded checkpoint: {accuracy(model, held_out):.4f}")
     print(f"Steps trained: {steps}, {steps - before} of them now; {n_trials * EPOCHS} without ASHA")
-    print(f"Disk used: {experiment.usage().disk_bytes / 2**20:.1f} MiB in {root}")
+    print(f"Space used: {experiment.usage().disk_bytes / 2**20:.1f} MiB in {root}")
 
 
 if __name__ == "__main__":

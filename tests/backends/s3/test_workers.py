@@ -283,6 +283,23 @@ def test_an_idle_worker_writes_nothing(address, proxy, monkeypatch):
     assert [path for method, path, _ in seen if method != "GET" and "/alive/" not in path] == []
 
 
+def test_threads_that_look_at_once_share_a_request(address, proxy):
+    volume = experiment_at(address)._dir.folder._volume
+    others = [threading.Thread(target=volume.state) for _ in range(3)]
+
+    def rule(request):
+        proxy.rule = proxies.pass_on
+        for thread in others:
+            thread.start()
+        proxies.pass_on(request)
+
+    volume.log.lag, volume.log.is_doubted, proxy.rule = log.LONGEST_LAG, True, rule
+    proxy.seen.clear(), volume.state()
+    for thread in others:
+        thread.join()
+    assert len(proxy.seen) == 1
+
+
 def test_listing_costs_few_requests_and_a_backbone_is_uploaded_once(address, proxy):
     experiment = experiment_at(address, background=True)
     search(FrozenBackbone(), experiment, n_trials=6)

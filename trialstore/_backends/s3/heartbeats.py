@@ -16,6 +16,7 @@ from trialstore._backends.s3.client import Bucket
 from trialstore._backends.s3.log import LONGEST_LAG, Log
 from trialstore._backends.s3.state import Hold, State
 from trialstore._errors import TrialStoreError
+from trialstore._signals import protected_once
 
 _BEATS_PER_LEASE = 4
 _ROUNDING = 1.0  # the server's times are in whole seconds
@@ -100,13 +101,16 @@ class Heartbeats:
 
         if (now := self._bucket.now()) <= deadline():
             return True
-        if self._listed <= deadline() or now - self._listed > self._log.lag:
-            found = self._bucket.objects(self._prefix)
-            self._beats = {each.key.removeprefix(self._prefix): each.modified for each in found}
-            self._listed = min(now, self._bucket.now())
-            if self._listed > deadline():
-                self._log.newest()
-        return self._listed <= deadline()
+        with protected_once(), self._log.mutex:  # another thread may be about to have the answer
+            if now <= deadline():
+                return True
+            if self._listed <= deadline() or now - self._listed > self._log.lag:
+                found = self._bucket.objects(self._prefix)
+                self._beats = {o.key.removeprefix(self._prefix): o.modified for o in found}
+                self._listed = min(now, self._bucket.now())
+                if self._listed > deadline():
+                    self._log.newest()
+            return self._listed <= deadline()
 
     def left_by(self, before: State, after: State) -> list[str]:
         """The heartbeats of the other processes that no longer hold anything."""

@@ -73,12 +73,17 @@ class Log:
 
     def recent(self) -> Head:
         """It may lack what others committed in the last `lag` seconds."""
-        if self.is_doubted or self.due_in <= 0:
-            before = self.head
-            has_news = self.newest() is not before
-            # Look about as often as others write.
-            self.lag = min(max(self.lag * (0.5 if has_news else 1.5), _SHORTEST_LAG), LONGEST_LAG)
+        if self._is_due():
+            with protected_once(), self.mutex:
+                if self._is_due():  # unless another thread has just looked
+                    before = self.head
+                    # Look about as often as others write.
+                    lag = self.lag * (1.5 if self.newest() is before else 0.5)
+                    self.lag = min(max(lag, _SHORTEST_LAG), LONGEST_LAG)
         return self.head
+
+    def _is_due(self) -> bool:
+        return self.is_doubted or self.due_in <= 0
 
     def newest(self) -> Head:
         """With all that was committed before this call."""
