@@ -73,9 +73,13 @@ def test_missing_credentials_are_named(address, monkeypatch):
         trialstore.Store(address)
 
 
-def test_wrong_credentials_are_named_and_not_shown(address, monkeypatch):
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret := "not-the" + "-secret")
-    with pytest.raises(PermissionError, match="credentials are not accepted") as caught:
+@pytest.mark.parametrize(
+    ("name", "ending", "cause"),
+    [("SECRET_ACCESS_KEY", "", "are not accepted"), ("SESSION_TOKEN", "\r", "hold a line break")],
+)
+def test_wrong_credentials_are_named_and_not_shown(address, monkeypatch, name, ending, cause):
+    monkeypatch.setenv(f"AWS_{name}", (secret := "not-the" + "-secret") + ending)
+    with pytest.raises(PermissionError, match=f"credentials {cause}") as caught:
         trialstore.Store(address)
     shown = "".join(traceback.format_exception(caught.value))
     assert secret not in shown and buckets.KEY not in shown

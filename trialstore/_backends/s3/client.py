@@ -257,6 +257,8 @@ def _transient_fault(error: Exception, what: str, bucket: str) -> str:
         if status >= 500 or status in (408, 409, 429) or code in _TRANSIENT:
             return said
         raise _refusal(status, code, f"{what}: ", said, bucket) from None
+    if isinstance(error, exceptions.HTTPClientError) and "Invalid header value" in str(error):
+        raise _bad_credentials(f"{what}: the credentials hold a line break.") from None
     if isinstance(error, exceptions.SSLError):
         return plain(str(error.kwargs["error"]))
     broken = exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError

@@ -19,7 +19,7 @@ from trialstore._format.container import Snapshot
 
 PART = 6 << 20  # S3 wants at least 5 MiB in each but the last
 _MOST_PARTS = 9000  # of S3's 10,000, which leaves room for a header
-_IN_FLIGHT = 10
+_IN_FLIGHT = 8
 _MARK = "trialstore-upload"
 
 
