@@ -155,6 +155,7 @@ def test_other_layouts_resume_exactly_and_restore_into_each_other(tmp_path):
         ([4], {0: ((0,), (3,))}, "don't cover"),
         ([4], {0: ((0,), (3,)), 1: ((1,), (3,))}, "don't cover"),
         ([2, 2], {0: ((0, 0), (1, 1)), 1: ((1, 1), (1, 1))}, "don't cover"),
+        ([4], {0: ((0,), (4,)), 1: ((4,), (0,))}, "don't cover"),
         ([4], {2: ((0,), (4,))}, "malformed"),
         ([4], {0: ((0, 0), (4, 1))}, "malformed"),
         ([2**50], {0: ((0,), (2**50,))}, "lacks its chunk"),

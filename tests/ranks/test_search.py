@@ -32,9 +32,11 @@ def _objective(trial, run, kind="ddp", in_step=lambda run: None):
         partial(trial.suggest_int, "unused", 1, 1000),
         partial(trial.suggest_categorical, "size", list(Size)),
     ]
+    before = trial.params  # a resumed trial has them
     for suggest in suggestions[:: -1 if dist.get_rank() else 1]:
         suggest()
-    known = everyones((trial.params, trial.number, run.trial.id, str(run.device)))
+    spaces = trial.distributions
+    known = everyones((before, trial.params, spaces, trial.number, run.trial.id, str(run.device)))
     assert known[1:] == known[:-1] and isinstance(trial.params["size"], Size)
     ranks.train(run, kind, STEPS, trial.params["lr"], in_step)
     return run.value
@@ -79,6 +81,12 @@ def _together(root):
         assert_same(failed.trial(0).load(), straight.trial(0).load())
         _search(caught := at(f"caught {who}"), failing, catch=KeyError)
         assert _statuses(caught) == [("failed", 1), ("complete", STEPS)]
+
+        def stops(trial, run, who=who):
+            return (rank == who and trial.study.stop()) or 0
+
+        _search(wound_down := at(f"wound down {who}"), stops)
+        assert _statuses(wound_down) == [("complete", 0)]
     _search(stopped := at("stopped"), _on(1, 2, lambda run: stopped.stop()))
     assert _statuses(stopped) == [("interrupted", 2)]
     _search(budget := at("budget"), n_trials=None, step_budget=6)
@@ -108,6 +116,9 @@ def _mistakes(root):
         "must happen on every rank": {"objective": breaks},
         "rank 0 did not": {"objective": lambda trial, run: rank and trial.suggest_int("n", 0, 9)},
         "other choices": {"objective": lambda t, r: t.suggest_categorical("c", [rank, 1 - rank])},
+        "choices for 'd'": {
+            "objective": lambda t, r: t.suggest_categorical("d", [(rank,), (1 - rank,)])
+        },
         "leave out n_jobs": {"n_jobs": 2},
         "leave out step_timeout": {"step_timeout": 60},
         "set to maximize": {

@@ -1,6 +1,7 @@
 """Replicated and sharded checkpoints. Starting ranks is dear, so each launch makes many trials."""
 
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -81,24 +82,34 @@ def _average(root):
     trial = experiment_at(root).trial
     train(trial("average"), bool)
     train(trial("average paused"), _pause), train(trial("average paused"), _pause)
-    assert_same(trial("average paused").load(), trial("average").load())
+    assert_same(trial("average paused").load(), saved := trial("average").load())
+    extras = saved["trialstore"]["extras"]["average"]
+    assert extras["nested"]["teacher",]["state"]["first.weight"].shape == (7, 4)
+    assert "sum" in extras["attributes"][()]["values"]
 
 
 def _replicas(root):
-    """What DDP replicates is written once, and a parameter with one value of its own by each."""
+    """What is equal is written once, and a replica with one value of its own by each rank."""
+    from torch.distributed.tensor import DTensor, Replicate, init_device_mesh
 
     def train(last):
         seed(0)
         with trial.run() as run:
             model, optimizer = ranks.build("ddp", net=nn.Linear(500, 500))
-            run.track(model=model, optimizer=optimizer, table=(table := nn.Embedding(500, 500)))
+            box = Box(DTensor.from_local(torch.zeros(2), mesh, [Replicate()]))
+            run.track(model=model, optimizer=optimizer, box=box)
+            weight = model.module.weight
             for _ in run.steps(last):
                 descend(optimizer, model(torch.randn(2, 500) + rank).sum())
-                table.weight.data[77, 77] = rank
-        return table.weight[77, 77].item()
+                weight.data[77, 77] = box.value.to_local()[1] = rank
+                optimizer.state[weight]["exp_avg"][77, 77] = rank // 2
+        own = weight[77, 77], box.value.to_local()[1], optimizer.state[weight]["exp_avg"][77, 77]
+        return [each.item() for each in own]
 
     trial, rank = experiment_at(root / "replicas").trial(0), dist.get_rank()
-    assert train(1) == train(1) == rank
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    assert train(1) == train(1) == [rank, rank, rank // 2]
+    assert trial.load()["box"]["value"].tolist() == [0, 0]
     size = sum(file.stat().st_size for file in trial.path.rglob("*") if file.is_file())
     assert 6e6 < size < 6.2e6
 
@@ -179,6 +190,7 @@ def _go_on_with_other_ranks(root):
     ):
         load(model := ranks.build("fsdp")[0])
         assert_same(ranks.whole(model.state_dict()), dict(trial.load()["model"]))
+    _draws(root, 1)
     _resume_at_each_step(root / "two", "fsdp", 2)
     _resume_at_each_step(root / "two", "zero", 2)
 
@@ -187,6 +199,20 @@ def _grow(root):
     with pytest.warns(trialstore.TrialStoreWarning, match="by 2 ranks and is resumed by 3"):
         run_trial(experiment_at(root).trial("fsdp 2"), "fsdp", STEPS + 2)
     assert len(set(everyones(torch.rand(()).item()))) > 1  # the new rank has a stream of its own
+    draws = everyones(_draws(root, 2))
+    assert [len(set(each)) for each in zip(*draws, strict=True)] == [1, 3, 3]
+
+
+def _draws(root, last):
+    """From a generator that all ranks seed alike, and from two that each seeds for itself."""
+    alike, own, order = (torch.Generator().manual_seed(n * dist.get_rank()) for n in range(3))
+    loader = torch.utils.data.DataLoader(range(9), shuffle=True, generator=order)
+    with mock.patch("warnings.warn"), experiment_at(root).trial("draws").run() as run:
+        run.track(alike=alike, own=own, loader=loader)
+        return [
+            [torch.rand((), generator=each).item() for each in (alike, own, order)]
+            for _ in run.steps(last)
+        ][-1]
 
 
 def _in_one_process(root, tmp_path):

@@ -14,8 +14,12 @@ from trialstore._format.tensors import allocate
 def assemble(
     wanted: Sequence[tuple[Sharded, Region]],
     read: Callable[[int, Collection[str]], Mapping[str, torch.Tensor]],
+    own: int | None = None,
 ) -> list[torch.Tensor]:
-    """Those regions, holding one rank's chunks at a time. ``read(rank, names)`` gives them."""
+    """Those regions, holding one rank's chunks at a time. ``read(rank, names)`` gives them.
+
+    Where replicas of a chunk differ, the rank `own` gets its own.
+    """
 
     def empty(entry: Sharded, region: Region) -> torch.Tensor:
         nbytes = math.prod(region.shape) * ITEM_SIZES[entry.dtype]
@@ -24,7 +28,7 @@ def assemble(
     made: dict[int, torch.Tensor] = {}
     needs: dict[int, list[tuple[int, Region]]] = defaultdict(list)
     for index, (entry, region) in enumerate(wanted):
-        for rank, chunk in entry.chunks.items():
+        for chunk, rank in entry.sources(own).items():
             if (common := region if chunk == region else chunk.overlap(region)) is not None:
                 needs[rank].append((index, common))
     for rank, overlaps in needs.items():

@@ -45,8 +45,13 @@ class Sharded:
         chunks = [[rank, *region] for rank, region in self.chunks.items()]
         return {"dtype": self.dtype, "shape": self.shape, "dims": self.dims, "chunks": chunks}
 
+    def sources(self, own: int | None) -> dict[Region, int]:
+        """Whose chunk of each region counts: that of the rank `own`, or else the first's."""
+        firsts = {region: rank for rank, region in reversed(self.chunks.items())}
+        return {**firsts, self.chunks[own]: own} if own in self.chunks else firsts
+
     def is_covered(self) -> bool:
-        """Whether its chunks form a grid that holds each value once."""
+        """Whether its distinct regions form a grid that holds each value once."""
         regions = set(self.chunks.values())
         if not math.prod(self.shape):
             return not regions
@@ -56,7 +61,7 @@ class Sharded:
             if any(a[1] != b[0] for a, b in pairwise([(0, 0), *sorted(spans), (size, size)])):
                 return False
             count *= len(spans)
-        return count == len(regions) == len(self.chunks)
+        return count == len(regions) and all(all(each.shape) for each in regions)
 
 
 def parse(name: str, field: Mapping[str, Any], nbytes: int, ranks: int) -> Sharded:
@@ -64,11 +69,15 @@ def parse(name: str, field: Mapping[str, Any], nbytes: int, ranks: int) -> Shard
     shape, dims = field["shape"], field["dims"]
     chunks = {rank: Region(tuple(start), tuple(size)) for rank, start, size in field["chunks"]}
     entry = Sharded(name, field["dtype"], shape, nbytes, dims, chunks)
+    if len(chunks) != len(field["chunks"]):
+        raise ValueError(f"a rank has two chunks of tensor {name}")
     for rank, (start, size) in chunks.items():
         is_counts = all(type(n) is int and n >= 0 for n in (rank, *start, *size))
         if not (is_counts and rank < ranks and len(start) == len(size) == len(shape)):
             raise ValueError(f"a chunk of tensor {name} is malformed")
-    if any(dim is not None and dim not in range(len(shape)) for dim in dims or ()):
+    if dims is not None and not (type(dims) is list and dims):
+        raise ValueError(f"the mesh of tensor {name} is malformed")
+    if not all(dim is None or (type(dim) is int and 0 <= dim < len(shape)) for dim in dims or ()):
         raise ValueError(f"tensor {name} is split along a dimension that it lacks")
     if not entry.is_covered():
         raise ValueError(f"the chunks of tensor {name} don't cover it")

@@ -10,7 +10,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from operator import getitem
 from typing import Any
 
 import xxhash
@@ -29,23 +30,22 @@ from trialstore._errors import (
 from trialstore._format import blocks, container, decode, shards
 from trialstore._format.container import Piece, Snapshot
 from trialstore._format.header import KEY
-from trialstore._run import change_watcher, manifest
+from trialstore._run import manifest
 from trialstore._run.checkpointer import Capture, Checkpointer, warn_if_other_ranks
 from trialstore._run.manifest import Chunk, Offer
 from trialstore._storage import background, parts, states
 from trialstore._store.claim import Claim
 from trialstore._store.history import Progress
 from trialstore._store.trial_dir import TrialDir
-from trialstore._torch import rng
+from trialstore._torch import rng, stateful
 from trialstore._torch.distributed import Ranks
 from trialstore._torch.tracker import RANKS_KEY, Tracker
 
 
-def _digest(piece: Piece, is_sampled: bool) -> Any:
-    if is_sampled and piece.nbytes >= change_watcher.SMALLEST:
-        content: Any = change_watcher.fingerprint(piece)
-    elif piece.stream is None and piece.nbytes:
-        content = xxhash.xxh3_128_digest(blocks.view_of(piece.address, piece.nbytes))
+def _digest(piece: Piece) -> Any:
+    """Of every byte: even what DDP replicates may differ in a few, as under local SGD."""
+    if piece.stream is None and piece.nbytes:
+        content: Any = xxhash.xxh3_128_digest(blocks.view_of(piece.address, piece.nbytes))
     else:
         content = container.checksum_alone(piece)
     return piece.dtype, tuple(piece.shape), content
@@ -60,6 +60,7 @@ class JointCheckpointer(Checkpointer):
         super().__init__(tracker, trial, claim)
         self._ranks = ranks
         self._own: parts.RankState | None = None
+        self._saved_by = 0  # how many ranks
         self._planned: tuple[Any, dict[str, shards.Sharded]] = None, {}
         self._token: str = ranks.lead(lambda: self._claimed().lease.token)
         trial.folder.refresh()
@@ -121,10 +122,9 @@ class JointCheckpointer(Checkpointer):
     def _take_own_state(self, loaded: states.Loaded) -> None:
         state, rank = loaded.state, self._ranks.rank
         embedded = state.pop(RANKS_KEY, ())  # where format 1 kept all but rank 0's
-        warn_if_other_ranks(
-            loaded, then := len(loaded.parts) or len(embedded) + 1, self._ranks.size
-        )
-        if rank >= then:  # a new rank must not repeat rank 0's random stream
+        self._saved_by = len(loaded.parts) or len(embedded) + 1
+        warn_if_other_ranks(loaded, self._saved_by, self._ranks.size)
+        if rank >= self._saved_by:  # a new rank must not repeat rank 0's random stream
             seed = rng.derive_seed(rank, loaded.info["trial"], loaded.info["step"])
             rng.seed_all(seed)
             state[KEY]["rng"] = rng.capture()
@@ -143,6 +143,20 @@ class JointCheckpointer(Checkpointer):
             self._load(self.loaded.info["step"], in_shares=False)
         own, self._own = self._own, None
         self._tracker.reshard(self.loaded.state, own)
+        if self._saved_by < self._ranks.size:
+            self._keep_own_generators(self.loaded.state)
+
+    def _keep_own_generators(self, saved: dict[str, Any]) -> None:
+        """A new rank keeps those that it seeded otherwise than rank 0, or it would repeat that."""
+        built = stateful.generator_states(self._tracker.objects)
+        encoded = {path: self._encode({"state": state})[0] for path, state in built.items()}
+        own = {k: (each.tree, list(map(_digest, each.pieces))) for k, each in encoded.items()}
+        firsts = self._ranks.lead(lambda: own)
+        if self._ranks.rank >= self._saved_by:
+            for path in own:
+                if own[path] != firsts.get(path):
+                    with suppress(KeyError):  # it was not tracked then
+                        reduce(getitem, path[:-1], saved)[path[-1]] = built[path]
 
     # Saving
 
@@ -152,18 +166,15 @@ class JointCheckpointer(Checkpointer):
         items = shards.spread_items(snapshot.tree)
         owned = set(decode.tensor_names(items))
         offer = Offer({}, {}, items, {})
-        # DDP keeps these the same on all ranks, and a sample shows if it was kept from that.
-        alike = self._tracker.replicated_addresses()
         for piece in snapshot.pieces:
             if (layout := layouts.get(piece.name)) is not None:
-                is_local = layout.ranks < self._ranks.size
-                sample = _digest(piece, True) if is_local and piece.nbytes else None
-                offer.chunks[piece.name] = Chunk(piece.dtype, layout, sample)
+                has_twin = layout.splits < self._ranks.size and piece.nbytes
+                digest = _digest(piece) if has_twin else None
+                offer.chunks[piece.name] = Chunk(piece.dtype, layout, digest)
             elif piece.name in owned:
                 offer.owned[piece.name] = piece.dtype, list(piece.shape)
             else:
-                address = piece.address if piece.stream is None else piece.owner.data_ptr()
-                offer.digests[piece.name] = _digest(piece, address in alike)
+                offer.digests[piece.name] = _digest(piece)
         return Capture(snapshot, unchanging, offer)
 
     def commit(self, capture: Capture, progress: Progress, info: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from trialstore._torch.sharding import Layout
 class Chunk(NamedTuple):
     dtype: str
     layout: Layout
-    sample: int | None  # of its values, where another mesh may hold another tensor of that name
+    digest: Any  # of its values, if another rank may have the same region
 
 
 class Offer(NamedTuple):
@@ -39,7 +39,7 @@ def _refuse(name: str, why: str) -> UnsupportedStateError:
 
 
 def sharded(offers: Sequence[Offer]) -> dict[str, Sharded]:
-    """Of the ranks that have the same chunk, the first writes it."""
+    """Of the ranks that have the same region, the first writes it, and any with other values."""
     first, entries = offers[0], {}
     for rank, offer in enumerate(offers):
         if odd := offer.chunks.keys() ^ first.chunks.keys():
@@ -48,16 +48,17 @@ def sharded(offers: Sequence[Offer]) -> dict[str, Sharded]:
             raise _refuse("an optimizer", f"only one of the ranks 0 and {rank} shards it")
     for name, (dtype, layout, _) in first.chunks.items():
         entry = entries[name] = _entry(name, dtype, layout.shape, list(layout.dims))
-        samples: dict[Region, int | None] = {}
+        firsts: dict[Region, Chunk] = {}
         for rank, offer in enumerate(offers):
             chunk = offer.chunks[name]
-            if (region := chunk.layout.region) not in samples and all(region.shape):
-                entry.chunks[rank] = region
-            if samples.setdefault(region, chunk.sample) != chunk.sample or (
-                chunk.dtype,
-                chunk.layout.shape,
-            ) != (dtype, layout.shape):
+            is_first = (region := chunk.layout.region) not in firsts
+            twin = firsts.setdefault(region, chunk)
+            differs = twin.digest != chunk.digest
+            is_alike = (chunk.dtype, chunk.layout.shape) == (dtype, layout.shape)
+            if not is_alike or (differs and twin.layout.mesh != chunk.layout.mesh):
                 raise _refuse(name, f"rank {rank} has another tensor of that name")
+            if (is_first or differs) and all(region.shape):
+                entry.chunks[rank] = region
         if not entry.is_covered():
             raise _refuse(name, "the ranks' shards don't make up the whole tensor")
     for rank, offer in enumerate(offers):

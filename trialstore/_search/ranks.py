@@ -6,25 +6,27 @@ Rank 0 speaks at each turn of its loop, so a long wait for other jobs is never t
 
 from __future__ import annotations
 
-import copy
 import enum
 import itertools
 import os
+import pickle
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import optuna
 import torch
 import torch.distributed as dist
+from optuna.distributions import BaseDistribution, CategoricalDistribution
 
 from trialstore._errors import Interrupted, MisuseError
 from trialstore._format.devices import Device, check_device
 from trialstore._handles.trial import Run, Trial
 from trialstore._run.hooks import Hooks
+from trialstore._search import studies
 from trialstore._search.attempt import Attempt, Objective
-from trialstore._search.choices import TypedTrial
+from trialstore._search.choices import TypedTrial, stand_in
 from trialstore._signals import StopSignals
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.trial_dir import TrialDir
@@ -39,6 +41,18 @@ class _Turn(NamedTuple):
     seed: int | None
     number: int
     user_attrs: dict[str, Any]
+    params: dict[str, Any]  # those that a resumed trial has before it suggests any
+    distributions: dict[str, BaseDistribution]
+
+
+def _picklable(values: dict[str, Any]) -> dict[str, Any]:
+    """A study in memory may hold any object."""
+    found = {}
+    for name, value in values.items():
+        with suppress(pickle.PicklingError, AttributeError, TypeError):
+            pickle.dumps(value)
+            found[name] = value
+    return found
 
 
 def check(experiment: ExperimentDir, n_jobs: Any, step_timeout: Any) -> None:
@@ -71,6 +85,8 @@ class Team:
     def __init__(self, together: bool = False) -> None:
         self._ranks = Ranks(together)
         self._last: Ranks | None = None  # those of the last run
+        self._stop_request = studies.StopRequest()  # a follower's
+        self.is_asked_to_stop = False  # by any follower's ``trial.study.stop()``
         self.is_leader, self.is_several = self._ranks.rank == 0, self._ranks.size > 1
 
     @contextmanager
@@ -99,16 +115,17 @@ class Team:
         if self._signals.received:
             name = signal.Signals(self._signals.received[0]).name
             raise Interrupted(f"{name} stopped rank {self._ranks.rank}, and the search with it")
+        own = word, last is not None and last.has_lost_contact, self._stop_request.made
         try:
-            said = self._ranks.gather((word, last is not None and last.has_lost_contact))
+            words, losses, stops = zip(*self._ranks.gather(own), strict=True)
         except Exception as error:
             if last is not None and not last.is_whole:
                 last.raise_first_cause(error)
             raise
-        if last is not None and last.failure is not None and any(lost for _, lost in said):
+        if last is not None and last.failure is not None and any(losses):
             last.failure.error.reraise()
-        self._last = None
-        return said[0][0]
+        self._last, self.is_asked_to_stop = None, any(stops)
+        return words[0]
 
     def keep_waiting(self) -> None:
         if self.is_several:
@@ -116,12 +133,13 @@ class Team:
 
     def begin(self, attempt: Attempt) -> None:
         if self.is_several:
-            asked = attempt.asked
-            turn = _Turn(attempt.claimed.trial.id, attempt.seed, asked.number, asked.user_attrs)
+            asked, claimed = attempt.asked, attempt.claimed
+            known = map(_picklable, (asked.user_attrs, asked.params, asked.distributions))
+            turn = _Turn(claimed.trial.id, attempt.seed, asked.number, *known)
             try:
                 self._say(turn)
             except BaseException:
-                attempt.claimed.withdraw()
+                claimed.withdraw()
                 raise
             attempt.ranks = ranks = self._last = Ranks(True, self._ranks)
             attempt.make_trial = lambda *arguments: _LeadingTrial(ranks, *arguments)
@@ -140,10 +158,11 @@ class Team:
         try:
             with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
                 word, opened = self._say(None), study()  # which rank 0 has made by now
+                lent, self._stop_request = studies.borrow(opened)
                 while word != _END:
                     if isinstance(word, _Turn):
                         trial = Trial(TrialDir(experiment, word.trial))
-                        self._run(objective, trial, hooks, word, opened, catch)
+                        self._run(objective, trial, hooks, word, lent, catch)
                     word = self._say(None)
         finally:
             rng.restore(callers_rng)
@@ -182,11 +201,13 @@ class _LeadingTrial(TypedTrial):
         self._ranks, self._questions = ranks, itertools.count()
 
     def suggest_float(self, name: str, *args: Any, **kwargs: Any) -> float:
-        self._ranks.post(f"param {name!a}", value := super().suggest_float(name, *args, **kwargs))
+        value = super().suggest_float(name, *args, **kwargs)
+        self._ranks.post(f"param {name!a}", (value, self.distributions[name]))
         return value
 
     def suggest_int(self, name: str, *args: Any, **kwargs: Any) -> int:
-        self._ranks.post(f"param {name!a}", value := super().suggest_int(name, *args, **kwargs))
+        value = super().suggest_int(name, *args, **kwargs)
+        self._ranks.post(f"param {name!a}", (value, self.distributions[name]))
         return value
 
     def suggest_categorical(self, name: str, choices: Sequence[Any]) -> Any:
@@ -202,6 +223,8 @@ class _LeadingTrial(TypedTrial):
 
 def _outline(choice: Any) -> str:
     """What two processes would agree on, if they have the same choice."""
+    if isinstance(choice, list | tuple):
+        return str(list(map(_outline, choice)))
     is_plain = type(choice) in (str, int, bool, float) or isinstance(choice, enum.Enum)
     return repr(choice) if is_plain else getattr(choice, "__name__", type(choice).__name__)
 
@@ -210,10 +233,11 @@ class _FollowingTrial(optuna.trial.FixedTrial):
     """It gives rank 0's answers, and tells the study nothing."""
 
     def __init__(self, ranks: Ranks, turn: _Turn, study: optuna.Study) -> None:
-        self._given: dict[str, Any] = {}
+        self._given, self._spaces = turn.params, turn.distributions
+        self._choices: dict[str, list[Any]] = {}
         super().__init__(self._given, turn.number)
         self.study, self._ranks, self._questions = study, ranks, itertools.count()
-        for key, value in copy.deepcopy(turn.user_attrs).items():
+        for key, value in turn.user_attrs.items():
             self.set_user_attr(key, value)
 
     def _answer(self, topic: str, call: str) -> Any:
@@ -230,10 +254,12 @@ class _FollowingTrial(optuna.trial.FixedTrial):
         return self._answer(f"param {name!a}", f"trial.suggest_*({name!r})")
 
     def suggest_float(self, name: str, *args: Any, **kwargs: Any) -> float:
-        return self._given.setdefault(name, float(self._param(name)))  # type: ignore[no-any-return]
+        self._given[name], self._spaces[name] = self._param(name)
+        return float(self._given[name])
 
     def suggest_int(self, name: str, *args: Any, **kwargs: Any) -> int:
-        return self._given.setdefault(name, int(self._param(name)))  # type: ignore[no-any-return]
+        self._given[name], self._spaces[name] = self._param(name)
+        return int(self._given[name])
 
     def suggest_categorical(self, name: str, choices: Sequence[Any]) -> Any:
         (index, outline), offered = self._param(name), list(choices)
@@ -242,7 +268,8 @@ class _FollowingTrial(optuna.trial.FixedTrial):
                 f"Ranks 0 and {self._ranks.rank} offer other choices for {name!r}. Give them in "
                 "the same order: the order of a set differs between processes."
             )
-        return self._given.setdefault(name, offered[index])
+        self._given[name], self._choices[name] = offered[index], offered
+        return offered[index]
 
     def should_prune(self) -> bool:
         return bool(self._answer(f"prune {next(self._questions)}", "trial.should_prune()"))
@@ -250,3 +277,10 @@ class _FollowingTrial(optuna.trial.FixedTrial):
     @property
     def params(self) -> dict[str, Any]:
         return dict(self._given)
+
+    @property
+    def distributions(self) -> dict[str, BaseDistribution]:
+        return self._spaces | {
+            name: CategoricalDistribution([stand_in(each, False) for each in choices])
+            for name, choices in self._choices.items()
+        }

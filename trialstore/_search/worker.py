@@ -139,10 +139,10 @@ class _Worker:
         return False
 
     def work(self) -> bool:
-        nap, is_idle = 0.01, False
+        nap, is_idle, team = 0.01, False, self.search.team
         while not self.must_stop():
-            self.search.team.keep_waiting()
-            if self._experiment.has_note(self._caller, _WIND_DOWN):
+            team.keep_waiting()
+            if team.is_asked_to_stop or self._experiment.has_note(self._caller, _WIND_DOWN):
                 return True
             try:
                 if is_idle:

@@ -74,7 +74,7 @@ class RankState:
             is_here = rank == self._own and self._chunks.keys() >= set(names)
             return self._chunks if is_here else self._read(rank, names)
 
-        return assembly.assemble(wanted, read)
+        return assembly.assemble(wanted, read, self._own)
 
     def dims(self, tensor: torch.Tensor) -> list[int | None] | None:
         """How it was split, if it stands for a DTensor."""

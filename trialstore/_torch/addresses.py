@@ -1,6 +1,6 @@
 """Where parameters and their optimizers' states lie in memory, to know them in a snapshot."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -22,17 +22,5 @@ def trained(objects: Mapping[str, Any]) -> set[int]:
                 obj = vars(obj)["optim"]
             found += [p for p, state in obj.state.items() if state]
             found += trees.tensors(list(obj.state.values())).values()
-    return _dense(found)
-
-
-def with_state(parameters: Collection[Any], objects: Mapping[str, Any]) -> set[int]:
-    """Of those parameters, and of what the optimizers among `objects` keep for them."""
-    found = list(parameters)
-    for optimizer in (obj for obj in objects.values() if isinstance(obj, Optimizer)):
-        found += trees.tensors([optimizer.state.get(p) for p in parameters]).values()
-    return _dense(found)
-
-
-def _dense(found: list[Any]) -> set[int]:
     shards = (sharding.local(t) for t in found if isinstance(t, torch.Tensor))
     return {tensor.data_ptr() for tensor in shards if tensor.layout is torch.strided}

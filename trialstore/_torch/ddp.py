@@ -42,7 +42,6 @@ class Wrappers:
 
     def __init__(self) -> None:
         self._is_alone = self._is_refused = self._has_told = False
-        self.replicated: list[nn.Parameter] = []
         self._made: list[weakref.ref[nn.Module]] = []
         self._orders: dict[str, tuple[dict[str, None], int]] = {}
         self._peers: dict[int, str] = {}  # the other ranks of each wrapper, and what it wraps
@@ -87,9 +86,6 @@ class Wrappers:
             self._look_for_older(scope)
         for name, wrapper in sorted(dict(self._around(scope)).items()):
             ranks = dist.get_process_group_ranks(wrapper.process_group)
-            if len(ranks) == dist.get_world_size():
-                named, ignored = wrapper.module.named_parameters(), wrapper.parameters_to_ignore
-                self.replicated += [parameter for key, parameter in named if key not in ignored]
             if self._is_alone:
                 self._peers.update({r: name for r in ranks if r != dist.get_rank()})
             elif len(ranks) > 2 and (wrapper.static_graph or not wrapper.find_unused_parameters):
@@ -152,7 +148,6 @@ class Wrappers:
     def close(self) -> None:
         self._watching.close()
         self._hooks.close()
-        self.replicated = []
         # After a refusal it stays, for the ranks that have yet to look.
         if self._has_told and not self._is_refused and distributed.is_distributed():
             with suppress(RuntimeError):

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from trialstore._errors import warn
 from trialstore._format import encode, tensors
-from trialstore._torch import marks, references, trees, wrappers
+from trialstore._torch import marks, references, sharding, trees, wrappers
 from trialstore._torch.references import Scope
 from trialstore._torch.wrappers import Names
 
@@ -43,7 +43,8 @@ def left_out(module: nn.Module) -> Callable[[], bool]:
     dense = [
         t for t in trees.tensors(state).values() if type(t) is torch.Tensor and not t.is_sparse
     ]
-    if sum(tensor.nbytes for tensor in dense) <= marks.LARGEST:
+    is_sharded = any(map(sharding.is_dtensor, state.values()))  # all ranks must give one answer
+    if is_sharded or sum(tensor.nbytes for tensor in dense) <= marks.LARGEST:
         return lambda: False
 
     def stamps() -> list[Any]:

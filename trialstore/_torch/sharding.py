@@ -5,6 +5,7 @@ Their modules are slow to import, and nothing of theirs can exist before the use
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -65,7 +66,8 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     dims: tuple[int | None, ...]
     region: Region
-    ranks: int  # in its mesh
+    splits: int  # how many of its mesh's ranks have different regions, at most
+    mesh: int  # the first rank of its mesh
 
 
 class Layouts:
@@ -113,7 +115,9 @@ def _layout(tensor: Any) -> Layout:
     if more:
         raise UnsupportedStateError("a DTensor with several chunks on one rank is not supported")
     region = Region(tuple(chunk.offsets), tuple(chunk.sizes))
-    return Layout(tuple(tensor.shape), tuple(dims), region, tensor.device_mesh.size())
+    mesh = tensor.device_mesh
+    splits = math.prod(size for size, dim in zip(mesh.shape, dims, strict=True) if dim is not None)
+    return Layout(tuple(tensor.shape), tuple(dims), region, splits, int(mesh.mesh.min()))
 
 
 def encoded(state: Any, allow_pickle: bool, layouts: Layouts) -> tuple[Snapshot, dict[str, Layout]]:

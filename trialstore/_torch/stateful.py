@@ -18,6 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from trialstore._errors import RestoreError, TrialStoreError, UnsupportedStateError, warn
+from trialstore._format.header import KEY
 from trialstore._torch import (
     attributes,
     modules,
@@ -61,6 +62,10 @@ def _loader_generators(loader: Any) -> list[torch.Generator | None]:
     samplers = loader.sampler, getattr(loader.batch_sampler, "sampler", None)
     found = [getattr(holder, "generator", None) for holder in (loader, *samplers)]
     return [each if isinstance(each, torch.Generator) else None for each in found]
+
+
+def _loader_states(loader: Any) -> list[torch.Tensor | None]:
+    return [each and each.get_state() for each in _loader_generators(loader)]
 
 
 def _rank(obj: Any) -> int:
@@ -152,7 +157,7 @@ class Tracked:
             state = trees.replaced(state, {(key,): value for key, value in own.items()})
             return state, {**modules.modes(names), **start.module.changes(names, state), **notes}
         if isinstance(obj, DataLoader):
-            return state, {"generators": [g and g.get_state() for g in _loader_generators(obj)]}
+            return state, {"generators": _loader_states(obj)}
         if isinstance(obj, Optimizer):
             notes = optimizers.notes(obj, state, start.groups, scope)
             return state if _is_torchs(obj) else detach(state)[0], notes
@@ -348,6 +353,17 @@ def _restore_loader(name: str, loader: Any, state: Any) -> None:
 
 def generator_names(objects: Mapping[str, Any]) -> list[str]:
     return [name for name, obj in objects.items() if isinstance(obj, (*GENERATORS, DataLoader))]
+
+
+def generator_states(objects: Mapping[str, Any]) -> dict[Path, Any]:
+    """Of the tracked generators and the loaders' own, by their paths in a checkpoint."""
+    found: dict[Path, Any] = {}
+    for name, obj in objects.items():
+        if isinstance(obj, DataLoader):
+            found[KEY, "extras", name, "generators"] = _loader_states(obj)
+        elif isinstance(obj, GENERATORS):
+            found[name,] = state_of(obj)
+    return found
 
 
 def modules_with_tensors_of(nbytes: int, objects: Mapping[str, Any]) -> dict[str, Any]:

@@ -257,9 +257,6 @@ class Tracker:
     def trained_addresses(self) -> set[int]:
         return addresses.trained(self._members())
 
-    def replicated_addresses(self) -> set[int]:
-        return addresses.with_state(self.wrappers.replicated, self._members())
-
     def close(self) -> None:
         """Let go of everything that is the user's."""
         self.wrappers.close()
