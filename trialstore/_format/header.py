@@ -261,12 +261,20 @@ def _parse(fields: dict[str, Any], checksum: str, data_start: int) -> Header:
         shared_folder=shared["folder"],
         shared=shared["tensors"],
         parts=parts,
-        sharded={
-            name: shards.parse(name, field, _nbytes(name, field), len(parts))
-            for name, field in shared.get("sharded", {}).items()
-        },
+        sharded=_sharded(shared.get("sharded", {}), len(parts)),
         part=metadata.get("trialstore.part"),
     )
+
+
+def _sharded(fields: dict[str, Any], ranks: int) -> dict[str, shards.Sharded]:
+    """Most are split alike, and checking a split takes longer than reading a small tensor."""
+    checked: dict[str, shards.Sharded] = {}
+    found = {}
+    for name, field in fields.items():
+        if (key := repr(field)) not in checked:
+            checked[key] = shards.parse(name, field, _nbytes(name, field), ranks)
+        found[name] = checked[key]._replace(name=name)
+    return found
 
 
 def _nbytes(name: str, field: dict[str, Any]) -> int:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -30,8 +29,7 @@ class Region(NamedTuple):
         return tuple(slice(a - b, a - b + n) for a, n, b in zip(*self, outer.start, strict=True))
 
 
-@dataclass(slots=True)
-class Sharded:
+class Sharded(NamedTuple):
     """`dims` has, for each dimension of a DTensor's mesh, the one that it splits, or None."""
 
     name: str

@@ -67,5 +67,5 @@ def sharded(offers: Sequence[Offer]) -> dict[str, Sharded]:
                 raise _refuse(name, f"on ranks 0 and {rank}, different tensors go by that name")
             if name not in entries:
                 entries[name] = _entry(name, dtype, shape, None)
-                entries[name].chunks = {rank: Region.whole(shape)} if all(shape) else {}
+                entries[name].chunks.update({rank: Region.whole(shape)} if all(shape) else {})
     return entries

@@ -154,6 +154,8 @@ def wrap(chunk: torch.Tensor, model: Any) -> torch.Tensor:
         chunk = chunk.new_empty(own.shape)
     elif not own.is_contiguous():
         chunk = torch.empty_like(own, dtype=chunk.dtype).copy_(chunk)
+    if chunk.dtype is own.dtype:  # `from_local` takes as long as reading a small tensor
+        return type(model)(chunk.to(own.device), model._spec, requires_grad=False)  # type: ignore[no-any-return]
     form = {"shape": model.shape, "stride": model.stride()}
     made: torch.Tensor = type(model).from_local(
         chunk.to(own.device), model.device_mesh, model.placements, **form

@@ -65,7 +65,7 @@ def _loader_generators(loader: Any) -> list[torch.Generator | None]:
 
 
 def _loader_states(loader: Any) -> list[torch.Tensor | None]:
-    return [each and each.get_state() for each in _loader_generators(loader)]
+    return [None if each is None else each.get_state() for each in _loader_generators(loader)]
 
 
 def _rank(obj: Any) -> int:
