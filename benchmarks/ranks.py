@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
 
 import trialstore
@@ -23,6 +24,7 @@ from benchmarks.harness import MIB
 RANKS, WIDTH, DEPTH, ROUNDS = (2, 3), 1001, 16, 7
 OURS, THEIRS = "**trialstore**", "`torch.distributed.checkpoint`"
 SAVE, RESTORE, STALL = "durable save", "restore", "stall of a background save"
+RESUME = "restore into a new optimizer"
 
 
 def build():
@@ -104,7 +106,8 @@ class Theirs:
             shutil.rmtree(self.folder / str(step), ignore_errors=True)
 
     def restore(self, model, optimizer):
-        """Into an optimizer whose state exists, which it needs."""
+        if not optimizer.state:  # it loads only into tensors that exist, and this makes them
+            get_optimizer_state_dict(model, optimizer)
         state = states.state_of(model, optimizer)
         dcp.load(state, checkpoint_id=self.folder / str(self.step), process_group=self.group)
         model.load_state_dict(state["model"])
@@ -145,6 +148,12 @@ def work(folder, rank, size):
     restores = {name: partial(each.restore, *pair) for name, each in plain.items()}
     times[RESTORE] = harness.race({n: partial(timed, call) for n, call in restores.items()}, ROUNDS)
     rises[RESTORE] = {name: rise(call) for name, call in restores.items()}
+
+    def resume(call):
+        pair[1].state.clear()
+        return timed(call)
+
+    times[RESUME] = harness.race({n: partial(resume, call) for n, call in restores.items()}, ROUNDS)
     times[STALL], rises["background save"] = race_saves(later, *pair, whole)
     shares = {k: {n: largest(v / share) for n, v in row.items()} for k, row in rises.items()}
     dist.destroy_process_group()
@@ -176,7 +185,7 @@ def main():
             targets.append(
                 harness.at_most(f"Memory of a {name}, {on}", each[OURS], 1.1, "its share")
             )
-        for name, bound in {SAVE: 1, RESTORE: 1, STALL: 2}.items():
+        for name, bound in {SAVE: 1, RESTORE: 1, RESUME: 1, STALL: 2}.items():
             ratio = times[name][THEIRS] / times[name][OURS]
             than = f"as fast as {THEIRS}"
             targets.append(harness.at_least(f"{name.capitalize()}, {on}", ratio, bound, than))

@@ -124,13 +124,17 @@ def _fail_before_a_collective(root, who, catch):
 
 
 def test_an_error_that_leaves_the_others_in_a_collective_ends_the_job(tmp_path):
-    """One that is not caught does so at once, and one that is at the timeout."""
+    """One that is not caught does so at once, and one that is at the timeout.
+
+    The store of the first job ends with its rank 0.
+    """
     cases = [(who, catch) for who in (0, 1) for catch in ((), KeyError)]
     with ExitStack() as stack:
         jobs = []
         for index, (who, catch) in enumerate(cases):
             arguments = _fail_before_a_collective, tmp_path / str(index), who, catch
-            job = ranks.started(2, tmp_path, *arguments, timeout=8 if catch else 3600)
+            meeting = tmp_path if index else None
+            job = ranks.started(2, meeting, *arguments, timeout=8 if catch else 3600)
             jobs += stack.enter_context(job)
         assert [processes.finish(rank) for rank in jobs] == [0] * 8
     for index in range(len(cases)):

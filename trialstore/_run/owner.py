@@ -53,6 +53,7 @@ class Owner:
             self.claim.note_preemption()
 
     def acquire(self) -> None:
+        self._ranks.listen()
         self._ranks.lead(self._acquire)
         _threads[self] = threading.get_ident()
         if len(set(_threads.values())) > 1:

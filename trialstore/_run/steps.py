@@ -12,7 +12,8 @@ import sys
 from collections.abc import Iterator
 from types import FrameType
 
-from trialstore._run.run import ActiveRun, Left
+from trialstore._run.loop import Left
+from trialstore._run.run import ActiveRun
 from trialstore._run.verdict import Verdict
 
 _BREAKING = ("POP_TOP", "POP_ITER")  # neither can raise

@@ -11,6 +11,7 @@ import itertools
 import math
 import pickle
 import re
+import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -29,6 +30,7 @@ T = TypeVar("T")
 # How long a rank that has failed stays for the others. They may be waiting for it in one of the
 # model's collectives, which only its exit ends.
 _GRACE = 5.0
+_LISTEN_EVERY = 1.0  # well within that
 _SHORTEST_NAP, _LONGEST_NAP, _LOOK_AROUND_EVERY = 0.0001, 0.02, 0.01
 _LONGEST_VALUE = 4 << 20  # a TCPStore takes 8 MiB
 _LOST_CONTACT = re.compile("gloo/transport|NCCL (error|communicator)")
@@ -120,6 +122,22 @@ class Ranks:
         self._failures = [f"{each._name}/failure" for each in (self, search) if each]
         self._round = 0
         self._lengths: dict[tuple[str, int], int] = {}  # of the messages to delete
+        self._heard: Failure | None = None
+        self._has_left = threading.Event()
+
+    def listen(self) -> None:
+        """Until `leave`, look out for a failure even while this rank is in a model's collective.
+
+        Rank 0's exit is what ends that wait, and it may take the store and its error with it.
+        """
+
+        def listen() -> None:
+            with suppress(RankError):
+                while not self._has_left.wait(_LISTEN_EVERY) and self._first_failure() is None:
+                    pass
+
+        if self.rank:
+            threading.Thread(target=listen, name="trialstore-ranks", daemon=True).start()
 
     def _key(self, topic: str, rank: int, piece: int = 0) -> str:
         return f"{self._name}/{rank}/{piece}/{topic}"
@@ -149,8 +167,10 @@ class Ranks:
             self._store.delete_key(self._key(topic, rank, piece))
 
     def _first_failure(self) -> Failure | None:
-        found = [self._store.get(key) for key in self._failures if self._store.check([key])]
-        return pickle.loads(found[0]) if found else None
+        for key in self._failures:
+            if self._heard is None and self._store.check([key]):
+                self._heard = pickle.loads(self._store.get(key))
+        return self._heard
 
     def check(self) -> None:
         """Raise the first failure, if any rank has failed."""
@@ -267,6 +287,7 @@ class Ranks:
         """The last call. No rank goes on before rank 0 is done, and that may host the store."""
         if self.size == 1:
             return
+        self._has_left.set()
         others, deaf, grace = range(1, self.size), lambda missing: False, _GRACE * stays
         try:
             if self.rank == 0:
