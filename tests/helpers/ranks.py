@@ -1,10 +1,13 @@
 """Ranks on the loopback, and small trainings that are spread over them in each way."""
 
+import gc
 import os
 import socket
 import warnings
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -15,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 import trialstore
 from tests.helpers import processes
 from tests.helpers.training import descend, seed
+from tests.torture.harness import forked
 
 KINDS = "ddp", "zero", "fsdp"
 
@@ -63,6 +67,15 @@ def launch(size, folder, work, *args, **options):
     """Their exit codes."""
     with started(size, folder, work, *args, **options) as ranks:
         return [processes.finish(each) for each in ranks]
+
+
+def launcher():
+    """A `launch` whose ranks are forks of this process, which makes their slow imports once."""
+    for module in "fsdp", "optim", "tensor.parallel":
+        import_module(f"torch.distributed.{module}")
+    torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much
+    gc.freeze()
+    return partial(launch, child=forked)
 
 
 def everyones(value):

@@ -40,6 +40,12 @@ def _fall_back(root):
     assert ran == [3] and (rank or "falls back to step 2" in warn.call_args.args[0])
     assert_same(trial.load(), experiment.trial("whole").load())
 
+    # Ranks that each make up an id all run rank 0's trial.
+    for last in (2, 3):
+        run_trial(experiment.trial(f"of rank {rank}"), "zero", last)
+    assert_same(experiment.trial("of rank 0").load(), experiment.trial("whole").load())
+    assert not experiment.trial("of rank 1").path.exists()
+
     # A script that catches one rank's error goes on with the next trial.
     for who in (0, 1):
         with pytest.raises(KeyError, match="before the loop"), experiment.trial(who).run() as run:

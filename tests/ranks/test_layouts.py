@@ -1,10 +1,8 @@
 """Meshes of two dimensions, other optimizers and other options of DDP, and forged manifests."""
 
-import gc
 import warnings
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from unittest import mock
 
 import pytest
@@ -15,8 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import trialstore
 from tests.helpers import processes, ranks
-from tests.helpers.training import assert_same, descend, experiment_at, seed
-from tests.torture.harness import forked
+from tests.helpers.training import Box, assert_same, descend, experiment_at, seed
 from trialstore._backends.base import Put
 from trialstore._backends.memory import MemoryFolder
 from trialstore._format.container import Snapshot
@@ -92,6 +89,29 @@ def _is_exact(experiment, name, build):
     return all(map(torch.equal, _train(trial, build, 4).values(), expected.values()))
 
 
+def _drift(experiment):
+    """Replicas that differ within a mesh come back, and meshes that differ are refused."""
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    def train(name, mesh, placements, value):
+        box = Box(DTensor.from_local(torch.zeros(100_000), mesh, placements))
+        with experiment.trial(name).run() as run:
+            run.track(box=box)
+            for _ in run.steps(1):
+                box.value.to_local()[77] = value
+        return box.value.to_local()[77].item()
+
+    rank, mesh = dist.get_rank(), _mesh((2, 2))
+    for arguments in [
+        ("drift", mesh, [Replicate(), Shard(0)], rank),
+        ("drift within", mesh["inner"], [Replicate()], rank % 2),
+    ]:
+        assert train(*arguments) == train(*arguments) == arguments[-1]
+    assert experiment.trial("drift").load()["box"]["value"][77::100_000].tolist() == [0, 1]
+    with pytest.raises(TypeError, match="rank 2 has another tensor"):
+        train("stages", mesh["inner"], [Shard(0)], rank)
+
+
 def _four_ranks(root):
     from torch.distributed.fsdp import MixedPrecisionPolicy
     from torch.distributed.tensor import Shard
@@ -120,6 +140,7 @@ def _four_ranks(root):
     for saved, build in ("parallel", "columns"), ("columns", "hybrid"), ("hybrid", "parallel"):
         expected = dict(experiment.trial(saved).load()["model"])
         assert_same(_train(experiment.trial(saved), builds[build], 4), expected)
+    _drift(experiment)
     chunks = states.describe(experiment.trial("hybrid")._dir.folder, "step-000004.state").sharded
     assert list(chunks["model.0.weight"].chunks) == [0, 1]  # ranks 2 and 3 have the same
     with warnings.catch_warnings():
@@ -139,10 +160,9 @@ def _one_rank(root):
 
 
 def _launch(folder):
-    import_module("torch.distributed.fsdp"), import_module("torch.distributed.tensor.parallel")
-    gc.freeze()
-    assert ranks.launch(4, folder, _four_ranks, folder, child=forked) == [0] * 4
-    assert ranks.launch(1, folder, _one_rank, folder, child=forked) == [0]
+    launch = ranks.launcher()
+    assert launch(4, folder, _four_ranks, folder) == [0] * 4
+    assert launch(1, folder, _one_rank, folder) == [0]
 
 
 def test_other_layouts_resume_exactly_and_restore_into_each_other(tmp_path):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import trialstore
-from tests.helpers import buckets, ranks
+from tests.helpers import buckets, processes, ranks
 from tests.helpers.ranks import KINDS, Net, everyones, run_trial
 from tests.helpers.stocked import cli, cli_json, flip
 from tests.helpers.training import Box, assert_same, descend, experiment_at, kept, seed
@@ -260,13 +260,18 @@ def _frozen_tensors_are_stored_once(root):
     assert list(experiment.path.rglob("*.safetensors")) == []
 
 
+def _three_jobs(folder):
+    root, launch = folder / "root", ranks.launcher()
+    assert launch(3, folder, _write, root) == [0, 0, 0]
+    shutil.copytree(root, folder / "copy")
+    assert launch(2, folder, _go_on_with_other_ranks, root) == [0, 0]
+    assert launch(3, folder, _grow, root) == [0, 0, 0]
+
+
 def test_three_ranks_resume_exactly_and_their_checkpoints_are_like_any(tmp_path):
-    root = tmp_path / "root"
-    assert ranks.launch(3, tmp_path, _write, root) == [0, 0, 0]
-    _frozen_tensors_are_stored_once(root)
-    _in_one_process(shutil.copytree(root, tmp_path / "copy"), tmp_path)
-    assert ranks.launch(2, tmp_path, _go_on_with_other_ranks, root) == [0, 0]
-    assert ranks.launch(3, tmp_path, _grow, root) == [0, 0, 0]
+    assert processes.call(_three_jobs, tmp_path) == 0
+    _frozen_tensors_are_stored_once(tmp_path / "root")
+    _in_one_process(tmp_path / "copy", tmp_path)
 
 
 def _in_a_bucket(address):

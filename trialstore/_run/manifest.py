@@ -48,16 +48,17 @@ def sharded(offers: Sequence[Offer]) -> dict[str, Sharded]:
             raise _refuse("an optimizer", f"only one of the ranks 0 and {rank} shards it")
     for name, (dtype, layout, _) in first.chunks.items():
         entry = entries[name] = _entry(name, dtype, layout.shape, list(layout.dims))
-        firsts: dict[Region, Chunk] = {}
+        firsts: dict[Region, Any] = {}  # the digests
+        of_meshes: dict[tuple[Region, int], Any] = {}
         for rank, offer in enumerate(offers):
             chunk = offer.chunks[name]
             is_first = (region := chunk.layout.region) not in firsts
-            twin = firsts.setdefault(region, chunk)
-            differs = twin.digest != chunk.digest
-            is_alike = (chunk.dtype, chunk.layout.shape) == (dtype, layout.shape)
-            if not is_alike or (differs and twin.layout.mesh != chunk.layout.mesh):
+            digest = firsts.setdefault(region, chunk.digest)
+            # Replicas within a mesh may drift apart, but meshes that differ are other tensors.
+            is_same = digest == of_meshes.setdefault((region, chunk.layout.mesh), chunk.digest)
+            if not is_same or (chunk.dtype, chunk.layout.shape) != (dtype, layout.shape):
                 raise _refuse(name, f"rank {rank} has another tensor of that name")
-            if (is_first or differs) and all(region.shape):
+            if (is_first or chunk.digest != digest) and all(region.shape):
                 entry.chunks[rank] = region
         if not entry.is_covered():
             raise _refuse(name, "the ranks' shards don't make up the whole tensor")

@@ -52,19 +52,23 @@ class Owner:
         if self.claim is not None:
             self.claim.note_preemption()
 
-    def acquire(self) -> None:
+    def acquire(self) -> TrialDir:
+        """Returns rank 0's trial. Another rank may have made up another id, as from its clock."""
         self._ranks.listen()
-        self._ranks.lead(self._acquire)
+        if (claimed := self._ranks.lead(self._acquire)) != self._trial.id:
+            self._trial = TrialDir(self._trial.experiment, claimed)
         _threads[self] = threading.get_ident()
         if len(set(_threads.values())) > 1:
             warn(
                 "Several trials run on threads of this process and share its RNGs, so their "
                 "resumes are not exact. Use processes for that."
             )
+        return self._trial
 
-    def _acquire(self) -> None:
+    def _acquire(self) -> str:
         with Protected():
             self.claim = self._hooks.claim(self._trial)
+        return self._trial.id
 
     def _claimed(self) -> Claim:
         assert self.claim is not None

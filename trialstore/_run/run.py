@@ -72,7 +72,7 @@ class ActiveRun(Loop):
         self._ranks = self._hooks.ranks or Ranks(self._distributed)
         self._owner = owner = Owner(self._trial, self._hooks, self._ranks)
         try:
-            owner.acquire()
+            self._trial = owner.acquire()
             self.tracker.wrappers.enter(is_alone=self._ranks.size == 1)
             self._checkpointer = (
                 Checkpointer(self.tracker, self._trial, owner.claim)

@@ -32,6 +32,7 @@ class RankState:
             self._own = rank if rank < len(header.parts) else 0
             text = self._tree(self._own)
             if not as_saved:
+                states.entries_of(folder, file, header)  # before memory is taken on its word
                 text = self._joined(text)
                 for other in range(rank, len(header.parts), size):
                     files = states.files_of_part(folder, file, header, other)
