@@ -21,6 +21,7 @@ NAMES = [
     "trials",
     "overhead",
     "growth",
+    "digits",
     "trainers",
     "search",
     "scale",
