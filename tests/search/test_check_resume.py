@@ -1,6 +1,7 @@
 """check_resume tells an exact resume from one that is not, and both from training that varies."""
 
 import os
+import signal
 import tempfile
 import threading
 import time
@@ -198,3 +199,13 @@ def test_a_resume_that_fails_is_a_finding(quickly):
 def test_an_objective_that_cannot_be_checked_raises(quickly, objective, kind, text):
     with pytest.raises(kind, match=text):
         trialstore.check_resume(objective)
+
+
+def _check_ignoring_sigchld():
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with pytest.raises(trialstore.TrialStoreError, match="exit code 3"):
+        trialstore.check_resume(lambda trial, run: os._exit(3))
+
+
+def test_a_check_ends_though_the_kernel_reaps_its_processes():
+    assert processes.call(_check_ignoring_sigchld) == 0

@@ -93,6 +93,19 @@ def test_deaths_with_progress_between_them_resume_from_the_newest_checkpoint(tmp
     assert_agree(experiment, study)
 
 
+def _script_ignoring_sigchld(objective, options):
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    script(objective, options)
+
+
+def test_workers_end_and_are_replaced_though_the_kernel_reaps_them(tmp_path):
+    objective = Logged(tmp_path, steps=2, die=[("0", 2)])
+    assert call(_script_ignoring_sigchld, objective, {"n_trials": 3, "n_jobs": 2}) == 0
+    assert statuses(experiment_at(tmp_path)) == {"complete": 3}
+    assert objective.repeated() == {("0", 2): 2}
+    assert all(map(is_gone, objective.pids()))
+
+
 def _die_while_suggesting(folder):
     def objective(trial, run):
         (folder / "x").write_text(repr(trial.suggest_float("x", -1, 1)))

@@ -24,6 +24,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from trialstore._backends.base import Folder, Lease
 from trialstore._errors import DeviceFailedError, MisuseError, RemoteError, TrialStoreError
+from trialstore._search import children
 from trialstore._search.terminal import erasing_the_panel
 from trialstore._search.watchdog import HangReport, Watchdog
 from trialstore._signals import STOP_SIGNALS, StopSignals
@@ -246,9 +247,9 @@ class Processes(_Replacing):
         multiprocessing.connection.wait([pipe for _, pipe in self._workers.values()], 0.1)
         ended = []
         for index, (process, pipe) in list(self._workers.items()):
-            if process.is_alive() and not pipe.poll():
+            if children.is_running(process) and not pipe.poll():
                 if index in self._hangs and self._hangs[index].is_overdue():
-                    os.kill(process.pid, signal.SIGKILL)
+                    children.send(process, signal.SIGKILL)
                 continue
             result = None
             with suppress(EOFError, OSError):
@@ -256,7 +257,7 @@ class Processes(_Replacing):
             self._leaving.append(process)
             del self._workers[index]
             pipe.close()
-            ended.append((index, result or f"exit code {_end(process)}"))
+            ended.append((index, result or children.end(process, _PATIENCE)))
             if index in self._hangs:
                 self._hangs.pop(index).close(self._experiment)
         return ended
@@ -266,22 +267,11 @@ class Processes(_Replacing):
         while self._workers:
             for process, _ in self._workers.values() if at_once else ():
                 # Its second SIGINT ends a worker's step, but never a save.
-                with suppress(ProcessLookupError):
-                    late = time.monotonic() > deadline
-                    os.kill(process.pid, signal.SIGKILL if late else signal.SIGINT)
+                late = time.monotonic() > deadline
+                children.send(process, signal.SIGKILL if late else signal.SIGINT)
             self._reap()
-        while self._leaving:
-            _end(self._leaving.pop())
-
-
-def _end(process: Any) -> int:
-    """Wait for a worker that has nothing more to do. A thread of the objective's can't keep it."""
-    deadline = time.monotonic() + _PATIENCE
-    while process.is_alive():
-        if time.monotonic() > deadline:
-            os.kill(process.pid, signal.SIGKILL)
-        time.sleep(0.01)
-    return int(process.exitcode)
+        while self._leaving:  # a thread of the objective's can't keep one
+            children.end(self._leaving.pop(), _PATIENCE)
 
 
 class DaskTasks(_Replacing):

@@ -20,6 +20,7 @@ import torch
 from joblib.externals.loky.backend import get_context
 
 from trialstore._errors import MisuseError, TrialStoreError
+from trialstore._search import children
 from trialstore._search.attempt import Objective
 from trialstore._search.check import session
 from trialstore._search.check.session import Job, Result
@@ -56,18 +57,17 @@ class Processes:
         with suppress(EOFError, OSError):
             pipe.send_bytes(message)
             # Not for ever: a dead process's own children may keep its pipe open.
-            while not pipe.poll(0.1) and process.is_alive():
+            while not pipe.poll(0.1) and children.is_running(process):
                 pass
             answer = pickle.loads(pipe.recv_bytes()) if pipe.poll() else None
-        if answer is None or not self._forks:
-            process.join(_PATIENCE)  # so that its memory, on a device too, is free for the next
         if not isinstance(answer, Result):
+            how = children.end(process, _PATIENCE) if answer is None else f"exit code {answer}"
             raise TrialStoreError(
-                f"The objective's process ended with exit code "
-                f"{process.exitcode if answer is None else answer}, on its way to step {job.until}."
+                f"The objective's process ended with {how}, on its way to step {job.until}."
             )
         self._servers.reverse()
         if not self._forks:
+            process.join(_PATIENCE)  # so that its memory, on a device too, is free for the next
             _end(*self._servers.pop())
         return answer
 
@@ -78,12 +78,8 @@ class Processes:
 
 def _end(process: Any, pipe: Any) -> None:
     pipe.close()
-    if process.is_alive():
-        os.kill(process.pid, signal.SIGTERM)
-        process.join(_PATIENCE)
-    if process.is_alive():
-        os.kill(process.pid, signal.SIGKILL)
-        process.join()
+    children.send(process, signal.SIGTERM)
+    children.end(process, _PATIENCE)
 
 
 def _pickled(value: Any) -> bytes:
@@ -105,6 +101,7 @@ def _serve(pipe: Any, objective: bytes, start_method: Any, imports: list[str], f
 
     signal.signal(signal.SIGTERM, stop)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the caller gets it too, and ends us
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the caller ignores it, we'd see no exit
     # Or a DataLoader would start its workers the way that this process was started.
     multiprocessing.set_start_method(start_method, force=True)
     for name in imports:
