@@ -12,6 +12,7 @@ from trialstore._search import worker
 from trialstore._search.attempt import Attempt
 from trialstore._search.disk_budget import DiskBudget
 from trialstore._store.claim import Claim
+from trialstore._store.record import Cause, Outcome, Status
 from trialstore._store.trial_dir import TrialDir
 
 KIB = 1024
@@ -102,3 +103,27 @@ def test_room_is_made_for_all_who_are_stopping_unless_that_is_in_vain(tmp_path, 
     for claim, _ in counts:
         claim.close()
     assert [count for _, count in counts] == kept
+
+
+@pytest.mark.parametrize("look", ["has_note", "is_held"])
+def test_a_trial_that_stops_during_a_reading_is_counted(tmp_path, monkeypatch, look):
+    search(weighty, experiment := experiment_at(tmp_path), n_trials=3)
+    directory, budget = directory_of(experiment), 1120 * KIB  # room for either of the two, not both
+    first, second = (Claim(TrialDir(directory, trial)) for trial in "ab")
+    for claim in (first, second):
+        (experiment.path / claim.trial.id / "data").write_bytes(bytes(250 * KIB))
+    DiskBudget(directory, 2 * budget, lambda: None, None, None).before_stop(first)
+    owner = type(directory if look == "has_note" else directory.leases)
+    real, pending = getattr(owner, look), [first]
+
+    def stopping_after(self, token, *rest):
+        seen = real(self, token, *rest)
+        if pending and token == first.lease.token:
+            pending.pop().release(Outcome(Status.FAILED, Cause.ERROR, "it stops"))
+        return seen
+
+    monkeypatch.setattr(owner, look, stopping_after)
+    DiskBudget(directory, budget, lambda: None, None, None).before_stop(second)
+    used = experiment.usage().disk_bytes
+    second.close()
+    assert not pending and used <= budget

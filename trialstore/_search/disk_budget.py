@@ -65,8 +65,11 @@ class DiskBudget:
         """The bytes that count, what they may be until the next reading, and who is stopping."""
         experiment, running, stopping = self._experiment, set[str](), set[str]()
         for token in (tokens := experiment.leases.names()):
-            if (trial := trial_of_lease(experiment, token)) and experiment.leases.is_held(token):
-                (stopping if experiment.has_note(token, _STOPPING) else running).add(trial)
+            if trial := trial_of_lease(experiment, token):
+                # The note first: it goes with the lease, and a stopped trial would seem to run.
+                group = stopping if experiment.has_note(token, _STOPPING) else running
+                if experiment.leases.is_held(token):
+                    group.add(trial)
         before = self._gauge.bookkeeping_bytes
         used = self._gauge.read(without=running, anew=stopping)
         self._growth = max(self._growth, self._gauge.bookkeeping_bytes - before if before else 0)
