@@ -2,7 +2,6 @@
 
 import errno
 import faulthandler
-import gc
 import multiprocessing
 import os
 import signal
@@ -62,8 +61,8 @@ def test_the_caller_waits_only_for_the_snapshot(storage, disk, tmp_path):
     weights += 1
     held = weakref.ref(weights)
     del weights
-    gc.collect(0)
-    assert held() is None and not (future.done() or future.cancel() or seen)
+    processes.wait_until(lambda: held() is None, "the writing thread to let go of the tensor")
+    assert not (future.done() or future.cancel() or seen)
     disk.set()
     assert future.result() is True and seen == ["a.state"]
     assert [tensor.sum() for tensor in storage.load("a")] == [0, 0]
