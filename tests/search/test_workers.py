@@ -25,6 +25,7 @@ from tests.helpers.searching import (
 )
 from trialstore import ASHA
 from trialstore._search.coordinator import Coordinator
+from trialstore._search.executors import Processes
 
 
 def script(objective, options):
@@ -104,6 +105,32 @@ def test_workers_end_and_are_replaced_though_the_kernel_reaps_them(tmp_path):
     assert statuses(experiment_at(tmp_path)) == {"complete": 3}
     assert objective.repeated() == {("0", 2): 2}
     assert all(map(is_gone, objective.pids()))
+
+
+def _script_watching_its_signals(objective, options):
+    kill, dismiss, gone = os.kill, Processes._dismiss, set()
+
+    def noting(pid, signum):
+        try:
+            kill(pid, signum)
+        except ProcessLookupError:
+            gone.add(pid)
+            raise
+
+    def dismissing(*args, **kwargs):
+        earlier = set(gone)
+        gone.clear()
+        dismiss(*args, **kwargs)
+        assert earlier and not earlier & gone
+        Processes._dismiss = dismiss
+
+    os.kill, Processes._dismiss = noting, dismissing
+    _script_ignoring_sigchld(objective, options)
+
+
+def test_a_dead_workers_id_gets_no_signal_when_the_search_ends(tmp_path):
+    objective = Logged(tmp_path, steps=2, die=[("0", 2)])
+    assert call(_script_watching_its_signals, objective, {"n_trials": 3, "n_jobs": 2}) == 0
 
 
 def _die_while_suggesting(folder):

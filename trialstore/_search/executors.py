@@ -260,6 +260,8 @@ class Processes(_Replacing):
             ended.append((index, result or children.end(process, _PATIENCE)))
             if index in self._hangs:
                 self._hangs.pop(index).close(self._experiment)
+        # By the search's end, the id of one that is gone may be another program's.
+        self._leaving = [process for process in self._leaving if children.is_running(process)]
         return ended
 
     def _dismiss(self, at_once: bool) -> None:
