@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -201,11 +202,15 @@ def test_an_objective_that_cannot_be_checked_raises(quickly, objective, kind, te
         trialstore.check_resume(objective)
 
 
-def _check_ignoring_sigchld():
+def _check_ignoring_sigchld(devices, how):
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    with pytest.raises(trialstore.TrialStoreError, match="exit code 3"):
+    torch.cuda.device_count, torch.xpu.device_count = lambda: devices, lambda: 0
+    with pytest.raises(trialstore.TrialStoreError, match=how):
         trialstore.check_resume(lambda trial, run: os._exit(3))
 
 
-def test_a_check_ends_though_the_kernel_reaps_its_processes():
-    assert processes.call(_check_ignoring_sigchld) == 0
+@pytest.mark.parametrize("devices", [0, 1])
+def test_a_check_ends_though_the_kernel_reaps_its_processes(devices):
+    # Only a server that forks is left to tell how the objective's process ended.
+    how = "exit code 3" if sys.platform == "linux" and not devices else "an unknown exit code"
+    assert processes.call(_check_ignoring_sigchld, devices, how) == 0
