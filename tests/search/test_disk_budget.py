@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -127,3 +128,19 @@ def test_a_trial_that_stops_during_a_reading_is_counted(tmp_path, monkeypatch, l
     used = experiment.usage().disk_bytes
     second.close()
     assert not pending and used <= budget
+
+
+def test_a_stopped_trial_whose_lease_is_half_deleted_is_counted(tmp_path, monkeypatch):
+    search(weighty, experiment := experiment_at(tmp_path), n_trials=3)
+    directory, budget = directory_of(experiment), 1120 * KIB  # room for either of the two, not both
+    first, second = (Claim(TrialDir(directory, trial)) for trial in "ab")
+    for claim in (first, second):
+        (experiment.path / claim.trial.id / "data").write_bytes(bytes(250 * KIB))
+    DiskBudget(directory, 2 * budget, lambda: None, None, None).before_stop(first)
+    monkeypatch.setattr(first, "close", Path(first.lease.path, "stopping").unlink)
+    first.release(Outcome(Status.FAILED, Cause.ERROR, "it stops"))
+    DiskBudget(directory, budget, lambda: None, None, None).before_stop(second)
+    used = experiment.usage().disk_bytes
+    first.lease.close()
+    second.close()
+    assert used <= budget

@@ -19,7 +19,7 @@ from trialstore._search.schedule import Schedule, SchedulerFault
 from trialstore._search.step_budget import StepBudget
 from trialstore._store.claim import Claim
 from trialstore._store.experiment_dir import ExperimentDir
-from trialstore._store.trial_dir import trial_of_lease
+from trialstore._store.trial_dir import TrialDir, trial_of_lease
 
 _STOPPING = "stopping"  # a note in an owner's lease
 _LEASE_BYTES = 16 * 1024
@@ -65,11 +65,12 @@ class DiskBudget:
         """The bytes that count, what they may be until the next reading, and who is stopping."""
         experiment, running, stopping = self._experiment, set[str](), set[str]()
         for token in (tokens := experiment.leases.names()):
-            if trial := trial_of_lease(experiment, token):
-                # The note first: it goes with the lease, and a stopped trial would seem to run.
-                group = stopping if experiment.has_note(token, _STOPPING) else running
-                if experiment.leases.is_held(token):
-                    group.add(trial)
+            if (trial := trial_of_lease(experiment, token)) and experiment.leases.is_held(token):
+                if experiment.has_note(token, _STOPPING):
+                    stopping.add(trial)
+                # The note may just have gone with the lease, but the record changed before that.
+                elif TrialDir(experiment, trial).quietly_stored().owner == token:
+                    running.add(trial)
         before = self._gauge.bookkeeping_bytes
         used = self._gauge.read(without=running, anew=stopping)
         self._growth = max(self._growth, self._gauge.bookkeeping_bytes - before if before else 0)
