@@ -106,14 +106,21 @@ def test_room_is_made_for_all_who_are_stopping_unless_that_is_in_vain(tmp_path, 
     assert [count for _, count in counts] == kept
 
 
-@pytest.mark.parametrize("look", ["has_note", "is_held"])
-def test_a_trial_that_stops_during_a_reading_is_counted(tmp_path, monkeypatch, look):
-    search(weighty, experiment := experiment_at(tmp_path), n_trials=3)
-    directory, budget = directory_of(experiment), 1120 * KIB  # room for either of the two, not both
+def two_claims(experiment):
+    """A budget with room for either of two running trials, not both. The first is about to stop."""
+    search(weighty, experiment, n_trials=3)
+    directory, budget = directory_of(experiment), 1120 * KIB
     first, second = (Claim(TrialDir(directory, trial)) for trial in "ab")
     for claim in (first, second):
         (experiment.path / claim.trial.id / "data").write_bytes(bytes(250 * KIB))
     DiskBudget(directory, 2 * budget, lambda: None, None, None).before_stop(first)
+    return budget, first, second
+
+
+@pytest.mark.parametrize("look", ["has_note", "is_held"])
+def test_a_trial_that_stops_during_a_reading_is_counted(tmp_path, monkeypatch, look):
+    budget, first, second = two_claims(experiment := experiment_at(tmp_path))
+    directory = directory_of(experiment)
     owner = type(directory if look == "has_note" else directory.leases)
     real, pending = getattr(owner, look), [first]
 
@@ -131,12 +138,8 @@ def test_a_trial_that_stops_during_a_reading_is_counted(tmp_path, monkeypatch, l
 
 
 def test_a_stopped_trial_whose_lease_is_half_deleted_is_counted(tmp_path, monkeypatch):
-    search(weighty, experiment := experiment_at(tmp_path), n_trials=3)
-    directory, budget = directory_of(experiment), 1120 * KIB  # room for either of the two, not both
-    first, second = (Claim(TrialDir(directory, trial)) for trial in "ab")
-    for claim in (first, second):
-        (experiment.path / claim.trial.id / "data").write_bytes(bytes(250 * KIB))
-    DiskBudget(directory, 2 * budget, lambda: None, None, None).before_stop(first)
+    budget, first, second = two_claims(experiment := experiment_at(tmp_path))
+    directory = directory_of(experiment)
     monkeypatch.setattr(first, "close", Path(first.lease.path, "stopping").unlink)
     first.release(Outcome(Status.FAILED, Cause.ERROR, "it stops"))
     DiskBudget(directory, budget, lambda: None, None, None).before_stop(second)
