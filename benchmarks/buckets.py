@@ -49,7 +49,8 @@ def search(objective, address, n_trials, **options):
 
 
 def requests_per_step(proxy):
-    marks, steps = [], 100
+    marks = []
+    steps = 100
     objective = partial(small, steps=steps + 1, on_step=lambda: marks.append(len(proxy.seen)))
     search(objective, buckets.new_address(), 1, progress=False)
     return (marks[-1] - marks[0]) / steps
@@ -89,7 +90,8 @@ def requests_to_list(proxy, address):
 def listing(proxy):
     """Of a search of 27 trials, and of that with forks of them up to 1,000."""
     proxy.seen.clear()
-    objective, address = partial(small, steps=27), buckets.new_address()
+    objective = partial(small, steps=27)
+    address = buckets.new_address()
     search(objective, address, 27, scheduler=trialstore.ASHA(), progress=False)
     methods = Counter(method for method, *_ in proxy.seen)
     with proxies.bypassed():
@@ -128,7 +130,9 @@ def _extra_memory(address, loads):
 
 
 def transfers():
-    state, address, client = build(LARGE), buckets.new_address(), buckets.server()
+    state = build(LARGE)
+    address = buckets.new_address()
+    client = buckets.server()
     storage = trialstore.Store(address).experiment("task", "name").trial(0).storage
     with scratch() as folder:
         file = str(folder / "state.pt")

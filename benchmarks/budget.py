@@ -10,13 +10,15 @@ import trialstore
 from benchmarks import harness
 from benchmarks.harness import MIB, at_most
 
-TRIALS, STEPS = 120, 9
+TRIALS = 120
+STEPS = 9
 
 
 def search(n_jobs, max_bytes):
     """Peak bytes in all and outside running trials, final bytes, and whether the best loads."""
     with harness.scratch() as folder:
-        experiment, log = trialstore.Store(folder / "root").experiment("a", "b"), folder / "sizes"
+        experiment = trialstore.Store(folder / "root").experiment("a", "b")
+        log = folder / "sizes"
 
         def objective(trial, run):
             x = trial.suggest_float("x", -1, 1)

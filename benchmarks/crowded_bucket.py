@@ -23,7 +23,9 @@ import trialstore
 from benchmarks.harness import at_most, ms, settle_heap, show
 from tests.helpers import buckets
 
-STEP, STEPS, LATENCY = 10, 3, 0.03
+STEP = 10
+STEPS = 3
+LATENCY = 0.03
 context = multiprocessing.get_context("fork")
 
 
@@ -51,7 +53,8 @@ class FolderAsClient:
     exceptions = SimpleNamespace(ClientError=ClientError)
 
     def __init__(self, folder):
-        self.folder, self.latency = Path(folder), context.RawValue("d", 0)
+        self.folder = Path(folder)
+        self.latency = context.RawValue("d", 0)
 
     def _about(self, key):
         status = (self.folder / key).stat()
@@ -89,7 +92,8 @@ class FolderAsClient:
 def _work(count, client, started, waits):
     def objective(trial, run):
         run.track(model=torch.nn.Linear(8, 8))
-        index, ended = int(run.trial.id), None
+        index = int(run.trial.id)
+        ended = None
         for step in run.steps(STEPS + 3):
             if step > 3:
                 waits[index * STEPS + step - 4] = time.monotonic() - ended
@@ -111,7 +115,8 @@ def _work(count, client, started, waits):
 
 
 def waits_with(count):
-    started, waits = context.Barrier(count), context.RawArray("d", count * STEPS)
+    started = context.Barrier(count)
+    waits = context.RawArray("d", count * STEPS)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         client = FolderAsClient(folder)
         with mock.patch(

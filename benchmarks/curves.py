@@ -42,8 +42,11 @@ def slow_starters(count=1000, steps=50, width=24):
     generator = torch.Generator().manual_seed(0)
     points = torch.rand(count, 5, generator=generator)
     unit = points.T[:, :, None, None]
-    rate, decay = 10 ** (3 * unit[0] - 3.5), 10 ** (4 * unit[1] - 4)
-    warm_up, scale, noise = 0.5 * steps * unit[2], 10 ** (2 * unit[3] - 1.7), 0.5 * unit[4]
+    rate = 10 ** (3 * unit[0] - 3.5)
+    decay = 10 ** (4 * unit[1] - 4)
+    warm_up = 0.5 * steps * unit[2]
+    scale = 10 ** (2 * unit[3] - 1.7)
+    noise = 0.5 * unit[4]
     weights = [
         (scale * torch.randn(count, *shape, generator=generator) / shape[0] ** 0.5).requires_grad_()
         for shape in [(64, width), (width, 10)]
@@ -55,7 +58,8 @@ def slow_starters(count=1000, steps=50, width=24):
         targets = labels[rows].expand(count, -1)
         return cross_entropy(logits.transpose(1, 2), targets, reduction="none").mean(1)
 
-    curves, updates = [], 6
+    curves = []
+    updates = 6
     for update in range(1, steps * updates + 1):
         rows = train[torch.randint(len(train), (48,), generator=generator)]
         inputs = images[rows] + noise * torch.randn(48, 64, generator=generator)
@@ -80,8 +84,12 @@ class Replay:
     """One search's use of a table: a trial gets the nearest row that no other trial has."""
 
     def __init__(self, table, steps):
-        self.table, self.losses, self._rows = table, [], {}
-        self._steps, self._best, self._has_best = steps, table.curves.min(), False
+        self.table = table
+        self.losses = []
+        self._rows = {}
+        self._steps = steps
+        self._best = table.curves.min()
+        self._has_best = False
 
     def train(self, loss):
         self.losses.append(loss)

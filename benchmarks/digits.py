@@ -11,19 +11,24 @@ from benchmarks import harness
 from benchmarks.harness import at_most
 from examples import digits
 
-SEEDS, TRIALS = 3, 81
+SEEDS = 3
+TRIALS = 81
 
 
 class Stopwatch:
     """Counts the time in which the innermost `doing` is the user's work."""
 
     def __init__(self):
-        self.seconds, self._counts, self._since = 0.0, False, time.perf_counter()
+        self.seconds = 0.0
+        self._counts = False
+        self._since = time.perf_counter()
 
     def _switch(self, counts):
         now = time.perf_counter()
         self.seconds += self._counts * (now - self._since)
-        before, self._counts, self._since = self._counts, counts, now
+        before = self._counts
+        self._counts = counts
+        self._since = now
         return before
 
     @contextmanager
@@ -46,7 +51,8 @@ class Overhead:
     """Stands in for a trial or a run, whose calls are all overhead."""
 
     def __init__(self, inner, watch):
-        self._inner, self._watch = inner, watch
+        self._inner = inner
+        self._watch = watch
 
     def __getattr__(self, name):
         found = getattr(self._inner, name)
@@ -58,7 +64,8 @@ class Overhead:
 
 
 def search(seed, save_every):
-    watch, sampler = Stopwatch(), optuna.samplers.TPESampler(seed=seed)
+    watch = Stopwatch()
+    sampler = optuna.samplers.TPESampler(seed=seed)
     for name in ("infer_relative_search_space", "sample_relative", "sample_independent"):
         setattr(sampler, name, watch.wrap(getattr(sampler, name), work=True))
 
@@ -81,7 +88,8 @@ def main():
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     digits.torch.optim.AdamW(digits.build(1, 0).parameters())  # its first use imports much
     harness.settle_heap()
-    rows, ratios = [], {}
+    rows = []
+    ratios = {}
     for save_every in (0, "auto"):
         runs = [search(seed, save_every) for seed in range(SEEDS)]
         whole, work, steps = map(statistics.mean, zip(*runs, strict=True))

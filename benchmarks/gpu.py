@@ -13,7 +13,8 @@ import trialstore
 from benchmarks import harness, restores, saves, sharing, states
 from benchmarks.harness import MIB
 
-TORCH, SAFETENSORS = saves.TORCH, restores.SAFETENSORS
+TORCH = saves.TORCH
+SAFETENSORS = restores.SAFETENSORS
 
 
 def timed(device, call, *arguments, **options):
@@ -30,7 +31,8 @@ def timed(device, call, *arguments, **options):
 
 def saving(device, size, folder):
     model, optimizer = states.transformer(size, device)
-    state, storage = states.state_of(model, optimizer), trialstore.FileStateStorage(folder)
+    state = states.state_of(model, optimizer)
+    storage = trialstore.FileStateStorage(folder)
     flat = torch.cat([tensor.flatten().to(device) for tensor in states.flat(state).values()])
     host = torch.empty(flat.shape, pin_memory=flat.is_cuda)
     calls = {
@@ -59,7 +61,8 @@ def restoring(device, size, folder):
 
 def frozen(device, folder):
     """A step's end, when nothing has changed since the last."""
-    backbone, rounds = sharing.distilbert_sized().to(device), 5
+    backbone = sharing.distilbert_sized().to(device)
+    rounds = 5
     with trialstore.Store(folder).experiment("a", "b").trial(0).run() as run:
         run.track(model=backbone)
         steps = iter(run.steps(rounds + 1))

@@ -14,10 +14,15 @@ import trialstore
 from benchmarks import harness
 from benchmarks.harness import at_most
 
-SIZES, WINDOW, ROUNDS = (100, 1000, 4000), 12, 3
-POPULATION, INTERVAL, GENERATIONS = 8, 5, (10, 100)
+SIZES = (100, 1000, 4000)
+WINDOW = 12
+ROUNDS = 3
+POPULATION = 8
+INTERVAL = 5
+GENERATIONS = (10, 100)
 RECORDS = "The trials' records"
-FREE, HELD = "no budget", "**`max_bytes` never reached**"
+FREE = "no budget"
+HELD = "**`max_bytes` never reached**"
 
 
 def trains(steps):
@@ -36,11 +41,14 @@ def search(experiment, steps, **options):
 
 
 def budget(folder):
-    experiment, medians, total = trialstore.Store(folder).experiment("a", "budget"), {}, 0
+    experiment = trialstore.Store(folder).experiment("a", "budget")
+    medians = {}
+    total = 0
 
     def turn(max_bytes):
         nonlocal total
-        total, ends = total + WINDOW, []
+        total = total + WINDOW
+        ends = []
         callbacks = [lambda *_: ends.append(time.process_time())]
         search(experiment, 1, n_trials=total, max_bytes=max_bytes, callbacks=callbacks)
         return (ends[-1] - ends[1]) / (WINDOW - 2)
@@ -60,10 +68,12 @@ def budget(folder):
 def pbt(folder, generations):
     """The bytes of the bookkeeping and of the records, and the worker's memory at its last stop."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    store, memory = trialstore.Store(folder), {}
+    store = trialstore.Store(folder)
+    memory = {}
     options = {"n_trials": POPULATION, "scheduler": trialstore.PBT(INTERVAL, "x"), "seed": 0}
     search(store.experiment("a", "warm"), 2 * INTERVAL, **options)
-    experiment, steps = store.experiment("a", f"pbt-{generations}"), generations * INTERVAL
+    experiment = store.experiment("a", f"pbt-{generations}")
+    steps = generations * INTERVAL
     search(experiment, steps - 1, **options)
     # Tracing is slow, so it is a second worker's, which reads all and trains one more step.
     experiment.top(1)[0].enqueue()

@@ -81,7 +81,8 @@ def race(contenders, rounds, before=lambda: None):
 
     The order is shuffled each round. A plain rotation would keep each behind the same neighbour.
     """
-    names, shuffler = list(contenders), random.Random(0)
+    names = list(contenders)
+    shuffler = random.Random(0)
     times = {name: [] for name in names}
     settle_heap()
     for _ in range(1 + rounds):

@@ -11,7 +11,10 @@ import torch
 import trialstore
 from benchmarks import harness
 
-EARLY, LATE, STRETCH, ROUNDS = 100, 10_000, 50, 9
+EARLY = 100
+LATE = 10_000
+STRETCH = 50
+ROUNDS = 9
 
 
 def _report(run):
@@ -33,7 +36,8 @@ def _stretch(folder, names, start):
 
 def main():
     with harness.scratch() as folder:
-        experiment, sizes = trialstore.Store(folder).experiment("a", "b"), {}
+        experiment = trialstore.Store(folder).experiment("a", "b")
+        sizes = {}
         for n in (EARLY, LATE):
             with experiment.trial(n).run() as run:
                 run.track(model=torch.nn.Linear(8, 8))

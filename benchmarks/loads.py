@@ -15,7 +15,8 @@ import trialstore
 from benchmarks import harness, peers, states
 from benchmarks.harness import at_least, timed
 
-OURS, TORCH = "**trialstore `load`**", "`torch.load`"
+OURS = "**trialstore `load`**"
+TORCH = "`torch.load`"
 
 
 def read_raw(path, buffer):
@@ -31,7 +32,8 @@ def evict(folder):
 
 def contenders(state, folder):
     """Save `state` in every format. By name, a call that loads it."""
-    storage, artifacts = trialstore.FileStateStorage(folder), peers.Artifacts(folder)
+    storage = trialstore.FileStateStorage(folder)
+    artifacts = peers.Artifacts(folder)
     storage.save("state", state)
     torch.save(state, folder / "state.pt")
     save_file(states.flat(state), plain := folder / "state.safetensors")

@@ -53,7 +53,8 @@ def measure_load(name, folder):
 
 
 def main():
-    rows, targets = {name: [name] for name in CONTENDERS}, []
+    rows = {name: [name] for name in CONTENDERS}
+    targets = []
     for size in SIZES:
         for name, row in rows.items():
             with harness.scratch() as folder:
@@ -61,7 +62,8 @@ def main():
                 load = harness.in_fresh_process(measure_load, name, folder)
             row += [f"{save:.1f}", f"{load:.1f} ({load / total:.2f})"]
             if name == OURS:
-                goal, met = "under 10% of the state or 64 MiB", save < max(total / 10, 64)
+                goal = "under 10% of the state or 64 MiB"
+                met = save < max(total / 10, 64)
                 targets += [
                     Target(f"Extra memory of a save, {size}", goal, f"{save:.1f} MiB", met),
                     harness.at_most(f"Memory of a load, {size}", load / total, 1.1, "the state"),

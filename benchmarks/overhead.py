@@ -20,20 +20,27 @@ import trialstore
 from benchmarks import harness
 from trialstore._search.journal import Journal
 
-SIZES, WINDOW = (200, 2000), 150
-OURS, LISTING, OPTUNA = "trialstore", "Optuna, listing trials for us", "Optuna, the rest"
+SIZES = (200, 2000)
+WINDOW = 150
+OURS = "trialstore"
+LISTING = "Optuna, listing trials for us"
+OPTUNA = "Optuna, the rest"
 
 
 class Ledger:
     """Charges each moment to one account."""
 
     def __init__(self):
-        self.seconds, self._account, self._since = Counter(), OURS, time.perf_counter()
+        self.seconds = Counter()
+        self._account = OURS
+        self._since = time.perf_counter()
 
     def switch(self, account):
-        now, previous = time.perf_counter(), self._account
+        now = time.perf_counter()
+        previous = self._account
         self.seconds[previous] += now - self._since
-        self._account, self._since = account, now
+        self._account = account
+        self._since = now
         return previous
 
     def charging(self, account, method):
@@ -60,7 +67,8 @@ class Ledger:
 
 def main():
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    ledger, readings = Ledger(), []
+    ledger = Ledger()
+    readings = []
 
     def objective(trial, run):
         if not run.resumed:

@@ -24,7 +24,9 @@ def save_and_load(state, path):
 def main():
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     model, optimizer = states.transformer(states.SMALL)
-    ours, theirs, step_ended = [], [], None
+    ours = []
+    theirs = []
+    step_ended = None
 
     def objective(trial, run):
         nonlocal step_ended
@@ -44,7 +46,8 @@ def main():
         return run.value
 
     with harness.scratch() as folder:
-        path, experiment = folder / "a.pt", trialstore.Store(folder / "store").experiment("a", "b")
+        path = folder / "a.pt"
+        experiment = trialstore.Store(folder / "store").experiment("a", "b")
         harness.settle_heap()
         scheduler = trialstore.ASHA(reduction_factor=2)
         trialstore.optimize(

@@ -27,7 +27,8 @@ class Artifacts:
     """Optuna's artifact store takes and gives files, so a state goes through torch.save."""
 
     def __init__(self, folder):
-        self.store, self.local = FileSystemArtifactStore(folder), folder / "local.pt"
+        self.store = FileSystemArtifactStore(folder)
+        self.local = folder / "local.pt"
         self.study = optuna.create_study()
 
     def save(self, state):

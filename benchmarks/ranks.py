@@ -21,9 +21,15 @@ import trialstore
 from benchmarks import harness, memory, states
 from benchmarks.harness import MIB
 
-RANKS, WIDTH, DEPTH, ROUNDS = (2, 3), 1001, 16, 7
-OURS, THEIRS = "**trialstore**", "`torch.distributed.checkpoint`"
-SAVE, RESTORE, STALL = "durable save", "restore", "stall of a background save"
+RANKS = (2, 3)
+WIDTH = 1001
+DEPTH = 16
+ROUNDS = 7
+OURS = "**trialstore**"
+THEIRS = "`torch.distributed.checkpoint`"
+SAVE = "durable save"
+RESTORE = "restore"
+STALL = "stall of a background save"
 RESUME = "restore into a new optimizer"
 
 
@@ -81,7 +87,9 @@ class Ours:
 
 class Theirs:
     def __init__(self, folder, background=False):
-        self.folder, self.background, self.step = folder, background, 0
+        self.folder = folder
+        self.background = background
+        self.step = 0
         self.group = dist.new_group(backend="gloo")  # its thread must not use the model's
 
     def saves(self, model, optimizer):
@@ -142,7 +150,8 @@ def work(folder, rank, size):
     share = sum(t.to_local().nbytes for t in tensors if hasattr(t, "to_local")) / MIB
     plain = {OURS: Ours(folder / "ours"), THEIRS: Theirs(folder / "theirs")}
     later = {OURS: Ours(folder / "ours later", True), THEIRS: Theirs(folder / "theirs later", True)}
-    times, rises = {}, {}
+    times = {}
+    rises = {}
     times[SAVE], rises[SAVE] = race_saves(plain, *pair, whole)
     disk = {name: harness.disk_bytes(folder / name) / MIB for name in ("ours", "theirs")}
     restores = {name: partial(each.restore, *pair) for name, each in plain.items()}

@@ -15,7 +15,8 @@ from benchmarks.curves import Replay
 
 
 def with_pruner(pruner, table, seed, workers, steps):
-    replay, sampler = Replay(table, steps), optuna.samplers.TPESampler(seed=seed)
+    replay = Replay(table, steps)
+    sampler = optuna.samplers.TPESampler(seed=seed)
     study = optuna.create_study(sampler=sampler, pruner=pruner)
 
     def worker():
@@ -47,7 +48,9 @@ class _Turns:
     """A step ends once every worker is in one, the oldest first."""
 
     def __init__(self, workers):
-        self._workers, self._queue, self._changed = workers, deque(), threading.Condition()
+        self._workers = workers
+        self._queue = deque()
+        self._changed = threading.Condition()
 
     def wait(self):
         me = threading.get_ident()
@@ -67,7 +70,8 @@ class _Turns:
 
 
 def with_scheduler(scheduler, table, seed, workers, steps):
-    replay, turns = Replay(table, steps), _Turns(workers)
+    replay = Replay(table, steps)
+    turns = _Turns(workers)
 
     def objective(trial, run):
         curve = replay.curve(run.trial.id, trial)

@@ -26,10 +26,8 @@ def run_one_step(trial, **objects):
 
 def contenders(size, folder):
     model, optimizer = states.transformer(size)
-    state, experiment = (
-        states.state_of(model, optimizer),
-        trialstore.Store(folder).experiment("a", "b"),
-    )
+    state = states.state_of(model, optimizer)
+    experiment = trialstore.Store(folder).experiment("a", "b")
     run_one_step(alone := experiment.trial("model"), model=model)
     run_one_step(both := experiment.trial("both"), model=model, optimizer=optimizer)
     torch.save(state["model"], folder / "model.pt")
@@ -58,7 +56,8 @@ def contenders(size, folder):
     def with_new_optimizer(restore):
         return lambda: timed(restore, optimizer=torch.optim.AdamW(model.parameters()))
 
-    of_model, of_both = alone.checkpoints()[0], both.checkpoints()[0]
+    of_model = alone.checkpoints()[0]
+    of_both = both.checkpoints()[0]
     return {
         RESTORE: partial(timed, of_model.restore, model=model),
         RESTORE_PART: partial(timed, of_both.restore, model=model),
@@ -75,7 +74,8 @@ def contenders(size, folder):
 
 
 def main():
-    models, wholes = {}, {}
+    models = {}
+    wholes = {}
     for size in states.TRANSFORMERS:
         with harness.scratch() as folder:
             of_model, of_both = contenders(size, folder)

@@ -17,8 +17,10 @@ import trialstore
 from benchmarks import harness, peers, states
 from benchmarks.harness import at_least, at_most, timed
 
-OURS, OURS_ASYNC = "**trialstore `save`**", "**trialstore `save_async`**, stall"
-TORCH, SAFETENSORS = "`torch.save`", "safetensors + fsync"
+OURS = "**trialstore `save`**"
+OURS_ASYNC = "**trialstore `save_async`**, stall"
+TORCH = "`torch.save`"
+SAFETENSORS = "safetensors + fsync"
 DCP_ASYNC = "`torch.distributed.checkpoint.async_save`, stall"
 
 
@@ -45,8 +47,10 @@ def empty(folder, mebibytes):
 
 def contenders(state, folder):
     """By name: whether it is durable, and a call that returns its seconds."""
-    storage, artifacts = trialstore.FileStateStorage(folder), peers.Artifacts(folder)
-    tensors, path = states.flat(state), folder / "state"
+    storage = trialstore.FileStateStorage(folder)
+    artifacts = peers.Artifacts(folder)
+    tensors = states.flat(state)
+    path = folder / "state"
     data = torch.cat([tensor.flatten() for tensor in tensors.values()]).numpy()
     buffer = data.copy()
     later = "once its future is done"
@@ -71,7 +75,8 @@ def contenders(state, folder):
 
 
 def main():
-    medians, targets = {}, []
+    medians = {}
+    targets = []
     for size, rounds in states.ROUNDS.items():
         with harness.scratch() as folder:
             field = contenders(state := states.build(size), folder)
@@ -91,7 +96,8 @@ def main():
             ratio = times[peer] / times[OURS_ASYNC]
             targets.append(at_least(what, ratio, bound, f"less than {name}"))
     for size, times in medians.items():
-        ratio, bound = times[OURS] / times[SAFETENSORS], 1 if size == states.SMALL else 1.1
+        ratio = times[OURS] / times[SAFETENSORS]
+        bound = 1 if size == states.SMALL else 1.1
         targets.append(at_most(f"Durable save, {size}", ratio, bound, SAFETENSORS))
     return targets
 

@@ -61,9 +61,11 @@ def measure(command: Sequence[str], repeats: int) -> tuple[float, float]:
     def cpu_time() -> float:
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
-    walls, cpus = [], []
+    walls = []
+    cpus = []
     for _ in range(repeats):
-        wall, cpu = time.perf_counter(), cpu_time()
+        wall = time.perf_counter()
+        cpu = cpu_time()
         subprocess.run(command, check=True, capture_output=True)
         walls.append(time.perf_counter() - wall)
         cpus.append(cpu_time() - cpu)
@@ -88,11 +90,13 @@ def time_listings(sizes: Sequence[int]) -> list[harness.Target]:
             commands["floor: `trialstore --version`"] = ours(["--version"], root)
             commands["floor: the system's `du`"] = ["du", "-s", str(root)]
             seconds[trials] = {name: measure(each, 1)[1] for name, each in commands.items()}
-    few, many = seconds[sizes[0]], seconds[sizes[-1]]
+    few = seconds[sizes[0]]
+    many = seconds[sizes[-1]]
     head = ["", *(f"{trials:,} trials" for trials in sizes)]
     rows = [[name, *(f"{each[name]:.2f}" for each in seconds.values())] for name in few]
     harness.show("CPU seconds for a whole process.", head, rows)
-    more, of = sizes[-1] / sizes[0], f"as much for each trial as at {sizes[0]:,}"
+    more = sizes[-1] / sizes[0]
+    of = f"as much for each trial as at {sizes[0]:,}"
     return [
         harness.at_most(f"{name} of {head[-1]}", many[name] / few[name] / more, 1.2, of)
         for name in list(few)[:2]

@@ -65,7 +65,8 @@ def with_interval(own, rival):
 
 
 def compare(title, tables, seeds, cache, cut, targets):
-    rows, results = [], []
+    rows = []
+    results = []
     for workers in (1, 4):
         regrets = {}
         for name in CONTENDERS:
@@ -76,7 +77,8 @@ def compare(title, tables, seeds, cache, cut, targets):
             speed = with_interval(regrets["FreezeThaw"], own) if name != "FreezeThaw" else ""
             rows.append([workers, name, last, speed])
             if bound := targets.get((name, workers)):
-                measure, ratio = f"{title}, {workers} workers", speed_up(regrets["FreezeThaw"], own)
+                measure = f"{title}, {workers} workers"
+                ratio = speed_up(regrets["FreezeThaw"], own)
                 results.append(harness.at_least(measure, ratio, bound, f"fewer steps than {name}"))
     harness.show(
         f"{title}, over {seeds} seeds. Regret is after {TRAININGS} full trainings' steps, or at "
@@ -90,12 +92,15 @@ def compare(title, tables, seeds, cache, cut, targets):
 
 def decision_seconds(observations):
     """The median CPU time on eight parameters: with a fit of the kernel, and without."""
-    rng, names = np.random.default_rng(0), [f"x{i}" for i in range(8)]
+    rng = np.random.default_rng(0)
+    names = [f"x{i}" for i in range(8)]
     spaces = dict.fromkeys(names, distribution_to_json(FloatDistribution(0, 1)))
     scheduler = trialstore.FreezeThaw()
-    standings, times = Schedule(scheduler, 1, 0).standings, {True: [], False: []}
+    standings = Schedule(scheduler, 1, 0).standings
+    times = {True: [], False: []}
     for number in range(observations * 2 // 3):  # a quarter of the trials have been at three rungs
-        point, steps = rng.random(8), 1 if number % 4 else 4
+        point = rng.random(8)
+        steps = 1 if number % 4 else 4
         history = {step: point[:3].sum() + rng.random() / step for step in range(1, steps + 1)}
         record = Record(Status.PAUSED, progress=Progress(steps, history), last_step=50)
         record.params = dict(zip(names, point.tolist(), strict=True))
@@ -131,9 +136,13 @@ def main(arguments=()):
     if options.cache:
         options.cache.mkdir(parents=True, exist_ok=True)
     if options.tables is None:
-        title, tables, targets = "Slow starters", [curves.slow_starters()], SLOW_TARGETS
+        title = "Slow starters"
+        tables = [curves.slow_starters()]
+        targets = SLOW_TARGETS
     else:
-        title, tables, targets = options.tables.name, curves.load(options.tables), TARGETS
+        title = options.tables.name
+        tables = curves.load(options.tables)
+        targets = TARGETS
     if len({table.curves.shape[1] for table in tables}) != 1:
         parser.error(f"{options.tables} must hold tables, all of the same number of steps")
     return decisions() + compare(title, tables, options.seeds, options.cache, options.cut, targets)

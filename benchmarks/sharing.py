@@ -15,8 +15,10 @@ import trialstore
 from benchmarks import harness, states
 from benchmarks.harness import MIB, at_least, at_most, ms, timed
 
-TRIALS, STEPS = 20, 2
-CHECKPOINT, STANDALONE = "a run's checkpoint", "a standalone `save`"
+TRIALS = 20
+STEPS = 2
+CHECKPOINT = "a run's checkpoint"
+STANDALONE = "a standalone `save`"
 
 
 def distilbert_sized():
@@ -30,14 +32,17 @@ def sizes_by_content(state):
 
 
 def time_torch_save(state, path):
-    seconds, size = timed(torch.save, state, path), path.stat().st_size
+    seconds = timed(torch.save, state, path)
+    size = path.stat().st_size
     path.unlink()
     harness.sync(path.parent)
     return seconds, size
 
 
 def frozen_backbone(folder):
-    backbone, ours, theirs = distilbert_sized(), [], []
+    backbone = distilbert_sized()
+    ours = []
+    theirs = []
     unique = sizes_by_content(backbone.state_dict())
     experiment = trialstore.Store(folder / "store").experiment("text", "heads")
     for number in range(TRIALS):
@@ -55,8 +60,10 @@ def frozen_backbone(folder):
                 unique |= sizes_by_content(states.state_of(head, optimizer))
                 theirs.append(time_torch_save(states.state_of(model, optimizer), folder / "a.pt"))
                 ours.append(timed(next, steps, None))
-    disk, needed = harness.disk_bytes(folder / "store"), sum(unique.values())
-    times, total = [each[0] for each in theirs], sum(each[1] for each in theirs)
+    disk = harness.disk_bytes(folder / "store")
+    needed = sum(unique.values())
+    times = [each[0] for each in theirs]
+    total = sum(each[1] for each in theirs)
     later = median(ours[1:]), median(times[1:])
     harness.show(
         f"{TRIALS} trials train a head on a frozen DistilBERT-sized backbone, with {STEPS} "

@@ -5,7 +5,10 @@ from torch import nn
 
 from benchmarks.harness import MIB
 
-SMALL, MEDIUM, LARGE, MANY = "1 MiB", "54 MiB", "289 MiB", "10,000 tensors"
+SMALL = "1 MiB"
+MEDIUM = "54 MiB"
+LARGE = "289 MiB"
+MANY = "10,000 tensors"
 TRANSFORMERS = {SMALL: (64, 2), MEDIUM: (256, 6), LARGE: (512, 8)}  # width and depth
 ROUNDS = {SMALL: 41, MEDIUM: 15, LARGE: 9, MANY: 5}
 

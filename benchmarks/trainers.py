@@ -19,8 +19,10 @@ from tests.helpers import hugging, lit
 from trialstore._adapters.hooks import Patches
 from trialstore.transformers._batches import Batches
 
-BATCHES, EPOCHS = 50, 12
-ADAPTER, TRAINER = "adapter", "trainer"
+BATCHES = 50
+EPOCHS = 12
+ADAPTER = "adapter"
+TRAINER = "trainer"
 
 
 def lightning(run, tick):
@@ -53,7 +55,9 @@ def transformers(run, tick):
 
 def epochs(train):
     """The median seconds of an epoch: in all, and in the adapter."""
-    ledger, ticks, wrap = Ledger(), [], Patches.wrap
+    ledger = Ledger()
+    ticks = []
+    wrap = Patches.wrap
     ledger.switch(TRAINER)
 
     def tick(*_):
@@ -78,9 +82,11 @@ def epochs(train):
 
 def main():
     warnings.filterwarnings("ignore", module="lightning")
-    rows, targets = [], []
+    rows = []
+    targets = []
     for train in lightning, transformers:
-        (whole, own), name = epochs(train), train.__name__.title()
+        (whole, own) = epochs(train)
+        name = train.__name__.title()
         rows.append([name, harness.ms(whole), harness.ms(own), f"{own:.2%}"])
         targets.append(harness.at_most(f"An epoch of 1 s in {name}", 1 + own, 1.02, "plain"))
     head = ["", "The epoch", "The adapter's part", "Of an epoch of 1 s"]

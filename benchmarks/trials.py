@@ -14,8 +14,10 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 import trialstore
 from benchmarks import harness
 
-TRIALS, ROUNDS = 60, 7
-OURS, PLAIN = "**`optimize`**", "plain Optuna + one `torch.save`"
+TRIALS = 60
+ROUNDS = 7
+OURS = "**`optimize`**"
+PLAIN = "plain Optuna + one `torch.save`"
 
 
 def build(trial):

@@ -62,7 +62,8 @@ def main(rates=(3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1), dropouts=(0.1, 0.3, 0.5), e
 
     experiment = trialstore.Store("runs").experiment("digits", "lightning")
     # A sampler is reseeded after a restart. With a queue, a killed search ends as it would have.
-    study, grid = trialstore.open_study(experiment), [*itertools.product(rates, dropouts)]
+    study = trialstore.open_study(experiment)
+    grid = [*itertools.product(rates, dropouts)]
     for lr, dropout in grid:
         study.enqueue_trial({"lr": lr, "dropout": dropout}, skip_if_exists=True)
     scheduler = trialstore.ASHA()

@@ -31,9 +31,9 @@ from trialstore._storage.meta import BaseMetaStorage, FileMetaStorage, InMemoryM
 from trialstore._storage.storages import FileStateStorage, InMemoryStorage, load, save
 
 if TYPE_CHECKING:
+    from trialstore._check.check_resume import check_resume
+    from trialstore._check.report import ResumeCheck
     from trialstore._run.steps import Steps
-    from trialstore._search.check.check_resume import check_resume
-    from trialstore._search.check.report import ResumeCheck
     from trialstore._search.journal import open_study
     from trialstore._search.optimize import optimize
     from trialstore._search.resumable import resumable
@@ -62,9 +62,9 @@ _LAZY = {
     "Start": "schedulers.base",
     "TrialView": "schedulers.views",
     "LoadReport": "_torch.weights",
-    "ResumeCheck": "_search.check.report",
+    "ResumeCheck": "_check.report",
     "Steps": "_run.steps",
-    "check_resume": "_search.check.check_resume",
+    "check_resume": "_check.check_resume",
     "load_weights": "_torch.weights",
     "open_study": "_search.journal",
     "optimize": "_search.optimize",

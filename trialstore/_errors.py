@@ -145,7 +145,8 @@ def plain(text: str) -> str:
 
 def _keep_as_text(record: logging.LogRecord) -> bool:
     """Messages quote users' names and errors, which must not forge a line or steer a terminal."""
-    record.msg, record.args = plain(record.getMessage()), ()
+    record.msg = plain(record.getMessage())
+    record.args = ()
     if record.exc_info:
         lines = "".join(traceback.format_exception(*record.exc_info)).rstrip().split("\n")
         record.exc_text = "\n".join(map(plain, lines))
@@ -158,7 +159,9 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 
 def warn(message: str) -> None:
     """Warn at the line of the caller's code that led here."""
-    frame, level = sys._getframe(), 1
+    frame = sys._getframe()
+    level = 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(plain(message), TrialStoreWarning, stacklevel=level)

@@ -23,7 +23,8 @@ _FATAL_BY_DEFAULT = (SIGTERM, SIGHUP, SIGUSR1, SIGUSR2)
 
 # signal's own wrappers try each handler as an enum, which costs ten times the call. These give and
 # take SIG_DFL and SIG_IGN as plain numbers.
-_get_handler, _set_handler = _signal.getsignal, _signal.signal
+_get_handler = _signal.getsignal
+_set_handler = _signal.signal
 _sigaction = ctypes.PyDLL(None).sigaction
 _Action = ctypes.c_void_p * 32  # room for a struct sigaction, which starts with the handler
 
@@ -121,9 +122,11 @@ def wait_before_dying(wait: Callable[[], None] | None) -> None:
     old, new = (signal.SIG_DFL, _die_later) if wait else (_die_later, signal.SIG_DFL)
     for signum in _FATAL_BY_DEFAULT:
         # It goes beneath any swaps, so that it is in place when they close.
-        lowest, handler = None, signal.getsignal(signum)
+        lowest = None
+        handler = signal.getsignal(signum)
         while isinstance(handler, Swap):
-            lowest, handler = handler, handler.previous[signum]
+            lowest = handler
+            handler = handler.previous[signum]
         if handler != old:
             continue
         if lowest is None:
@@ -236,7 +239,8 @@ class StopSignals:
     def __init__(self, notice: str = "", on_first: Callable[[], None] | None = None) -> None:
         self.received: list[int] = []
         self.insisted = False
-        self._notice, self._on_first = notice, on_first
+        self._notice = notice
+        self._on_first = on_first
         self._swap = Swap(STOP_SIGNALS, self._receive)
 
     def _receive(self, signum: int) -> None:

@@ -12,10 +12,12 @@ def table(rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> str:
     columns = []
     for index, given in enumerate(zip(*rows, strict=True)):
         if (whole := "".join(given)).isascii() and whole.isprintable():
-            cells, widths = list(given), list(map(len, given))
+            cells = list(given)
+            widths = list(map(len, given))
         else:
             cells = list(map(plain, given))
             widths = list(map(cell_len, cells))
-        widest, pad = max(widths), str.ljust if index in left else str.rjust
+        widest = max(widths)
+        pad = str.ljust if index in left else str.rjust
         columns.append([pad(c, widest + len(c) - w) for c, w in zip(cells, widths, strict=True)])
     return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))

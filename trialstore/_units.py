@@ -40,7 +40,8 @@ def parse_size(size: Size) -> int:
     match = re.fullmatch(rf"{_NUMBER}\s*([A-Za-z]*)", size.strip())
     if not match:
         raise MisuseError(f"Cannot read {size!r} as a size. {hint}.")
-    amount, typed = Decimal(match[1]), match[2]
+    amount = Decimal(match[1])
+    typed = match[2]
     if re.fullmatch("[KMGTP]i?b", typed):
         raise MisuseError(
             f"The size {size!r} is ambiguous: {typed} can mean bits. For bytes write {typed[:-1]}B."
@@ -65,7 +66,8 @@ def parse_duration(duration: Duration) -> float:
         return _number(duration, "duration", "seconds, a timedelta, or text such as '7d'")
     hint = "Write it like 30s, 90m, 12h or 7 days"
     _refuse_comma(duration, "duration", hint)
-    text, part = duration.strip(), rf"{_NUMBER}\s*([A-Za-z]*)\s*"
+    text = duration.strip()
+    part = rf"{_NUMBER}\s*([A-Za-z]*)\s*"
     if not re.fullmatch(rf"(?:{_NUMBER}\s*[A-Za-z]+\s*)*(?:{_NUMBER})?", text) or not text:
         raise MisuseError(f"Cannot read {duration!r} as a duration. {hint}.")
     total = 0.0

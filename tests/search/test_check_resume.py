@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 import trialstore
 from tests.helpers import processes
 from tests.helpers.resuming import descend, small_model
-from trialstore._search.check import processes as checking
+from trialstore._check import processes as checking
 
 CALLS = []
 

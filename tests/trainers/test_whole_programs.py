@@ -12,7 +12,7 @@ import torch
 
 import trialstore
 from tests.helpers.sameness import exactly
-from trialstore._search.check import processes as checking
+from trialstore._check import processes as checking
 
 EXAMPLES = {
     "lightning_digits": {"rates": (1e-3, 1e-2), "dropouts": (0.3,), "epochs": 2},

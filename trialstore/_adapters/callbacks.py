@@ -13,7 +13,8 @@ _CONTAINERS = (list, dict, set, deque)
 
 def by_name(objects: Iterable[Any], name: Callable[[Any], str]) -> dict[str, Any]:
     """Those of one name are told apart by their order."""
-    found, seen = {}, Counter[str]()
+    found = {}
+    seen = Counter[str]()
     for obj in objects:
         seen[key := name(obj)] += 1
         found[key if seen[key] == 1 else f"{key} {seen[key]}"] = obj
@@ -43,7 +44,8 @@ class Callbacks(Group):
         put: Callable[[Any, Any], None],
     ) -> None:
         super().__init__(members)
-        self._get, self._put = get, put
+        self._get = get
+        self._put = put
 
     def state_dict(self) -> dict[str, Any]:
         return {key: state for key, each in self.members.items() if (state := self._get(each))}

@@ -18,7 +18,8 @@ from torch.utils.data import IterableDataset
 from trialstore._adapters.hooks import warn
 
 _INNER = ("dataset", "datasets", "transform", "sampler", "batch_sampler")
-_NUMBERS, _VALUE = (bool, int, float), "value"
+_NUMBERS = (bool, int, float)
+_VALUE = "value"
 _OWN_PID = "pid"  # Transformers' collators reseed when they find themselves in another process
 
 

@@ -62,7 +62,8 @@ class Stepper:
             )
         self.verdict: Verdict | None = None  # None before the start
         self.in_step = False
-        self._run, self._muted = run, Patches()
+        self._run = run
+        self._muted = Patches()
         self._last: int | None = None
 
     def __enter__(self) -> Stepper:

@@ -90,6 +90,7 @@ def find(address: str) -> Folder:
         from trialstore._backends.s3 import roots
 
         return roots.folder_at(address, may_be_new=True)
-    real, typed = folder_at(address), PosixFolder(os.path.abspath(os.path.expanduser(address)))
+    real = folder_at(address)
+    typed = PosixFolder(os.path.abspath(os.path.expanduser(address)))
     leaves_root = root_of(real) is None and root_of(typed) is not None
     return typed if leaves_root and not os.path.isfile(real.label) else real

@@ -60,7 +60,8 @@ class _Volume:
 
 class _MemoryLease(Lease):
     def __init__(self, folder: Folder, token: str) -> None:
-        self._folder, self.token = folder, token
+        self._folder = folder
+        self.token = token
 
     def check(self, what: str) -> None:
         if not self._folder.is_held(self.token):
@@ -71,10 +72,12 @@ class _MemoryLease(Lease):
 
 
 class MemoryFolder(Folder):
-    in_memory, medium = True, "in memory"
+    in_memory = True
+    medium = "in memory"
 
     def __init__(self, volume: _Volume, parts: tuple[str, ...] = ()) -> None:
-        self._volume, self._parts = volume, parts
+        self._volume = volume
+        self._parts = parts
         self.name = parts[-1] if parts else ""
         self.label = "/".join((volume.label, *parts))
 

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from trialstore._backends.base import Folder
 from trialstore._format.header import Header, Source, damaged, read_header
 
-STATE_SUFFIX, FOLDER_SUFFIX = ".state", ".shared"
+STATE_SUFFIX = ".state"
+FOLDER_SUFFIX = ".shared"
 POOL = "shared"  # in an experiment's bookkeeping: where a back end may index them for writers
 _FILE = re.compile(r"[0-9a-f]{32}\.safetensors")
 

@@ -83,15 +83,18 @@ def ls(
     with output.progress("Reading"):
         found = location.only_experiment() if is_choosing else location.look()
     if not isinstance(found, ExperimentScan):
-        report, say = listing.experiments(found), listing.say_experiments
+        report = listing.experiments(found)
+        say = listing.say_experiments
     elif location.level == "experiment" or is_choosing:
         chosen = selection.select(found, sort, top, status or [], with_rows=csv)
         if csv:
             output.say_csv(chosen.columns, chosen.rows)
             return
-        report, say = listing.trials(found, chosen), listing.say_trials
+        report = listing.trials(found, chosen)
+        say = listing.say_trials
     else:
-        report, say = listing.trial_states(found, found.trials[0]), listing.say_states
+        report = listing.trial_states(found, found.trials[0])
+        say = listing.say_states
     output.say_json(report) if json else say(report)
 
 
@@ -296,7 +299,8 @@ def export(
     """Write a checkpoint so that torch, safetensors, Lightning or Transformers loads it."""
     is_folder = os.path.isdir(absolute(out)) or not os.path.splitext(out)[1]
     endings = ("",) if is_folder else (".pt", ".pth", ".safetensors", ".ckpt")
-    location, target = locate(path), _target(out.rstrip(os.sep) or out, *endings)
+    location = locate(path)
+    target = _target(out.rstrip(os.sep) or out, *endings)
     is_for_trainer = is_folder or out.lower().endswith(".ckpt")
     if is_for_trainer and key not in (None, "model"):
         raise MisuseError(f"{out} takes the model. Export {key} to a .pt file.")
@@ -325,7 +329,8 @@ def plot(
     ],
 ) -> None:
     """Draw each trial's learning curve, with the rungs, beside disk use by status."""
-    location, target = locate(path).whole_folder(), _target(out, ".png", ".svg", ".pdf")
+    location = locate(path).whole_folder()
+    target = _target(out, ".png", ".svg", ".pdf")
     with output.progress("Drawing"):
         try:
             from trialstore._cli import plotting

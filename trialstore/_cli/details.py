@@ -14,8 +14,10 @@ from trialstore._store import history
 from trialstore._store.history import Progress
 from trialstore._units import format_size
 
-_MOST_STEPS, _MOST_TENSORS = 30, 40
-_BARS, _WIDEST_CURVE = "▁▂▃▄▅▆▇█", 60
+_MOST_STEPS = 30
+_MOST_TENSORS = 40
+_BARS = "▁▂▃▄▅▆▇█"
+_WIDEST_CURVE = 60
 
 
 def describe(location: Location, step: int | None) -> Report:
@@ -24,7 +26,8 @@ def describe(location: Location, step: int | None) -> Report:
         return _describe_file(choice.folder, choice.file)
     if location.level in ("trial", "copy"):
         (experiment,) = location.experiments()
-        trial, best = experiment.trials[0], None
+        trial = experiment.trials[0]
+        best = None
     else:
         experiment, trial, best = location.best()
     record = trial.record
@@ -94,7 +97,8 @@ def _is_users(name: str) -> bool:
 def _sparkline(values: list[float]) -> str:
     values = values[:: -math.ceil(len(values) / _WIDEST_CURVE)][::-1]
     finite = [value for value in values if math.isfinite(value)]
-    low, high = min(finite, default=0), max(finite, default=0)
+    low = min(finite, default=0)
+    high = max(finite, default=0)
     span = high / 2 - low / 2 or 1  # halved, so that the widest range can't overflow
     return "".join(
         _BARS[round((value / 2 - low / 2) / span * 7)] if math.isfinite(value) else " "

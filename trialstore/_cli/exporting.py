@@ -37,13 +37,16 @@ def load(
         try:
             return choice, _load(choice, key, allow_pickle)
         except FileNotFoundError:
-            tried, choice = choice, location.checkpoint(step)
+            tried = choice
+            choice = location.checkpoint(step)
             if choice.label == tried.label:
                 raise
 
 
 def _load(choice: Choice, key: str | None, allow_pickle: bool) -> Any:
-    folder, file, only = choice.folder, choice.file, None
+    folder = choice.folder
+    file = choice.file
+    only = None
     with folder.open(file) as source:
         header = read_header(source) if is_state(source) or choice.trial else None
     is_checkpoint = header is not None and "step" in header.info

@@ -16,7 +16,8 @@ Report = dict[str, Any]
 
 
 def _about(experiment: ExperimentScan) -> Report:
-    statuses, best = Counter(trial.record.status for trial in experiment.trials), experiment.best
+    statuses = Counter(trial.record.status for trial in experiment.trials)
+    best = experiment.best
     path = experiment.dir.folder.label
     return {
         "path": path,
@@ -77,7 +78,8 @@ def summary(trial: TrialScan) -> Report:
 
 def trials(experiment: ExperimentScan, chosen: Selection) -> Report:
     found = [{**summary(trial), "kept_steps": trial.steps} for trial in chosen.trials]
-    report, column = {**_about(experiment), "trials": found}, chosen.sorted_by
+    report = {**_about(experiment), "trials": found}
+    column = chosen.sorted_by
     if found and column and column not in found[0] and not column.startswith("params_"):
         report["sorted_by"] = column  # it would not be seen otherwise
         for entry, row in zip(found, chosen.rows, strict=True):
@@ -118,7 +120,8 @@ def say_trials(report: Report) -> None:
 
 
 def trial_states(experiment: ExperimentScan, trial: TrialScan) -> Report:
-    checkpoints, others = [], []
+    checkpoints = []
+    others = []
     names = {item.name for item in trial.items}
     best = experiment.best[1] if experiment.best and experiment.best[0] is trial.dir else None
     for item in trial.items:

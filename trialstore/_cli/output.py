@@ -19,7 +19,8 @@ from trialstore._units import format_size
 
 
 def say(text: str = "") -> None:
-    text, encoding = "\n".join(map(plain, text.split("\n"))), sys.stdout.encoding
+    text = "\n".join(map(plain, text.split("\n")))
+    encoding = sys.stdout.encoding
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
@@ -106,7 +107,8 @@ def progress(doing: str) -> Iterator[Callable[[int, int], None]]:
 
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(doing, total=None)
-        moved, mutex = [0, 0], threading.Lock()
+        moved = [0, 0]
+        mutex = threading.Lock()
 
         def note(sent: int, received: int) -> None:
             with mutex:

@@ -117,7 +117,8 @@ class Location:
             trial = self.trial()
         else:
             _, scanned, best = self.best()
-            trial, step = scanned.dir, best if step is None else step
+            trial = scanned.dir
+            step = best if step is None else step
         return Choice(trial.folder, states.step_file(kept_step(trial, trial.steps(), step)), trial)
 
 
@@ -125,7 +126,8 @@ def kept_step(trial: TrialDir, steps: list[int], step: int | None) -> int:
     if not steps:
         raise StateNotFoundError(f"{trial.folder.label} has no checkpoints.")
     if step is not None and step not in steps:
-        label, kept = trial.folder.label, output.number(steps)
+        label = trial.folder.label
+        kept = output.number(steps)
         raise StateNotFoundError(f"{label} has no checkpoint at step {step}, only at {kept}.")
     return steps[-1] if step is None else step
 
@@ -154,7 +156,8 @@ def locate(given: str) -> Location:
         root = addresses.root_of(folder := named.parent())
         in_trial = _level_of(folder, root) == "trial"
         return Location("trial" if in_trial else "copy", folder, root, named.name)
-    root, folder = addresses.root_of(named), named
+    root = addresses.root_of(named)
+    folder = named
     while (level := _level_of(folder, root)) is None:
         if root is None:
             raise MisuseError(f"{given} is not a store's root, nor a folder in one.")

@@ -21,7 +21,8 @@ from trialstore._units import format_size
 
 _MOST_ROWS = 12
 _LARGEST = 1e100  # values are drawn within it, or an axis's arithmetic would overflow
-_GREY, _INK = "#6b7280", "#111827"
+_GREY = "#6b7280"
+_INK = "#111827"
 # From Okabe and Ito's palette for colour-blind readers. Later ones are drawn on top.
 _COLORS = {
     Status.NEW: "#cccccc",
@@ -83,7 +84,9 @@ def _draw_curves(axes: Axes, experiment: ExperimentScan) -> None:
     last = max((max(curve) for curve in curves.values()), default=1)
     crowd = Counter(max(curve) for curve in curves.values())
     for trial, curve in curves.items():
-        status, steps, values = trial.record.status, list(curve), list(curve.values())
+        status = trial.record.status
+        steps = list(curve)
+        values = list(curve.values())
         # The few that went far stand out from the many that stopped early.
         alpha = max(0.3, min(1, 2.5 / math.sqrt(crowd[steps[-1]])))
         axes.plot(
@@ -166,8 +169,11 @@ def _scale_values(axes: Axes, values: list[float]) -> None:
     if len(values) < 2:
         return
     values = sorted(values)
-    low, middle, high = values[0], values[len(values) // 2], values[-1]
-    lower, upper = values[len(values) // 10], values[-1 - len(values) // 10]
+    low = values[0]
+    middle = values[len(values) // 2]
+    high = values[-1]
+    lower = values[len(values) // 10]
+    upper = values[-1 - len(values) // 10]
     reach = 3 * (upper - lower)
     if low > 0 and high > 10 * middle:
         axes.set_yscale("log")
@@ -183,7 +189,8 @@ def _draw_disk(axes: Axes, experiment: ExperimentScan) -> None:
     used = usage.measure(experiment)
     parts = {s: used.by_status[s] for s in reversed(_COLORS) if s in used.by_status}
     for row, (status, part) in enumerate(parts.items()):
-        kept, color = part.disk_bytes - part.reclaimable_bytes, _COLORS[status]
+        kept = part.disk_bytes - part.reclaimable_bytes
+        color = _COLORS[status]
         axes.barh(row, kept, height=0.6, color=color)
         bars = axes.barh(
             row, part.reclaimable_bytes, height=0.6, left=kept, color=color, alpha=0.35

@@ -45,10 +45,12 @@ def select(
     statuses: Sequence[str],
     with_rows: bool = True,
 ) -> Selection:
-    wanted, trials = _statuses(statuses), {trial.dir.id: trial for trial in experiment.trials}
+    wanted = _statuses(statuses)
+    trials = {trial.dir.id: trial for trial in experiment.trials}
     if not with_rows and sort is None and top is None:
         return Selection([t for t in experiment.trials if t.record.status in wanted], [], [], None)
-    rows, column = [_row(trial, experiment.sign) for trial in experiment.trials], None
+    rows = [_row(trial, experiment.sign) for trial in experiment.trials]
+    column = None
     columns = [*results.columns(rows), "host", "pid"]
     if rows and (sort is not None or top is not None):
         key = "value" if sort is None else sort

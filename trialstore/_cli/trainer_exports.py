@@ -41,7 +41,8 @@ def write_pretrained(state: Any, label: str, folder: str) -> list[str]:
     # The names come from a file, so they must not choose where to write.
     if layout["weights"] not in _WEIGHTS or not set(layout["files"]).issubset(_FILES):
         raise MisuseError(f"{label} names files that are not a pretrained model's.")
-    weights, keys = state["model"], layout["keys"]
+    weights = state["model"]
+    keys = layout["keys"]
     os.makedirs(folder, exist_ok=True)
     changes = exporting.write(
         weights if keys is None else {new: weights[old] for new, old in keys.items()},

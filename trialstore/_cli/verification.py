@@ -56,11 +56,14 @@ def verify(
     sound: SoundFiles | None = None,
 ) -> Verification:
     """Calls that are given one set as `sound` read each shared file once between them."""
-    finder, result = _Finder(set() if sound is None else sound), Verification()
-    folder, file = location.folder, location.file
+    finder = _Finder(set() if sound is None else sound)
+    result = Verification()
+    folder = location.folder
+    file = location.file
     jobs = list(finder.file(folder, file) if file else finder.folder(folder))
     sizes = [stat.size if (stat := job.folder.stat(job.name)) else 0 for job in jobs]
-    done, total = 0, sum(sizes)
+    done = 0
+    total = sum(sizes)
     for job, size in zip(jobs, sizes, strict=True):
         label = f"{job.folder.label}/{job.name}"
         try:
@@ -218,7 +221,8 @@ def _check_segment(trial: Folder, last: int) -> None:
 
 
 def _check_segment_is_there(trial: Folder, last: int) -> None:
-    folder, name = trial.child(history.FOLDER), history.segment_file(last)
+    folder = trial.child(history.FOLDER)
+    name = history.segment_file(last)
     if last and folder.stat(name) is None:
         raise CorruptStateError(f"{folder.label}/{name} is missing. A resume makes it anew.")
 

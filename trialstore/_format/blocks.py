@@ -75,11 +75,14 @@ def write_data(spans: Iterator[Span], put: Sink, offset: int) -> str:
             while size:
                 part = min(size, BLOCK - used)
                 copy(base + used, address, part)
-                address, size, used = address + part, size - part, used + part
+                address = address + part
+                size = size - part
+                used = used + part
                 if used == BLOCK:
                     digests.append(xxhash.xxh3_128_digest(buffer))
                     put(buffer, offset)
-                    used, offset = 0, offset + BLOCK
+                    used = 0
+                    offset = offset + BLOCK
         if used:
             digests.append(xxhash.xxh3_128_digest(buffer[:used]))
             put(buffer[:used], offset)
@@ -91,7 +94,8 @@ def read_data(source: Source, header: Header, targets: Sequence[int] | None = No
 
     With `targets`, a section that holds none of them is not read, unless for CHECK_ONLY.
     """
-    ends, sections = list(accumulate(entry.nbytes for entry in header.entries)), header.sections
+    ends = list(accumulate(entry.nbytes for entry in header.entries))
+    sections = header.sections
     if targets is not None:
         sections = [
             section
@@ -118,7 +122,8 @@ def read_data(source: Source, header: Header, targets: Sequence[int] | None = No
                 if (target := targets[index]) > 0:
                     within = position - (ends[index - 1] if index else 0)
                     copy(target + within, base + position - start, end - position)
-                index, position = index + 1, end
+                index = index + 1
+                position = end
         return digest
 
     starts = [range(section.start, section.stop, BLOCK) for section in sections]

@@ -67,7 +67,9 @@ def _in_file_order(pieces: Iterable[Piece]) -> list[Piece]:
 def _lay_out(snapshot: Snapshot) -> tuple[bytearray, list[list[Piece]]]:
     """The unsealed header, and the pieces of each section."""
     pieces = _in_file_order(snapshot.pieces)
-    version, sections, fields = header.PLAIN_VERSION, [pieces], {}
+    version = header.PLAIN_VERSION
+    sections = [pieces]
+    fields = {}
     if snapshot.saved is not None:
         fields["saved"] = repr(snapshot.saved)
     if snapshot.info:
@@ -88,7 +90,8 @@ def _lay_out(snapshot: Snapshot) -> tuple[bytearray, list[list[Piece]]]:
 
 
 def _write(head: bytearray, sections: list[list[Piece]], put: Sink) -> str:
-    checksums, offset = [], len(head)
+    checksums = []
+    offset = len(head)
     for section in sections:
         checksums.append(blocks.write_data(_spans_of(section), put, offset))
         offset += sum(piece.nbytes for piece in section)

@@ -101,7 +101,9 @@ class _Decoder:
     def __init__(
         self, label: str, tensors: dict[str, torch.Tensor], unpickle: Callable[..., Any] | None
     ) -> None:
-        self._label, self._raw, self._unpickle = label, tensors, unpickle
+        self._label = label
+        self._raw = tensors
+        self._unpickle = unpickle
         self._made: dict[Any, Any] = {}  # so that tied tensors come back as one
         self._depth = 0
 
@@ -173,7 +175,8 @@ class _Decoder:
         return self._made[tag, name]
 
     def _typed_array(self, node: Any) -> Any:
-        data, shape = self._flat(node["ndarray"]), node["shape"]
+        data = self._flat(node["ndarray"])
+        shape = node["shape"]
         if not header.is_shape(shape):
             raise ValueError("an array's shape is not sizes within the limits")
         array = np.ndarray(shape, _numpy_dtype(node["dtype"]), data)
@@ -224,11 +227,13 @@ class _Decoder:
 
     def _quantized(self, node: Any) -> torch.Tensor:
         # Never a tied tensor, so that a short tree can't ask for many copies of a large one.
-        integers, dtype = self._dense(node["quantized"]), _torch_dtype(node["dtype"])
+        integers = self._dense(node["quantized"])
+        dtype = _torch_dtype(node["dtype"])
         if dtype not in (torch.qint8, torch.quint8, torch.qint32):
             raise ValueError(f"quantized values of type {dtype}")
         zeros = torch.zeros(integers.shape, dtype=torch.float32, device=CPU)
-        scale, zero_point = self.value(node["scale"]), self.value(node["zero_point"])
+        scale = self.value(node["scale"])
+        zero_point = self.value(node["zero_point"])
         if "axis" in node:
             tensor = torch.quantize_per_channel(zeros, scale, zero_point, node["axis"], dtype)
         else:
@@ -244,7 +249,8 @@ class _Decoder:
                 f"{self._label} holds a pickled {node.get('type')}, and loading that can run any "
                 "code. If you trust the file, pass allow_pickle=True."
             )
-        data, inside = self.value(node[tag]), self._values(node["tensors"])
+        data = self.value(node[tag])
+        inside = self._values(node["tensors"])
         try:
             return self._unpickle(data, inside)
         except MemoryError:

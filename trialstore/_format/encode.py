@@ -144,11 +144,16 @@ class _Encoder:
                     raise self._refuse("it contains itself")
             raise self._refuse(f"it is nested more than {header.MAX_DEPTH} levels deep")
         nodes: list[Any] = []
-        path, node, places, pieces = self._path, self.node, self._places, self.pieces
-        codes, sizes = tensors.CODES, header.ITEM_SIZES
+        path = self._path
+        node = self.node
+        places = self._places
+        pieces = self.pieces
+        codes = tensors.CODES
+        sizes = header.ITEM_SIZES
         self._parents.append(parent)
         path.append(None)
-        prefix, self._prefix = self._prefix, None
+        prefix = self._prefix
+        self._prefix = None
         for key, value in items:
             path[-1] = key
             is_name = type(key) is str and key.isascii()
@@ -237,7 +242,8 @@ class _Encoder:
         node: dict[str, Any] = {"ndarray": None}
         dense = value if value.flags.c_contiguous else value.copy(order="C")
         if value.dtype not in _NATIVE_ARRAYS or value.dtype.metadata:
-            node["dtype"], node["shape"] = _descr(value.dtype), list(value.shape)
+            node["dtype"] = _descr(value.dtype)
+            node["shape"] = list(value.shape)
             dense = dense.reshape(-1).view(np.uint8) if dense.nbytes else np.empty(0, np.uint8)
         if value.flags.f_contiguous and not value.flags.c_contiguous and value.nbytes:
             node["fortran"] = True
@@ -271,7 +277,9 @@ class _Encoder:
         }
 
     def _dense(self, value: torch.Tensor, part: str = "") -> dict[str, Any]:
-        address, dtype, stride = value.data_ptr(), value.dtype, value.stride()
+        address = value.data_ptr()
+        dtype = value.dtype
+        stride = value.stride()
         # A view of freed memory lies at its offset from address 0.
         if address == value.storage_offset() * dtype.itemsize and value.numel():
             raise self._refuse("this tensor's memory has been freed")

@@ -38,13 +38,16 @@ def _space(stored: str) -> tuple[str, dict[str, Any]] | None:
     """The name and attributes of a distribution in Optuna's JSON, if Optuna would take them."""
     try:
         fields = json.loads(stored)
-        name, space = fields["name"], fields["attributes"]
+        name = fields["name"]
+        space = fields["attributes"]
         _SPACES[name].check(space)
     except (ValueError, LookupError, TypeError, RecursionError):
         return None
     if name == "CategoricalDistribution":
         return (name, space) if space["choices"] and shallow(space) else None
-    is_int, low, step = name == "IntDistribution", space["low"], space["step"]
+    is_int = name == "IntDistribution"
+    low = space["low"]
+    step = space["step"]
     is_sound = (
         "log" in space
         and low <= space["high"]

@@ -18,7 +18,9 @@ from trialstore._format import marks
 from trialstore._format.header import Source, damaged, read_bytes
 from trialstore._format.marks import FileKind
 
-_ZIP_END, _ZIP_END_SIZE, _ZIP_TAIL = b"PK\x05\x06", 22, 1 << 17
+_ZIP_END = b"PK\x05\x06"
+_ZIP_END_SIZE = 22
+_ZIP_TAIL = 1 << 17
 _LFS_POINTER = b"version https://git-lfs"
 _safe_globals_lock = threading.Lock()  # torch keeps its list of allowed types in a global
 
@@ -97,7 +99,8 @@ def _several_saves(source: Source) -> UnsupportedStateError:
 
 def _plain_types() -> list[Any]:
     """Types that only hold data, under each name that a pickle may know them by."""
-    rebuild, scalar = np.empty(0).__reduce__()[0], np.float32().__reduce__()[0]
+    rebuild = np.empty(0).__reduce__()[0]
+    scalar = np.float32().__reduce__()[0]
     paths = (pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)
     return [
         *(np.ndarray, np.dtype, *{type(np.dtype(code)) for code in np.typecodes["All"]}),

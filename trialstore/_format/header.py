@@ -18,7 +18,9 @@ from trialstore._errors import CorruptStateError, FormatVersionError, Unsupporte
 from trialstore._format import schema, shards
 from trialstore._format.fields import check_info, unix_time
 
-PLAIN_VERSION, CHECKPOINT_VERSION = 1, 2  # a plain state stays readable by older releases
+# a plain state stays readable by older releases
+PLAIN_VERSION = 1
+CHECKPOINT_VERSION = 2
 KEY = "trialstore"  # ours, in a checkpoint's state and in meta.json
 MAX_HEADER = 100_000_000  # the safetensors library's own limit
 MAX_DEPTH = schema.MAX_DEPTH
@@ -51,7 +53,9 @@ class Source(Protocol):
 
 class FileSource:
     def __init__(self, label: str, fd: int, size: int) -> None:
-        self.label, self.fd, self.size = label, fd, size
+        self.label = label
+        self.fd = fd
+        self.size = size
 
     def read_into(self, target: memoryview, offset: int) -> int:
         return os.preadv(self.fd, [target], offset)
@@ -59,7 +63,9 @@ class FileSource:
 
 class BytesSource:
     def __init__(self, label: str, data: bytes | bytearray) -> None:
-        self.label, self.size, self._data = label, len(data), memoryview(data)
+        self.label = label
+        self.size = len(data)
+        self._data = memoryview(data)
 
     def read_into(self, target: memoryview, offset: int) -> int:
         part = self._data[offset : offset + len(target)]
@@ -82,7 +88,8 @@ def fill(source: Source, target: memoryview, offset: int) -> None:
     while target:
         if not (count := source.read_into(target, offset)):
             raise damaged(source, f"it is truncated, at {offset} bytes")
-        target, offset = target[count:], offset + count
+        target = target[count:]
+        offset = offset + count
 
 
 def read_bytes(source: Source, offset: int, size: int) -> bytearray:
@@ -154,9 +161,11 @@ def is_shape(shape: Sequence[Any]) -> bool:
 def safetensors_header(tensors: Iterable[Tensor], metadata: dict[str, str]) -> bytearray:
     """For `tensors` in the order of their data."""
     parts = [dumps({"__metadata__": metadata})[:-1]]
-    quote, end = json.encoder.encode_basestring_ascii, 0
+    quote = json.encoder.encode_basestring_ascii
+    end = 0
     for tensor in tensors:
-        start, end = end, end + tensor.nbytes
+        start = end
+        end = end + tensor.nbytes
         if (start == end or len(tensor.shape) > MAX_DIMENSIONS) and not is_shape(tensor.shape):
             raise UnsupportedStateError(
                 f"Cannot save {tensor.name}: a tensor has at most {MAX_DIMENSIONS} dimensions, "
@@ -231,7 +240,8 @@ def _parse(fields: dict[str, Any], checksum: str, data_start: int) -> Header:
     metadata = fields.pop("__metadata__")
     if not all(type(value) is str for value in metadata.values()):
         raise ValueError("its metadata is not all text")
-    entries, end = [], 0
+    entries = []
+    end = 0
     for name, field in fields.items():
         nbytes = _nbytes(name, field)
         if field["data_offsets"] != [end, end + nbytes]:
@@ -284,8 +294,10 @@ def _nbytes(name: str, field: dict[str, Any]) -> int:
 
 
 def _sections(metadata: dict[str, str], size: int) -> list[Section]:
-    text, digits = metadata.get("trialstore.sections"), metadata["trialstore.data"]
-    sections, end = [], 0
+    text = metadata.get("trialstore.sections")
+    digits = metadata["trialstore.data"]
+    sections = []
+    end = 0
     for index, length in enumerate([size] if text is None else json.loads(text)):
         if type(length) is not int or length < 0:
             raise ValueError(f"a section of {length!r} bytes")

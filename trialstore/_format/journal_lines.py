@@ -18,7 +18,12 @@ from trialstore._format.schema import (
 )
 
 # Optuna's codes for operations, and for the states of trials.
-CREATE_STUDY, CREATE_TRIAL, SET_PARAM, SET_STATE, SET_USER_ATTR, SET_SYSTEM_ATTR = 0, 4, 5, 6, 8, 9
+CREATE_STUDY = 0
+CREATE_TRIAL = 4
+SET_PARAM = 5
+SET_STATE = 6
+SET_USER_ATTR = 8
+SET_SYSTEM_ATTR = 9
 SET_INTERMEDIATE_VALUE = 7
 RUNNING, COMPLETE, PRUNED, FAIL, WAITING = range(5)
 ATTEMPT_ATTR = "trialstore_link"  # the user attribute that ties an Optuna trial to its folder
@@ -100,7 +105,8 @@ def completions(lines: list[dict[str, Any]]) -> list[tuple[int, int, str, list[f
     ours: list[str | None] = []
     found = []
     for at, line in enumerate(lines):
-        code, number = line["op_code"], line.get("trial_id", -1)
+        code = line["op_code"]
+        number = line.get("trial_id", -1)
         if code == CREATE_TRIAL:
             number = len(ours)
             ours.append(None)
@@ -143,8 +149,10 @@ class LineChecker:
                 raise ValueError(f"its {moment!r} is malformed")
 
     def _check_new_trial(self, line: dict[str, Any]) -> None:
-        params, spaces = line.get("params", {}), line.get("distributions", {})
-        value, values = line.get("value"), line.get("values")
+        params = line.get("params", {})
+        spaces = line.get("distributions", {})
+        value = line.get("value")
+        values = line.get("values")
         if params.keys() != spaces.keys() or None not in (value, values):
             raise ValueError("its fields contradict each other")
         for name, internal in params.items():

@@ -60,7 +60,8 @@ def _size_of(tensors: list[Any]) -> int:
     for tensor in tensors:
         _TENSOR.check(tensor)
     for tensor in sorted(tensors, key=lambda each: each["data_offsets"]):
-        (start, stop), width = tensor["data_offsets"], ITEM_SIZES.get(tensor["dtype"])
+        (start, stop) = tensor["data_offsets"]
+        width = ITEM_SIZES.get(tensor["dtype"])
         if start != end or (width and stop - start != width * math.prod(tensor["shape"])):
             raise ValueError("a tensor does not fit its place")
         end = stop
@@ -112,7 +113,8 @@ def check_crcs(source: Source, archive: zipfile.ZipFile) -> bool:
 
 class _Stream(io.RawIOBase):
     def __init__(self, source: Source) -> None:
-        self._source, self._position = source, 0
+        self._source = source
+        self._position = 0
 
     def readable(self) -> bool:
         return True

@@ -26,7 +26,9 @@ def of_type(*kinds: type) -> Schema:
     return _passing(lambda value: type(value) in kinds, kinds)
 
 
-text, flag, mapping = of_type(str), of_type(bool), of_type(dict)
+text = of_type(str)
+flag = of_type(bool)
+mapping = of_type(dict)
 
 
 def count(value: Any) -> bool:

@@ -64,7 +64,8 @@ class Sharded(NamedTuple):
 
 def parse(name: str, field: Mapping[str, Any], nbytes: int, ranks: int) -> Sharded:
     """Raises ValueError or TypeError. The caller has checked the dtype and the shape."""
-    shape, dims = field["shape"], field["dims"]
+    shape = field["shape"]
+    dims = field["dims"]
     chunks = {rank: Region(tuple(start), tuple(size)) for rank, start, size in field["chunks"]}
     entry = Sharded(name, field["dtype"], shape, nbytes, dims, chunks)
     if len(chunks) != len(field["chunks"]):

@@ -46,9 +46,11 @@ def is_flat(tensor: torch.Tensor) -> bool:
 
 def piece_of(name: str, tensor: torch.Tensor) -> Piece:
     """A dense tensor's values in row-major order. A dtype that safetensors lacks goes as bytes."""
-    code, shape = CODES.get(tensor.dtype), tuple(tensor.shape)
+    code = CODES.get(tensor.dtype)
+    shape = tuple(tensor.shape)
     if code is None:
-        code, shape = "U8", (*shape, tensor.element_size())
+        code = "U8"
+        shape = (*shape, tensor.element_size())
     if is_flat(tensor):
         return Piece(name, code, shape, tensor.nbytes, tensor.data_ptr(), tensor)
     tensor = tensor.detach()
@@ -123,8 +125,11 @@ def freeze(snapshot: Snapshot) -> Snapshot:
 
 
 def copy_into(buffer: torch.Tensor, pieces: Sequence[Piece]) -> None:
-    base, offset = buffer.data_ptr(), 0
-    large, devices, copy_short = [], set(), blocks.copy_short
+    base = buffer.data_ptr()
+    offset = 0
+    large = []
+    devices = set()
+    copy_short = blocks.copy_short
     for piece in pieces:
         size = piece.nbytes
         if piece.stream is not None:
@@ -146,7 +151,8 @@ def copy_into(buffer: torch.Tensor, pieces: Sequence[Piece]) -> None:
 
 def held_in(buffer: torch.Tensor, snapshot: Snapshot) -> Snapshot:
     """The snapshot of what `copy_into` made of its pieces."""
-    address, pieces = buffer.data_ptr(), []
+    address = buffer.data_ptr()
+    pieces = []
     for piece in snapshot.pieces:
         pieces.append(Piece(piece.name, piece.dtype, piece.shape, piece.nbytes, address, buffer))
         address += piece.nbytes + -piece.nbytes % _ALIGN

@@ -74,11 +74,13 @@ class CollectionReport:
         rows = [["", "files", "size"]]
         went = "would go" if self.dry_run else "removed"
         for title, entries in ((went, self.removed), ("kept", self.kept)):
-            counts, sizes = Counter(entry.reason for entry in entries), Counter[str]()
+            counts = Counter(entry.reason for entry in entries)
+            sizes = Counter[str]()
             for entry in entries:
                 sizes[entry.reason] += entry.bytes
             rows += [[f"{title}: {r}", str(n), format_size(sizes[r])] for r, n in counts.items()]
-        freed, left = format_size(self.freed_bytes), format_size(self.remaining_bytes)
+        freed = format_size(self.freed_bytes)
+        left = format_size(self.remaining_bytes)
         lines = [table(rows)] if len(rows) > 1 else []
         lines.append(f"{'Would free' if self.dry_run else 'Freed'} {freed}, leaving {left}.")
         if self.paused_bytes:
@@ -113,11 +115,14 @@ def collect(
 
     items = [*loose, *(item for experiment in experiments for item in experiment.all_items())]
     elsewhere = set().union(*(experiment.elsewhere for experiment in experiments))
-    ledger, removed, gone = Ledger(items, elsewhere), [], set()
+    ledger = Ledger(items, elsewhere)
+    removed = []
+    gone = set()
     by_leases = {experiment.dir.leases.label: experiment.dir for experiment in experiments}
     chosen = choose(experiments, loose, policy, age)
     for done, (candidate, limit) in enumerate(chosen, 1):
-        item, trial = candidate.item, candidate.trial
+        item = candidate.item
+        trial = candidate.trial
         if dry_run:
             taken = True
         elif trial is None:
@@ -194,7 +199,8 @@ def _take_litter(item: Item, lease_of: ExperimentDir | None) -> bool:
 
 
 def _take_from_trial(item: Item, scanned: TrialScan, limit: Limit | None, guard: Fence) -> bool:
-    trial, found = scanned.dir, scanned.record
+    trial = scanned.dir
+    found = scanned.record
     record = trial.current(repair=False)
     if (record.status, record.progress.step) != (found.status, found.progress.step):
         return False
@@ -226,7 +232,8 @@ def _evict(trial: TrialDir, step: int, limit: Limit, guard: Fence) -> None:
     """Take a resume point. The status changes first, unless there is no room to write it."""
     reason = f"collection took its resume point: {limit.value}"
     pruned = Outcome(Status.PRUNED, Cause.COLLECTION, reason)
-    prune, record = partial(trial.update, lambda record: record.become(pruned)), None
+    prune = partial(trial.update, lambda record: record.become(pruned))
+    record = None
     with _despite_a_full_disk():
         record = prune()
     trial.delete_checkpoint(step, guard)

@@ -24,7 +24,8 @@ _File = tuple[Hashable, float, int]  # with its time, since a new file may get a
 
 class Gauge:
     def __init__(self, experiment: ExperimentDir) -> None:
-        self._experiment, self._changes = experiment, ChangeReader(experiment.bookkeeping)
+        self._experiment = experiment
+        self._changes = ChangeReader(experiment.bookkeeping)
         self._files: dict[str, list[_File]] = {}  # by entry, the longest uncounted first
         self._links: dict[_File, int] = {}
         self._total = self._until_listing = 0
@@ -65,7 +66,8 @@ class Gauge:
 
     def _count_bookkeeping(self, deeply: bool) -> None:
         """Its folders may have an entry for each trial, and change little."""
-        folder, own = self._experiment.bookkeeping, {}
+        folder = self._experiment.bookkeeping
+        own = {}
         for name in ["", *folder.names()]:
             if (stat := folder.stat(name)) is not None:
                 own[name] = stat
@@ -74,7 +76,8 @@ class Gauge:
             kept = (each for each in inner if each.name != self._experiment.leases.name)
             self._count(OURS, [s for each in kept for n in each.names() for s in walk(each, n)])
         stats = [*own.values(), *filter(None, [self._experiment.folder.stat()])]
-        before, self.bookkeeping_bytes = self.bookkeeping_bytes, sum(s.occupied for s in stats)
+        before = self.bookkeeping_bytes
+        self.bookkeeping_bytes = sum(s.occupied for s in stats)
         self._total += self.bookkeeping_bytes - before
 
     def _count(self, name: str, stats: list[Stat]) -> None:

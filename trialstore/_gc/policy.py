@@ -60,7 +60,8 @@ class Ledger:
     def __init__(self, items: Iterable[Item], elsewhere: Collection[Blob] = ()) -> None:
         """`elsewhere` are files that stay on the disk even when none of `items` has them."""
         stats = [stat for item in items for stat in item.files]
-        self._links, self._elsewhere = Counter(stat.blob for stat in stats), elsewhere
+        self._links = Counter(stat.blob for stat in stats)
+        self._elsewhere = elsewhere
         self.total = sum({stat.blob: stat.occupied for stat in stats}.values())
 
     def drop(self, item: Item) -> int:
@@ -86,7 +87,8 @@ class Ledger:
 
 def _candidates(experiment: ExperimentScan, policy: Policy) -> Iterable[Candidate]:
     def score(trial: TrialScan) -> float:
-        history, best = trial.record.progress.history, own_best[trial]
+        history = trial.record.progress.history
+        best = own_best[trial]
         value = trial.record.progress.value if best is None else history[best]
         return ranking.score(value, experiment.sign)
 

@@ -157,18 +157,21 @@ def best_of(
     trials: Iterable[tuple[TrialDir, Record, list[int]]], sign: int
 ) -> tuple[TrialDir, int, float] | None:
     """The best kept checkpoint. Of equals, the earliest step of the oldest trial."""
-    best, best_key = None, (math.inf, math.inf, math.inf)
+    best = None
+    best_key = (math.inf, math.inf, math.inf)
     for directory, record, steps in trials:
         for step in record.progress.ranked(steps, sign)[:1]:
             value = record.progress.history[step]
             if (key := (sign * value, record.created, step)) < best_key:
-                best, best_key = (directory, step, value), key
+                best = (directory, step, value)
+                best_key = key
     return best
 
 
 def scan_tree(folder: Folder, is_root: bool, seen: list[str] | None = None) -> TreeScan:
     """Unlike du it follows a symlink to experiments, unless that is an alias such as "latest"."""
-    found, seen = TreeScan(folder, [], [_itself(folder)]), seen or [_real(folder)]
+    found = TreeScan(folder, [], [_itself(folder)])
+    seen = seen or [_real(folder)]
     for name in sorted(folder.names(), key=natural):
         child = folder.child(name)
         is_link = _real(child) != f"{_real(folder)}{name}/"
@@ -257,8 +260,10 @@ def _stats_of_a_trial(folder: Folder) -> dict[str, Stat] | None:
 
 
 def _sort_out(directory: TrialDir, stats: dict[str, Stat], record: Record) -> TrialScan:
-    folder, steps = directory.folder, []
-    items, rest = [Item(Kind.OTHER, folder, "", [stats.pop("")])], set(stats)
+    folder = directory.folder
+    steps = []
+    items = [Item(Kind.OTHER, folder, "", [stats.pop("")])]
+    rest = set(stats)
     if meta.FILE in rest and not stats[meta.FILE].is_folder:
         rest.remove(meta.FILE)
         items.append(Item(Kind.OTHER, folder, meta.FILE, [stats[meta.FILE]]))
@@ -302,10 +307,8 @@ def _sort_out(directory: TrialDir, stats: dict[str, Stat], record: Record) -> Tr
             items.append(item)
     if record.status is Status.RUNNING:
         for item in items:
-            item.kind, item.protection = (
-                Kind.OTHER if item.kind is Kind.LITTER else item.kind,
-                Protection.RUNNING,
-            )
+            item.kind = Kind.OTHER if item.kind is Kind.LITTER else item.kind
+            item.protection = Protection.RUNNING
     return TrialScan(directory, record, steps, items)
 
 
@@ -314,14 +317,16 @@ def _recognise(item: Item) -> None:
     if name == trial_dir.POST_MORTEM + states.SUFFIX and trial_dir.has_post_mortem(item.folder):
         item.kind = Kind.POST_MORTEM
     elif name.endswith(states.SUFFIX) and is_name(name.removesuffix(states.SUFFIX)):
-        item.kind, item.protection = Kind.NAMED, Protection.SAVED_BY_NAME
+        item.kind = Kind.NAMED
+        item.protection = Protection.SAVED_BY_NAME
     elif name.endswith(trial_dir.DAMAGED) and states.step_of(name.removesuffix(trial_dir.DAMAGED)):
         item.kind = Kind.DAMAGED
 
 
 def _shared_files(folder: Folder, name: str, others: list[Item]) -> list[Stat]:
     """What would go with a checkpoint's shared files. What would stay is added to `others`."""
-    inner, own = folder.child(name), _entry(folder, name)
+    inner = folder.child(name)
+    own = _entry(folder, name)
     names = inner.names() if _is_folder(own) else []
     ours = [entry for entry in shared.names_in(inner) if entry in names]
     found = [stat for entry in ours for stat in _entry(inner, entry)]
@@ -351,7 +356,8 @@ def _add_bookkeeping(experiment: ExperimentScan) -> None:
         item.protection = None if is_litter else Protection.RUNNING
         experiment.items.append(item)
     if entries := directory.pool.names():
-        used, ours = blobs(experiment.all_items()), set(shared.names_in(directory.pool))
+        used = blobs(experiment.all_items())
+        ours = set(shared.names_in(directory.pool))
         for name in entries:
             if name not in ours:
                 experiment.items += _strays(directory.pool, name)

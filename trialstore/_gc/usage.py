@@ -142,7 +142,8 @@ class _Meter:
 
     def trial(self, trial: TrialScan) -> tuple[Usage, _Tally]:
         tally = self._tally(trial.items)
-        tally.trials, tally.checkpoints = 1, len(trial.steps)
+        tally.trials = 1
+        tally.checkpoints = len(trial.steps)
         return self._usage(trial.dir.id, tally), tally
 
     def measure(self, found: TreeScan | ExperimentScan) -> tuple[Usage, _Tallies]:

@@ -19,7 +19,8 @@ _GROUPS = ("values_", "params_", "metrics_")
 
 def row(trial: str, record: Record, sign: int) -> Row:
     """A metric is the last that was reported under its name."""
-    progress, value = record.progress, record.value
+    progress = record.progress
+    value = record.value
     best = next(iter(progress.ranked(progress.history, sign)), None)
     values = value if isinstance(value, tuple) else ()
     created = datetime.fromtimestamp(record.created, timezone.utc) if record.created else None

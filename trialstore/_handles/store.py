@@ -56,7 +56,8 @@ class Experiment:
 
     def __init__(self, directory: ExperimentDir) -> None:
         self._dir = directory
-        self.task, self.name = directory.folder.parent().name, directory.folder.name
+        self.task = directory.folder.parent().name
+        self.name = directory.folder.name
 
     def __repr__(self) -> str:
         return f"<Experiment {self._dir.folder.label}>"
@@ -83,7 +84,8 @@ class Experiment:
             MisuseError: No folder can have that name, or the Optuna trial was not run here.
         """
         if hasattr(id, "user_attrs"):
-            optuna_trial, id = id, trial_id_of(id, self._dir.settings().uid)
+            optuna_trial = id
+            id = trial_id_of(id, self._dir.settings().uid)
             if id is None:
                 raise MisuseError(
                     f"Optuna trial {optuna_trial.number} was not run in {self._dir.folder.label} "
@@ -132,7 +134,9 @@ class Experiment:
         Raises:
             MisuseError: There are several objectives, and so no one order.
         """
-        k, settings, rows = check_count(k, "k", 0), self._dir.settings(), self._rows()
+        k = check_count(k, "k", 0)
+        settings = self._dir.settings()
+        rows = self._rows()
         if len(settings.directions) > 1 or any("values_0" in row for row in rows):
             raise MisuseError(
                 f"{self._dir.folder.label} has several objectives. Use study.best_trials, or sort "
@@ -257,7 +261,8 @@ class Store:
         Raises:
             MisuseError: A name or setting is bad, or another direction is recorded.
         """
-        task, name = check_name(task, "task's name"), check_name(name, "experiment's name")
+        task = check_name(task, "task's name")
+        name = check_name(name, "experiment's name")
         folder = self._folder.child(task).child(name)
         directory = ExperimentDir(folder, self._allow_pickle, background, save_every)
         directory.configure(direction=direction, keep_last=keep_last, keep_best=keep_best)

@@ -155,7 +155,8 @@ class Trial:
             StateNotFoundError: No checkpoint of that step is kept.
             CorruptStateError: It is damaged.
         """
-        folder, allow_pickle = self._dir.folder, self._dir.experiment.allow_pickle
+        folder = self._dir.folder
+        allow_pickle = self._dir.experiment.allow_pickle
 
         def load(step: int) -> Any:
             file = states.step_file(step)

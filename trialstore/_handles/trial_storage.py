@@ -22,7 +22,8 @@ class TrialStorage(FolderStorage):
 
     def __init__(self, trial: TrialDir) -> None:
         super().__init__(trial.folder, trial.experiment.allow_pickle)
-        self._trial, self.meta = trial, _TrialMeta(trial)
+        self._trial = trial
+        self.meta = _TrialMeta(trial)
 
     @property
     def _fences(self) -> tuple[Fence, ...]:

@@ -11,7 +11,8 @@ from trialstore._format import blocks, tensors
 from trialstore._format.container import Piece, Snapshot
 
 SMALLEST = 256 * 1024  # below this, a file and its fsync cost more than they save
-_SAMPLES, _SAMPLE_BYTES = 16, 256
+_SAMPLES = 16
+_SAMPLE_BYTES = 256
 
 
 def fingerprint(piece: Piece) -> int:
@@ -35,7 +36,8 @@ class ChangeWatcher:
         to see a repeat would store a frozen backbone once more for every trial.
         """
         large = [piece for piece in snapshot.pieces if piece.nbytes >= SMALLEST]
-        last, self._last = self._last, {piece.name: fingerprint(piece) for piece in large}
+        last = self._last
+        self._last = {piece.name: fingerprint(piece) for piece in large}
         unchanging = {name for name, sample in self._last.items() if last.get(name) == sample}
         if new := [piece for piece in large if piece.name not in last]:
             changing = trained()

@@ -46,9 +46,13 @@ class Checkpointer:
 
     def __init__(self, tracker: Tracker, trial: TrialDir, claim: Claim | None) -> None:
         self.loaded: states.Loaded | None = None  # from the run's entry until the restore
-        self._tracker, self._trial, self._claim = tracker, trial, claim
-        self._allow_pickle, self._writer = trial.experiment.allow_pickle, trial.experiment.writer
-        self._watcher, self._layouts = change_watcher.ChangeWatcher(), sharding.Layouts()
+        self._tracker = tracker
+        self._trial = trial
+        self._claim = claim
+        self._allow_pickle = trial.experiment.allow_pickle
+        self._writer = trial.experiment.writer
+        self._watcher = change_watcher.ChangeWatcher()
+        self._layouts = sharding.Layouts()
         self._saves: deque[background.Save] = deque()
         self._is_fork = False
 
@@ -76,7 +80,8 @@ class Checkpointer:
         """Whether the objects take the settings that they are now built with."""
         if self.loaded is None:
             return False
-        info, record = self.loaded.info, self._claimed().record
+        info = self.loaded.info
+        record = self._claimed().record
         is_fork = info["trial"] != self._trial.id and record.parent is not None
         return bool(is_fork or record.search_state.extended == info["step"])
 
@@ -91,7 +96,9 @@ class Checkpointer:
             if (unread := self.loaded.unread) is not None:
                 unread.read(in_place.places(self._tracker.objects, self.loaded.state))
             self._fit()
-        saved, info, self.loaded = self.loaded.state, self.loaded.info, None
+        saved = self.loaded.state
+        info = self.loaded.info
+        self.loaded = None
         origin = f"step {info['step']} of trial {self._trial.folder.label}"
         self._watch({name: state for name, state in saved.items() if name != KEY})
         self._tracker.restore(saved, info, origin, self._is_fork, last_step)

@@ -110,17 +110,21 @@ class JointCheckpointer(Checkpointer):
         return self.loaded
 
     def _load(self, step: int, in_shares: bool = True) -> None:
-        folder, file, ranks = self._trial.folder, states.step_file(step), self._ranks
+        folder = self._trial.folder
+        file = states.step_file(step)
+        ranks = self._ranks
         folder.refresh()
         if not (then := len(states.describe(folder, file).parts)):
             self.loaded = self._trial.load(step, to_restore=True)
             return
         as_saved = in_shares and then == ranks.size
         own = parts.RankState(folder, file, ranks.rank, ranks.size, self._allow_pickle, as_saved)
-        self.loaded, self._own = states.Loaded(own.state, own.header.info, own.header.parts), own
+        self.loaded = states.Loaded(own.state, own.header.info, own.header.parts)
+        self._own = own
 
     def _take_own_state(self, loaded: states.Loaded) -> None:
-        state, rank = loaded.state, self._ranks.rank
+        state = loaded.state
+        rank = self._ranks.rank
         embedded = state.pop(RANKS_KEY, ())  # where format 1 kept all but rank 0's
         self._saved_by = len(loaded.parts) or len(embedded) + 1
         warn_if_other_ranks(loaded, self._saved_by, self._ranks.size)
@@ -141,7 +145,8 @@ class JointCheckpointer(Checkpointer):
         assert self.loaded is not None
         if self._own is not None and not self._tracker.has_its_share(self.loaded.state):
             self._load(self.loaded.info["step"], in_shares=False)
-        own, self._own = self._own, None
+        own = self._own
+        self._own = None
         self._tracker.reshard(self.loaded.state, own)
         if self._saved_by < self._ranks.size:
             self._keep_own_generators(self.loaded.state)
@@ -178,7 +183,9 @@ class JointCheckpointer(Checkpointer):
         return Capture(snapshot, unchanging, offer)
 
     def commit(self, capture: Capture, progress: Progress, info: dict[str, Any]) -> None:
-        offer, rank, step = capture.offer, self._ranks.rank, progress.step
+        offer = capture.offer
+        rank = self._ranks.rank
+        step = progress.step
         offers = self._ranks.gather(offer._replace(digests={}) if rank else offer, f"save {step}")
         forms = [(each.chunks, each.owned, len(each.items), set(each.digests)) for each in offers]
         if forms != self._planned[0]:  # they seldom change, and checking them is much of a stall
@@ -218,7 +225,8 @@ class JointCheckpointer(Checkpointer):
         return xxhash.xxh3_128_hexdigest(f"{self._token}/{step}/{rank}".encode())
 
     def _put_part(self, step: int, part: Snapshot, unchanging: Collection[str]) -> None:
-        ranks, name = self._ranks, self._part_name(step, self._ranks.rank)
+        ranks = self._ranks
+        name = self._part_name(step, self._ranks.rank)
         file = self._trial.at(shared.folder_name(states.step_file(step)), shared.file_name(name))
         unchanging = {piece.name for piece in part.pieces if piece.name in unchanging}
         try:
@@ -233,7 +241,8 @@ class JointCheckpointer(Checkpointer):
 
     def _wait_for_parts(self, step: int) -> None:
         """A failure elsewhere does not end this wait, so a save that is under way still counts."""
-        ranks, others = self._ranks, range(1, self._ranks.size)
+        ranks = self._ranks
+        others = range(1, self._ranks.size)
         ranks.wait(f"part {step}", others, ranks.has_given_up)
         for failure in filter(None, [ranks.read(f"part {step}", r, last=True) for r in others]):
             failure.reraise()

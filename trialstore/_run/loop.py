@@ -62,8 +62,11 @@ class Loop:
     _checkpointer: Checkpointer
 
     def __init__(self, trial: TrialDir, hooks: Hooks) -> None:
-        self.tracker, self.progress = Tracker(), Progress()
-        self._trial, self._hooks, self._interval = trial, hooks, trial.experiment.save_interval
+        self.tracker = Tracker()
+        self.progress = Progress()
+        self._trial = trial
+        self._hooks = hooks
+        self._interval = trial.experiment.save_interval
         self._phase = Phase.UNOPENED
         self._has_loop = self._pause_asked = self._needs_end = self._was_signalled = False
         self._prune: RemoteError | None = None  # another rank's, once the ranks have met on it
@@ -76,7 +79,8 @@ class Loop:
         self._as_left: Capture | BaseException | None = None
 
     def _open(self) -> None:
-        self._committed, self._committed_at = self.progress.step, time.monotonic()
+        self._committed = self.progress.step
+        self._committed_at = time.monotonic()
         self._phase = Phase.BEFORE
 
     def _check_entered(self, call: str) -> None:
@@ -93,7 +97,8 @@ class Loop:
         self._check_open(call)
         if self._has_loop:
             raise MisuseError(_ONE_LOOP)
-        self._has_loop, self._last_step = True, n
+        self._has_loop = True
+        self._last_step = n
         self._hooks.last_step = n
         if n is None and self._saved_as_last:
             self._last_step = self.progress.step
@@ -120,11 +125,13 @@ class Loop:
     def _meet(self, is_last: bool = False) -> Place:
         """Another rank's TrialPruned is raised here, as if this rank's own code had."""
         is_due = time.monotonic() - self._committed_at >= self._interval.seconds
-        place, phase = Place(self.progress.step, False, is_last, is_due), self._phase
+        place = Place(self.progress.step, False, is_last, is_due)
+        phase = self._phase
         if self._ranks.size > 1 and self._prune is None:
             with self._deciding():
                 place = meet(self._ranks, place)
-            self._phase, self._prune = phase, place.prune
+            self._phase = phase
+            self._prune = place.prune
         if self._prune is not None:
             self._prune.reraise()
         return place
@@ -149,7 +156,8 @@ class Loop:
                 "Verdict.CONTINUE, and once each time."
             )
         self.progress.step += 1
-        self._phase, self._needs_end = Phase.IN_STEP, needs_end
+        self._phase = Phase.IN_STEP
+        self._needs_end = needs_end
         self._hooks.begin(f"in step {self.progress.step}")
         return self.progress.step
 
@@ -166,7 +174,8 @@ class Loop:
         self.tracker.end_step()
         place = self._meet(last)
         if place.is_last and not self._is_last():
-            self._ended_early, self._pause_asked = Status.COMPLETE, False
+            self._ended_early = Status.COMPLETE
+            self._pause_asked = False
         with self._deciding(), self._owner.writing():
             self._checkpointer.check_saves()
             return self._judge(place.is_due)
@@ -186,7 +195,8 @@ class Loop:
         elif any(pauses) and (outcome is None or outcome.status is Status.PAUSED):
             outcome = PAUSED_ITSELF
         elif any(stops) and outcome is None:
-            outcome, self._was_signalled = _STOPPED, any(signals)
+            outcome = _STOPPED
+            self._was_signalled = any(signals)
         if outcome is None and not is_last:
             self._phase = Phase.BETWEEN
             return Verdict.CONTINUE
@@ -205,7 +215,8 @@ class Loop:
             info = {"trial": self._trial.id, "ended": ended, "last_step": self._last_step}
             info.update(self._owner.record_info())
             self._checkpointer.commit(capture or self._checkpointer.capture(), self.progress, info)
-            self._committed, self._committed_at = self.progress.step, time.monotonic()
+            self._committed = self.progress.step
+            self._committed_at = time.monotonic()
         self._interval.note_save(self._committed_at - began)
         self._hooks.begin(f"after step {self.progress.step}")
 
@@ -213,7 +224,8 @@ class Loop:
         """Commit the step, or else keep it as it is now for the run's end to decide on."""
         if self._phase is not Phase.IN_STEP:
             return
-        self._phase, self._left = Phase.LEFT, how
+        self._phase = Phase.LEFT
+        self._left = how
         try:
             # Ranks must commit together, and another may be unsure how its loop was left.
             if how is Left.BY_CHOICE and self._ranks.size == 1:

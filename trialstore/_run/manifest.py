@@ -40,7 +40,8 @@ def _refuse(name: str, why: str) -> UnsupportedStateError:
 
 def sharded(offers: Sequence[Offer]) -> dict[str, Sharded]:
     """Of the ranks that have the same region, the first writes it, and any with other values."""
-    first, entries = offers[0], {}
+    first = offers[0]
+    entries = {}
     for rank, offer in enumerate(offers):
         if odd := offer.chunks.keys() ^ first.chunks.keys():
             raise _refuse(min(odd), f"it is a DTensor on only one of the ranks 0 and {rank}")

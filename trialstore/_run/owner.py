@@ -41,7 +41,9 @@ class Owner:
 
     def __init__(self, trial: TrialDir, hooks: Hooks, ranks: Ranks) -> None:
         self.claim: Claim | None = None
-        self._trial, self._hooks, self._ranks = trial, hooks, ranks
+        self._trial = trial
+        self._hooks = hooks
+        self._ranks = ranks
         self._disk_failed = self._signal_followed_death = False
         notice = f"trial {trial.id} will stop at the end of this step"
         self._signals = StopSignals(notice if hooks.gives_notice else "", self._note_preemption)

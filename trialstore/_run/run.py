@@ -62,8 +62,10 @@ class ActiveRun(Loop):
         save_post_mortem: Callable[[Any], Any],
     ) -> None:
         super().__init__(trial, hooks)
-        self.resumed, self.device = False, torch.device(hooks.device)
-        self._distributed, self._save_post_mortem = distributed, save_post_mortem
+        self.resumed = False
+        self.device = torch.device(hooks.device)
+        self._distributed = distributed
+        self._save_post_mortem = save_post_mortem
 
     def enter(self) -> None:
         if self._phase is not Phase.UNOPENED:
@@ -81,7 +83,8 @@ class ActiveRun(Loop):
             )
             self.progress = self._checkpointer.enter(self._hooks.seed)
             if (loaded := self._checkpointer.loaded) is not None:
-                self.resumed, info = True, loaded.info
+                self.resumed = True
+                info = loaded.info
                 # The code after a `break` was cut short: it runs again, without training on.
                 is_own = info["trial"] == self._trial.id
                 ended = Status(info["ended"]) if is_own and info["ended"] else None
@@ -138,7 +141,8 @@ class ActiveRun(Loop):
         if self._failure is not None:
             raise self._failure
         if self._outcome is not None:
-            status, step = self._outcome.status, self.progress.step
+            status = self._outcome.status
+            step = self.progress.step
             raise _Unwind(f"trial {self._trial.id} is {status} at step {step}", self)
 
     def exit(self, error: BaseException | None) -> bool:
@@ -154,7 +158,9 @@ class ActiveRun(Loop):
                 self._owner.announce(failure)
                 raise
             finally:
-                self._phase, self._as_left, self._failure = Phase.CLOSED, None, None
+                self._phase = Phase.CLOSED
+                self._as_left = None
+                self._failure = None
                 self._checkpointer.close()
                 self._owner.close(f"{trial} at step {self._committed}")
             self._owner.raise_first_cause(error)
@@ -219,7 +225,8 @@ class ActiveRun(Loop):
                 "save_every had skipped, and its objects may have changed since. End the last "
                 "step with run.end_step(last=True)."
             )
-        outcome, is_whole = _COMPLETE, prune is not None or self._left is not Left.BY_ERROR
+        outcome = _COMPLETE
+        is_whole = prune is not None or self._left is not Left.BY_ERROR
         pauses, wholes = zip(*self._ranks.gather((self._pause_asked, is_whole), "end"), strict=True)
         is_whole = all(wholes)
         if prune is not None:

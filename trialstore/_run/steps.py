@@ -22,7 +22,8 @@ _SUSPENDED = ("YIELD_", "RESUME")
 
 
 def _position(frame: FrameType) -> int:
-    code, index = frame.f_code.co_code, max(0, frame.f_lasti)
+    code = frame.f_code.co_code
+    index = max(0, frame.f_lasti)
     while dis.opname[code[index]] == "CACHE":  # where an inlined call leaves its caller
         index -= 2
     while dis.opname[code[index]] == "EXTENDED_ARG":
@@ -66,12 +67,15 @@ class Steps:
     """What `Run.steps` returns: the numbers of the steps that are left. It has a length."""
 
     def __init__(self, run: ActiveRun, n: int) -> None:
-        self._run, self._count, self._started = run, run.open_loop("steps", n), False
+        self._run = run
+        self._count = run.open_loop("steps", n)
+        self._started = False
 
     def _advance(self) -> int | None:
         run = self._run
         if not run.is_over:
-            step_call, self._started = run.end_step if self._started else run.start, True
+            step_call = run.end_step if self._started else run.start
+            self._started = True
             if step_call() is Verdict.CONTINUE:
                 return run.begin_step(needs_end=False)
         run.unwind()

@@ -48,7 +48,9 @@ class Attempt(Hooks):
     spares_idle_trials = False
 
     def __init__(self, coordinator: Coordinator, asked: optuna.Trial, claim: Claim) -> None:
-        self.coordinator, self.asked, self.claimed = coordinator, asked, claim
+        self.coordinator = coordinator
+        self.asked = asked
+        self.claimed = claim
         self.record: Record | None = None  # as it was released
         self.returned: Any = None
         self.make_trial: Callable[..., TypedTrial] = TypedTrial
@@ -110,7 +112,8 @@ class Attempt(Hooks):
         return not any(name in spaces and contains(spaces[name], value) for spaces in others)
 
     def _check_reports(self) -> None:
-        coordinator, record = self.coordinator, self.record
+        coordinator = self.coordinator
+        record = self.record
         if coordinator.schedule is None or record is None or coordinator in _warned:
             return
         has_run = record.status is Status.COMPLETE or record.cause is Cause.SCHEDULER
@@ -157,7 +160,8 @@ class Attempt(Hooks):
             is_whole = self.coordinator.schedule is None
             self._judged = max(self._told, default=0) if is_whole else progress.step
         self._tell(progress.between(0 if is_last else self._judged, progress.step).history)
-        self._judged, self._progress = progress.step, progress
+        self._judged = progress.step
+        self._progress = progress
 
     def _tell(self, values: Mapping[int, float]) -> None:
         if new := [step for step in values if step not in self._told]:
@@ -198,7 +202,8 @@ class Attempt(Hooks):
             params.mark_choices(record, self._offered)
             self.coordinator.note_release(record)
 
-        outcome, progress = self._final(outcome), self._progress
+        outcome = self._final(outcome)
+        progress = self._progress
         # It may have returned before its loop, or left a step by an error that it caught.
         curve = progress.between(0, progress.step if self._judged is None else self._judged).history
         if self._objectives == 1 and outcome.status is Status.COMPLETE:

@@ -92,7 +92,9 @@ class TypedTrial(optuna.Trial):
         # One state for both: Optuna's constructor would show the trial to the sampler again.
         self.__dict__ = asked.__dict__
         self._chosen: dict[str, Any] = {}
-        self._keeps_objects, self._may_fix, self._offered = keeps_objects, may_fix, offered
+        self._keeps_objects = keeps_objects
+        self._may_fix = may_fix
+        self._offered = offered
 
     def _is_fixed_param(self, name: str, distribution: BaseDistribution) -> bool:
         return self._may_fix(name, distribution) and super()._is_fixed_param(name, distribution)
@@ -140,5 +142,6 @@ class TypedTrial(optuna.Trial):
                 f"The choices {[offered[i] for i in equal]} of {name!r} are equal, so a study "
                 "can't tell them apart, and the first stands for all. Use names for them."
             )
-        self._chosen[name], self._offered[name] = offered[equal[0]], stand_ins
+        self._chosen[name] = offered[equal[0]]
+        self._offered[name] = stand_ins
         return self._chosen[name]

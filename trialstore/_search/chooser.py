@@ -54,8 +54,12 @@ class Chooser:
         budget: StepBudget | None,
         n_trials: float,
     ) -> None:
-        self._experiment, self._index, self._sync = experiment, index, sync
-        self._schedule, self._budget, self._n_trials = schedule, budget, n_trials
+        self._experiment = experiment
+        self._index = index
+        self._sync = sync
+        self._schedule = schedule
+        self._budget = budget
+        self._n_trials = n_trials
         self._question: SearchView | None = None  # what `choose` needs a decision on
         self._has_decided = False  # since the last `choose`
         self._successors: dict[str, str] = {}  # forks, by the trial that has yet to give way
@@ -69,7 +73,8 @@ class Chooser:
 
     def start_over(self) -> None:
         """A decision is recent only for the very next choice."""
-        self._question, self._has_decided = None, False
+        self._question = None
+        self._has_decided = False
 
     def pending_rung(self, record: Record) -> int | None:
         return None if self._schedule is None else self._schedule.rungs.pending(record)
@@ -110,14 +115,16 @@ class Chooser:
         if self._budget is not None and self._budget.is_ending():
             return self._choose_finalist(self._budget)
         while not self._index.ready:
-            can_start, decision = self.can_start(), None
+            can_start = self.can_start()
+            decision = None
             if self._schedule is not None:
                 if not self._schedule.stands(
                     view := self.view(self._schedule, can_start), is_recent
                 ):
                     self._question = view
                     return None
-                decision, is_recent = self._schedule.decision, False
+                decision = self._schedule.decision
+                is_recent = False
             if decision is None and can_start:
                 return Choice(self.new_id(), self.first_record())
             if decision is None:
@@ -197,8 +204,10 @@ class Chooser:
         return record if record.is_ready else None
 
     def _fork(self, fork: Fork) -> None:
-        parent, child = self._index.records[fork.parent], self.new_id()
-        rung, params = self.pending_rung(parent) or 0, {**parent.params, **fork.params}
+        parent = self._index.records[fork.parent]
+        child = self.new_id()
+        rung = self.pending_rung(parent) or 0
+        params = {**parent.params, **fork.params}
         search = SearchState(
             parent.search_state.distributions,
             ready=True,

@@ -53,8 +53,10 @@ class Coordinator:
         n_trials: float = math.inf,
         step_budget: int | None = None,
     ) -> None:
-        self.experiment, self.sync = experiment, StudySync(study, experiment)
-        self.schedule, self._budget = schedule, None
+        self.experiment = experiment
+        self.sync = StudySync(study, experiment)
+        self.schedule = schedule
+        self._budget = None
         if step_budget is not None:
             self._budget = StepBudget(step_budget, experiment.settings().sign, schedule is not None)
         self.index = Index(experiment, TrialDir.settle, self._observe)
@@ -100,7 +102,8 @@ class Coordinator:
     # Taking up the next trial
 
     def _attempt(self, choice: Choice, state: TrialState) -> FrozenTrial:
-        trial, record = choice.trial, choice.unwritten or self.index.records[choice.trial]
+        trial = choice.trial
+        record = choice.unwritten or self.index.records[choice.trial]
         if record.status in FINISHED:
             record = replace(record, progress=self._dir(trial).quietly_stored().progress)
         parent = self.index.records.get(record.parent[0]) if record.parent else None
@@ -213,7 +216,8 @@ class Coordinator:
         supervisor: str | None,
         lease: Lease | None = None,
     ) -> Claim | None:
-        trial, record = choice.trial, choice.unwritten or self._dir(choice.trial).settle()
+        trial = choice.trial
+        record = choice.unwritten or self._dir(choice.trial).settle()
         self.index.note(trial, record)
         self.recovery.fail_if_deadly(trial)
         if trial not in self.index.ready:
@@ -245,7 +249,8 @@ class Coordinator:
 
     def judge(self, claim: Claim, progress: Progress, last_step: int | None) -> Outcome | None:
         """Take a running trial past the rungs that it has earned, or say why it has to pause."""
-        trial, before = claim.trial.id, claim.record.search_state
+        trial = claim.trial.id
+        before = claim.record.search_state
         record = replace(claim.record, progress=progress, last_step=last_step)
         needs_steps = self._budget is not None and progress.step >= before.allowed
         if self.chooser.pending_rung(record) is None and not needs_steps:
@@ -259,7 +264,8 @@ class Coordinator:
             self.index.note(trial, replace(record))
 
         def go_on(allowed: int, stored: Record) -> None:
-            stored.progress, stored.last_step = record.progress, last_step
+            stored.progress = record.progress
+            stored.last_step = last_step
             note_search(stored, cleared=record.search_state.cleared, allowed=allowed)
             self.chooser.note_rungs(stored)
 

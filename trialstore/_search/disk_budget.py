@@ -36,8 +36,12 @@ class DiskBudget:
         n_trials: int | None,
         step_budget: int | None,
     ) -> None:
-        self._experiment, self._max_bytes, self._gauge = experiment, max_bytes, Gauge(experiment)
-        self._schedule, self._n_trials, self._step_budget = schedule, n_trials, step_budget
+        self._experiment = experiment
+        self._max_bytes = max_bytes
+        self._gauge = Gauge(experiment)
+        self._schedule = schedule
+        self._n_trials = n_trials
+        self._step_budget = step_budget
         self._growth = 0  # the most that the bookkeeping has grown between two readings
         self._room = 0  # the largest trial for which room has had to be made
 
@@ -63,7 +67,9 @@ class DiskBudget:
 
     def _read(self) -> tuple[int, int, set[str]]:
         """The bytes that count, what they may be until the next reading, and who is stopping."""
-        experiment, running, stopping = self._experiment, set[str](), set[str]()
+        experiment = self._experiment
+        running = set[str]()
+        stopping = set[str]()
         for token in (tokens := experiment.leases.names()):
             if (trial := trial_of_lease(experiment, token)) and experiment.leases.is_held(token):
                 if experiment.has_note(token, _STOPPING):
@@ -91,12 +97,14 @@ class DiskBudget:
     def _with_prospects(self, policy: Policy, scanned: ExperimentScan) -> Policy:
         """From the scan's records, since on a full disk the guard may be out of reach."""
         records = {t.dir.id: t.record for t in scanned.trials if t.record.search is not None}
-        schedule, steps_left = self._schedule(), None
+        schedule = self._schedule()
+        steps_left = None
         if self._step_budget is not None:
             budget = StepBudget(self._step_budget, scanned.sign, schedule is not None)
             for trial, record in records.items():
                 budget.observe(trial, record)
-            policy, steps_left = replace(policy, finalist=budget.finalist()), max(0, budget.left)
+            policy = replace(policy, finalist=budget.finalist())
+            steps_left = max(0, budget.left)
         if schedule is None:
             return policy
         for trial, record in records.items():

@@ -105,7 +105,8 @@ def work(
 
 class _CallersLease(Lease):
     def __init__(self, leases: Folder, token: str) -> None:
-        self._leases, self.token = leases, token
+        self._leases = leases
+        self.token = token
 
     def close(self) -> None:
         self._leases.revoke(self.token)
@@ -157,9 +158,12 @@ class _Replacing(ABC):
 
     def __init__(self, search: Search, count: int, first: int = 0) -> None:
         self._indices = range(first, first + count)
-        self._experiment, self._search, self._count = search.experiment, pack(search), count
+        self._experiment = search.experiment
+        self._search = pack(search)
+        self._count = count
         self._workers: dict[int, Any] = {}
-        self._changes, self._fruitless_deaths = ChangeReader(search.experiment.bookkeeping), 0
+        self._changes = ChangeReader(search.experiment.bookkeeping)
+        self._fruitless_deaths = 0
 
     @abstractmethod
     def _start(self, index: int, caller: str) -> None: ...
@@ -213,7 +217,8 @@ class Processes(_Replacing):
     def __init__(self, search: Search, count: int, first: int = 0) -> None:
         super().__init__(search, count, first)
         self._leaving: list[Any] = []
-        self._step_timeout, self._hangs = search.step_timeout, dict[int, HangReport]()
+        self._step_timeout = search.step_timeout
+        self._hangs = dict[int, HangReport]()
 
     def _start(self, index: int, caller: str) -> None:
         import joblib
@@ -224,7 +229,8 @@ class Processes(_Replacing):
         env = {} if is_limited else dict.fromkeys(_THREAD_LIMITS, threads)
         context = get_context("loky")
         reader, writer = context.Pipe(duplex=False)
-        method, hang_file = multiprocessing.get_start_method(allow_none=True), None
+        method = multiprocessing.get_start_method(allow_none=True)
+        hang_file = None
         if self._step_timeout is not None:
             self._hangs[index] = HangReport(self._step_timeout)
             hang_file = self._hangs[index].path
@@ -281,7 +287,8 @@ class DaskTasks(_Replacing):
 
     def __init__(self, search: Search, count: int, backend: Any) -> None:
         super().__init__(search, count)
-        self._client, self._options = backend.client, backend.submit_kwargs
+        self._client = backend.client
+        self._options = backend.submit_kwargs
 
     def _start(self, index: int, caller: str) -> None:
         options = {**self._options, "pure": False}
@@ -307,7 +314,8 @@ class JoblibTasks:
     """Any other backend: threads, or one that a third party has registered."""
 
     def __init__(self, search: Search, count: int, shares_memory: bool) -> None:
-        self._search, self._count = search if shares_memory else pack(search), count
+        self._search = search if shares_memory else pack(search)
+        self._count = count
 
     def run(self, caller: Lease, is_on: Callable[[], bool]) -> bool:
         import joblib

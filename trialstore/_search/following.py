@@ -27,7 +27,8 @@ class _Difference(NamedTuple):
 
 class Follower:
     def __init__(self, sync: StudySync, experiment: ExperimentDir) -> None:
-        self._sync, self._experiment = sync, experiment
+        self._sync = sync
+        self._experiment = experiment
         self._journal = studies.journal_in(sync.study, experiment)
         self._complete: dict[str, list[float]] = {}
         self._suspects: set[str] = set()
@@ -45,7 +46,8 @@ class Follower:
             self._suspects.add(trial)
 
     def catch_up(self) -> None:
-        suspects, self._suspects = self._suspects, set()
+        suspects = self._suspects
+        self._suspects = set()
         if suspects:
             self.follow(suspects)
 
@@ -78,7 +80,8 @@ class Follower:
     def _difference(
         self, trial: str, record: Record | None, attempts: list[FrozenTrial]
     ) -> _Difference | None:
-        directory, values = TrialDir(self._experiment, trial), None
+        directory = TrialDir(self._experiment, trial)
+        values = None
         if record is None and is_trial(directory.folder.names()):
             record = directory.quietly_stored()
         if record is not None:

@@ -43,7 +43,9 @@ class Index:
         self.deleted: dict[str, Record] = {}  # what still counts of those that `delete` took
         self.configurations = Counter[str]()  # how many trials have had each one's place
         self.highest_id = -1
-        self._experiment, self._read, self._observe = experiment, read, observe
+        self._experiment = experiment
+        self._read = read
+        self._observe = observe
         self._changes = ChangeReader(experiment.bookkeeping)
         self._recent: set[str] = set()
         self._unread: set[str] = set()  # kept if a read fails
@@ -58,7 +60,8 @@ class Index:
         self._unread |= changed
         for trial in sorted(self._unread | self.running | (self._recent if again else set())):
             self.note(trial, self._read(TrialDir(self._experiment, trial)))
-        self._recent, self._unread = changed, set()
+        self._recent = changed
+        self._unread = set()
 
     def is_outdated(self) -> bool:
         """Whether a record has changed or an owner has died. It writes nothing."""

@@ -43,7 +43,8 @@ class _Storage(JournalStorage):
     """It also sees the trials that were withdrawn after it had read them."""
 
     def __init__(self, directory: ExperimentDir) -> None:
-        self._directory, self._changes = directory, ChangeReader(directory.bookkeeping)
+        self._directory = directory
+        self._changes = ChangeReader(directory.bookkeeping)
         super().__init__(journal := Journal(directory.bookkeeping, is_checked=True))
         self._file = journal.file
 
@@ -54,7 +55,8 @@ class _Storage(JournalStorage):
         had_any = bool(self._file.withdrawn)
         for trial_id in list(self._file.withdrawn):
             trial = super().get_trial(trial_id)  # the storage's own object, not a copy
-            trial.state, trial.values = TrialState.PRUNED, None
+            trial.state = TrialState.PRUNED
+            trial.values = None
             self._file.withdrawn.discard(trial_id)
         return had_any
 

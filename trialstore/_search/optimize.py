@@ -106,7 +106,8 @@ def optimize(
     """
     directory = directory_of(experiment)
     check_objective(objective)
-    stop_requests, retried = StopRequests(directory), _retried(retry_failed, experiment)
+    stop_requests = StopRequests(directory)
+    retried = _retried(retry_failed, experiment)
     step_seconds = math.inf if step_timeout is None else parse_duration(step_timeout)
     if step_seconds <= 0:
         raise MisuseError(f"step_timeout is a time above 0, or None, not {step_timeout!r}.")
@@ -215,7 +216,9 @@ class _Call:
     """Workers go on while this call's lease is held, so closing it stops them all."""
 
     def __init__(self, search: Search, executor: executors.Executor, deadline: float) -> None:
-        self._search, self._executor, self._deadline = search, executor, deadline
+        self._search = search
+        self._executor = executor
+        self._deadline = deadline
         self._lease: Lease | None = None
 
     def _stop(self) -> None:
@@ -223,7 +226,8 @@ class _Call:
             lease.close()
 
     def make(self, shown: Experiment | None, retry_failed: bool | Collection[str]) -> None:
-        search, experiment = self._search, self._search.experiment
+        search = self._search
+        experiment = self._search.experiment
         alone = isinstance(self._executor, _InProcess)  # then the run gives notice itself
         notice = "" if alone else "every worker will stop at the end of its step"
         signals = StopSignals(notice, self._stop)

@@ -46,7 +46,8 @@ def add_params(
     record: Record, params: Mapping[str, Any], spaces: Mapping[str, BaseDistribution]
 ) -> bool:
     """Note the parameters that the record lacks, and say whether there were any."""
-    new, texts = {}, dict(record.search_state.distributions)
+    new = {}
+    texts = dict(record.search_state.distributions)
     for name in [name for name in params if name not in texts]:
         if name not in record.params:
             new[name] = repr(params[name])  # what can't be stored can still be shown
@@ -55,7 +56,8 @@ def add_params(
                 # A grid hands out its own value, where the choice is what JSON can hold.
                 choices = getattr(spaces[name], "choices", ())
                 value = next((each for each in choices if each == params[name]), params[name])
-                new[name], texts[name] = plain_json(value), _marked(text, choices)
+                new[name] = plain_json(value)
+                texts[name] = _marked(text, choices)
     if new:
         record.params = {**record.params, **new}
         record.search = replace(record.search_state, distributions=texts)

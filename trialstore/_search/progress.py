@@ -32,7 +32,9 @@ class _Watcher:
     def __init__(
         self, experiment: Experiment, n_trials: int | None, step_budget: int | None
     ) -> None:
-        self._experiment, self._n_trials, self._step_budget = experiment, n_trials, step_budget
+        self._experiment = experiment
+        self._n_trials = n_trials
+        self._step_budget = step_budget
         self._sign = directory_of(experiment).settings().sign
         self._index = Index(
             directory_of(experiment), partial(TrialDir.current, repair=False), self._observe
@@ -40,7 +42,8 @@ class _Watcher:
         self._seen: dict[str, tuple[Status, int]] = {}
         self._news: dict[str, str] = {}
         self._best: tuple[float, str] | None = None
-        self._size, self._measure_at = "", 0.0
+        self._size = ""
+        self._measure_at = 0.0
         self._measured: dict[str, tuple[Status, int]] | None = None
         self._index.refresh()
         self._news.clear()
@@ -61,7 +64,8 @@ class _Watcher:
     def look(self, measure: bool) -> None:
         self._index.refresh(again=True)
         if measure:
-            start, usage = time.monotonic(), self._experiment.usage()
+            start = time.monotonic()
+            usage = self._experiment.usage()
             size = format_size(usage.disk_bytes or usage.memory_bytes)
             self._size = f"{size} {directory_of(self._experiment).folder.medium}"
             self._measured = dict(self._seen)
@@ -126,8 +130,10 @@ class _Watcher:
 def showing(
     experiment: Experiment, n_trials: int | None, step_budget: int | None
 ) -> Iterator[None]:
-    watcher, done = _Watcher(experiment, n_trials, step_budget), threading.Event()
-    stream, is_live = sys.stderr, terminal.can_redraw(sys.stderr)
+    watcher = _Watcher(experiment, n_trials, step_budget)
+    done = threading.Event()
+    stream = sys.stderr
+    is_live = terminal.can_redraw(sys.stderr)
 
     def show(last: bool = False) -> None:
         # The workers report a fault in the store; the display must not add to it.

@@ -33,7 +33,8 @@ from trialstore._store.trial_dir import TrialDir
 from trialstore._torch import rng
 from trialstore._torch.distributed import Ranks
 
-_WAIT, _END = "wait", "end"
+_WAIT = "wait"
+_END = "end"
 
 
 class _Turn(NamedTuple):
@@ -87,7 +88,8 @@ class Team:
         self._last: Ranks | None = None  # those of the last run
         self._stop_request = studies.StopRequest()  # a follower's
         self.is_asked_to_stop = False  # by any follower's ``trial.study.stop()``
-        self.is_leader, self.is_several = self._ranks.rank == 0, self._ranks.size > 1
+        self.is_leader = self._ranks.rank == 0
+        self.is_several = self._ranks.size > 1
 
     @contextmanager
     def calling(self, what: str) -> Iterator[None]:
@@ -124,7 +126,8 @@ class Team:
             raise
         if last is not None and last.failure is not None and any(losses):
             last.failure.error.reraise()
-        self._last, self.is_asked_to_stop = None, any(stops)
+        self._last = None
+        self.is_asked_to_stop = any(stops)
         return words[0]
 
     def keep_waiting(self) -> None:
@@ -133,7 +136,8 @@ class Team:
 
     def begin(self, attempt: Attempt) -> None:
         if self.is_several:
-            asked, claimed = attempt.asked, attempt.claimed
+            asked = attempt.asked
+            claimed = attempt.claimed
             known = map(_picklable, (asked.user_attrs, asked.params, asked.distributions))
             turn = _Turn(claimed.trial.id, attempt.seed, asked.number, *known)
             try:
@@ -152,12 +156,15 @@ class Team:
         device: Device,
         catch: tuple[type[BaseException], ...],
     ) -> optuna.Study:
-        hooks, callers_rng = Hooks(), rng.capture()
+        hooks = Hooks()
+        callers_rng = rng.capture()
         hooks.device = device = check_device(device)
         hooks.gives_notice = hooks.spares_idle_trials = False
         try:
             with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-                word, opened = self._say(None), study()  # which rank 0 has made by now
+                # which rank 0 has made by now
+                word = self._say(None)
+                opened = study()
                 lent, self._stop_request = studies.borrow(opened)
                 while word != _END:
                     if isinstance(word, _Turn):
@@ -198,7 +205,8 @@ class _LeadingTrial(TypedTrial):
 
     def __init__(self, ranks: Ranks, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._ranks, self._questions = ranks, itertools.count()
+        self._ranks = ranks
+        self._questions = itertools.count()
 
     def suggest_float(self, name: str, *args: Any, **kwargs: Any) -> float:
         value = super().suggest_float(name, *args, **kwargs)
@@ -233,10 +241,13 @@ class _FollowingTrial(optuna.trial.FixedTrial):
     """It gives rank 0's answers, and tells the study nothing."""
 
     def __init__(self, ranks: Ranks, turn: _Turn, study: optuna.Study) -> None:
-        self._given, self._spaces = turn.params, turn.distributions
+        self._given = turn.params
+        self._spaces = turn.distributions
         self._choices: dict[str, list[Any]] = {}
         super().__init__(self._given, turn.number)
-        self.study, self._ranks, self._questions = study, ranks, itertools.count()
+        self.study = study
+        self._ranks = ranks
+        self._questions = itertools.count()
         for key, value in turn.user_attrs.items():
             self.set_user_attr(key, value)
 
@@ -262,13 +273,15 @@ class _FollowingTrial(optuna.trial.FixedTrial):
         return int(self._given[name])
 
     def suggest_categorical(self, name: str, choices: Sequence[Any]) -> Any:
-        (index, outline), offered = self._param(name), list(choices)
+        (index, outline) = self._param(name)
+        offered = list(choices)
         if index >= len(offered) or _outline(offered[index]) != outline:
             raise MisuseError(
                 f"Ranks 0 and {self._ranks.rank} offer other choices for {name!r}. Give them in "
                 "the same order: the order of a set differs between processes."
             )
-        self._given[name], self._choices[name] = offered[index], offered
+        self._given[name] = offered[index]
+        self._choices[name] = offered
         return offered[index]
 
     def should_prune(self) -> bool:

@@ -34,8 +34,11 @@ class Recovery:
     def __init__(
         self, experiment: ExperimentDir, index: Index, sync: StudySync, max_retries: int
     ) -> None:
-        self._experiment, self._index, self._sync = experiment, index, sync
-        self._max_retries, self.follower = max_retries, Follower(sync, experiment)
+        self._experiment = experiment
+        self._index = index
+        self._sync = sync
+        self._max_retries = max_retries
+        self.follower = Follower(sync, experiment)
 
     def recover_records(self) -> Collection[str | None]:
         """At the start of a call. Returns the trials that the study knows."""

@@ -84,8 +84,11 @@ class _Resumable:
         seed: int | None,
     ) -> None:
         self._arguments = objective, experiment, study, max_retries, seed
-        self._objective, self._experiment, self._seed = objective, directory_of(experiment), seed
-        self._study, self._stop_requests = study, StopRequests(self._experiment)
+        self._objective = objective
+        self._experiment = directory_of(experiment)
+        self._seed = seed
+        self._study = study
+        self._stop_requests = StopRequests(self._experiment)
         if studies.is_sqlite(study):
             vars(study).setdefault("ask", studies.OneAskAtATime(study))
         self._coordinator = Coordinator(self._experiment, study, max_retries)

@@ -24,7 +24,8 @@ def unwrapped(sampler: samplers.BaseSampler) -> samplers.BaseSampler:
 def open_to_a_scheduler(sampler: samplers.BaseSampler, params: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a scheduler's parameters that the user has not settled through the sampler."""
     if isinstance(sampler, samplers.PartialFixedSampler):
-        fixed, inner = vars(sampler)["_fixed_params"], vars(sampler)["_base_sampler"]
+        fixed = vars(sampler)["_fixed_params"]
+        inner = vars(sampler)["_base_sampler"]
         return open_to_a_scheduler(inner, {k: v for k, v in params.items() if k not in fixed})
     return {} if is_enumerating(sampler) else dict(params)
 
@@ -45,7 +46,8 @@ def has_constraints(sampler: samplers.BaseSampler) -> bool:
 
 
 def warn_if_blind_to_pauses(sampler: samplers.BaseSampler) -> None:
-    sampler, remedy = unwrapped(sampler), "TPESampler learns from paused trials"
+    sampler = unwrapped(sampler)
+    remedy = "TPESampler learns from paused trials"
     blind = samplers.GPSampler | samplers.NSGAIISampler | samplers.NSGAIIISampler
     if isinstance(sampler, samplers.CmaEsSampler):
         if getattr(sampler, "_consider_pruned_trials", False):
@@ -64,7 +66,8 @@ class _WithoutSuperseded:
     """A study's storage, which lists a trial once however often it was paused or interrupted."""
 
     def __init__(self, storage: Any) -> None:
-        self._whole, self._backend = storage, getattr(storage, "_backend", storage)
+        self._whole = storage
+        self._backend = getattr(storage, "_backend", storage)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _WithoutSuperseded, (self._whole,)
@@ -78,9 +81,11 @@ class _WithoutSuperseded:
         if states is not None and TrialState.PRUNED not in states:
             return self._whole.get_all_trials(study_id, deepcopy, states)
         shown: list[FrozenTrial] = []
-        continued, valued = set(), set()
+        continued = set()
+        valued = set()
         for attempt in reversed(self._whole.get_all_trials(study_id, deepcopy)):
-            mark, state = attempt.user_attrs.get(ATTEMPT_ATTR), attempt.state
+            mark = attempt.user_attrs.get(ATTEMPT_ATTR)
+            state = attempt.state
             trial = (mark["experiment"], mark["trial"]) if mark else attempt.number
             if state == TrialState.FAIL:
                 is_hidden = trial in continued or not attempt.params

@@ -30,7 +30,8 @@ class SchedulerFault(MisuseError):
 
 class Schedule:
     def __init__(self, scheduler: Scheduler, sign: int, seed: object) -> None:
-        self._scheduler, self._name = scheduler, type(scheduler).__name__
+        self._scheduler = scheduler
+        self._name = type(scheduler).__name__
         self._steps: Iterator[int] | None = None
         self._bad_rung: SchedulerFault | None = None
         self.rungs = Rungs(self._next_rung)
@@ -71,7 +72,8 @@ class Schedule:
 
     def stands(self, now: SearchView, is_recent: bool) -> bool:
         """Whether to carry `decision` out. A recent one outlives changes that don't bear on it."""
-        seen, decision = self._seen, self.decision
+        seen = self._seen
+        decision = self.decision
         if seen is None or seen is now or not is_recent:
             return seen is now
         if isinstance(decision, Resume):

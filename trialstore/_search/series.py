@@ -66,7 +66,8 @@ class SeriesPool:
 
     def series(self, pairs: Iterable[tuple[int, float]]) -> Mapping[int, float]:
         """`pairs` are in the order of their steps."""
-        rest, chunks = iter(pairs), []
+        rest = iter(pairs)
+        chunks = []
         while len(chunk := dict(islice(rest, _CHUNK))) == _CHUNK:
             key = array("d", [*chunk, *chunk.values()]).tobytes()  # in which NaN equals NaN
             chunks.append(self._chunks.setdefault(key, chunk))

@@ -19,7 +19,8 @@ class Rungs:
     """`next_rung` gives them one by one, and `EVERY_RUNG` when there is no other."""
 
     def __init__(self, next_rung: Callable[[int], int]) -> None:
-        self._next_rung, self._steps = next_rung, [0]
+        self._next_rung = next_rung
+        self._steps = [0]
 
     def after(self, step: int) -> int:
         if step >= EVERY_RUNG:
@@ -35,7 +36,8 @@ class Rungs:
 
     def values(self, record: Record) -> Iterator[tuple[int, float]]:
         """At each rung that it has come to, its first value at or past it."""
-        rung, cleared = self.after(0), record.search_state.cleared
+        rung = self.after(0)
+        cleared = record.search_state.cleared
         for step, value in record.progress.history.items():
             while step >= rung:
                 yield rung, value
@@ -46,7 +48,8 @@ class Rungs:
 
 class _Sorted:
     def __init__(self, key: Callable[[TrialView], Any]) -> None:
-        self._key, self._trials = key, list[TrialView]()
+        self._key = key
+        self._trials = list[TrialView]()
         self._frozen: tuple[TrialView, ...] | None = None
 
     def add(self, trial: TrialView) -> None:
@@ -66,8 +69,11 @@ class _Sorted:
 class Standings:
     def __init__(self, rungs: Rungs, sign: int, seed: object) -> None:
         self.trials: dict[str, TrialView] = {}
-        self._rungs, self._sign, self._seed = rungs, sign, str(seed)
-        self._all, self._running = _Sorted(age), _Sorted(age)
+        self._rungs = rungs
+        self._sign = sign
+        self._seed = str(seed)
+        self._all = _Sorted(age)
+        self._running = _Sorted(age)
         self._reached: dict[int, _Sorted] = {}
         self._waiting: dict[int, _Sorted] = {}
         self._facts: dict[str, object] = {}
@@ -81,7 +87,8 @@ class Standings:
         if self._facts.get(trial) == facts:
             return
         new = None if record is None else self._view_of(trial, record)
-        self._facts[trial], self._view = facts, None
+        self._facts[trial] = facts
+        self._view = None
         if (old := self.trials.pop(trial, None)) is not None:
             for group in self._groups(old):
                 group.remove(old)
@@ -95,12 +102,14 @@ class Standings:
 
     def _facts_of(self, record: Record) -> object:
         """What tells that a view is out of date."""
-        progress, search = record.progress, record.search_state
+        progress = record.progress
+        search = record.search_state
         place = record.status, progress.step, record.last_step, search.cleared, record.is_held
         return place, repr(progress.value), record.created, record.params, len(search.distributions)
 
     def _view_of(self, trial: str, record: Record) -> TrialView:
-        progress, search = record.progress, record.search_state
+        progress = record.progress
+        search = record.search_state
         # Until a new trial has suggested its own, others go by what was proposed for it.
         proposed = {} if progress.step else search.proposed
         if (space := tuple(search.distributions.items())) not in self._spaces:

@@ -26,7 +26,10 @@ class StepBudget:
     """Without a scheduler, the trials that one has paused stay as they are."""
 
     def __init__(self, total: int, sign: int, has_scheduler: bool) -> None:
-        self.left, self._total, self._sign, self._has_scheduler = total, total, sign, has_scheduler
+        self.left = total
+        self._total = total
+        self._sign = sign
+        self._has_scheduler = has_scheduler
         self._records: dict[str, Record] = {}
         self._costs: dict[str, int] = {}
         self._length = 0  # of the longest training, once one is known
@@ -41,7 +44,8 @@ class StepBudget:
             self.left -= self._costs[trial]
             ended_at = record.progress.step if record.status is Status.COMPLETE else 0
             if record.last_step and record.last_step <= self._total:
-                self._has_fitting, ended_at = True, record.last_step
+                self._has_fitting = True
+                ended_at = record.last_step
             self._length = max(self._length, ended_at)
 
     def _needs(self, record: Record) -> int:
@@ -58,7 +62,8 @@ class StepBudget:
         """The best trial that the budget can still complete, unless a complete one is as good."""
         order: list[tuple[bool, float, int, tuple[int, str], str | None]] = []
         for trial, record in self._records.items():
-            value, age = record.progress.value, (len(trial), trial)
+            value = record.progress.value
+            age = (len(trial), trial)
             if record.status is Status.COMPLETE:
                 order.append((True, score(value, self._sign), -1, age, None))
             elif (
@@ -66,7 +71,8 @@ class StepBudget:
                 or record.is_ready
                 or (record.is_held and self._has_scheduler)
             ):
-                needs, is_chosen = self._needs(record), record.search_state.cleared == EVERY_RUNG
+                needs = self._needs(record)
+                is_chosen = record.search_state.cleared == EVERY_RUNG
                 fits = needs <= self.left and (self.left > 0 or record.status is Status.RUNNING)
                 if fits and not math.isnan(value or 0):
                     order.append((not is_chosen, score(value, self._sign), needs, age, trial))
@@ -87,7 +93,8 @@ class StepBudget:
     def allow(self, trial: str, rung: int, in_loop: bool) -> int:
         """The step up to which a trial may now train, on its way to `rung`."""
         record = self._records[trial]
-        step, last = record.progress.step, record.last_step or self._length
+        step = record.progress.step
+        last = record.last_step or self._length
         if not (last or in_loop):
             return step  # its loop will say how long it is, and so what to keep for a finalist
         goal = min(rung, last if last > step else step + step // 2)

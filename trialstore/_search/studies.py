@@ -92,7 +92,8 @@ class StopRequest:
 
 def borrow(study: optuna.Study) -> tuple[optuna.Study, StopRequest]:
     """A second handle on the same storage, sampler and pruner, whose ``stop`` is ours to read."""
-    borrowed, request = copy.copy(study), StopRequest()
+    borrowed = copy.copy(study)
+    request = StopRequest()
     vars(borrowed).pop("ask", None)
     vars(borrowed)["stop"] = request
     return borrowed, request
@@ -102,7 +103,8 @@ class OneAskAtATime:
     """Stands in for ``study.ask``: on SQLite, threads that ask at once can get the same trial."""
 
     def __init__(self, study: optuna.Study) -> None:
-        self._study, self._lock = study, threading.Lock()
+        self._study = study
+        self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OneAskAtATime, (self._study,)

@@ -45,7 +45,8 @@ class StudySync:
         samplers.make_grid_storable(study.sampler)
         self._heard = samplers.for_sampler(self.study)
         self._unheard = samplers.without_sampler(self.study)
-        self._experiment, self._uid = experiment, experiment.settings().uid
+        self._experiment = experiment
+        self._uid = experiment.settings().uid
         self._unnamed_since: dict[int, float] = {}
         self._count = 0  # of the study's trials, when `attempt` last looked
 
@@ -98,7 +99,8 @@ class StudySync:
         spaces = distributions(record)
         params = {name: record.params[name] for name in spaces}
         if isinstance(source, FrozenTrial):
-            spaces, params = source.distributions | spaces, source.params | params
+            spaces = source.distributions | spaces
+            params = source.params | params
         # Optuna runs a queued value that is out of its range, but won't take it in a new trial.
         outside = {
             name: params[name] for name in params if not contains(spaces[name], params[name])
@@ -132,11 +134,13 @@ class StudySync:
 
     def close(self, number: int, record: Record | None = None) -> FrozenTrial:
         """As the record says, if this attempt was the last to run it. Otherwise as FAIL."""
-        state, values = TrialState.FAIL, None
+        state = TrialState.FAIL
+        values = None
         if record is not None and record.search_state.attempt == number:
             state = self.state_for(record)
             values = record.values if state == TrialState.COMPLETE else None
-        study, sampler = self._heard, self.study.sampler
+        study = self._heard
+        sampler = self.study.sampler
         # Constraints are of a trial that has ended, and a cell is not done with before then.
         waits_for_the_end = samplers.has_constraints(sampler) or samplers.is_enumerating(sampler)
         if waits_for_the_end and (record is None or record.status not in FINISHED):

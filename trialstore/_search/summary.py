@@ -36,7 +36,8 @@ def summary_study(experiment: Experiment, *, step: int | None = None) -> optuna.
     """
     directory = directory_of(experiment)
     step = None if step is None else check_count(step, "step", 1)
-    settings, records = directory.settings(), current_records(directory)
+    settings = directory.settings()
+    records = current_records(directory)
     directions: list[Any] = list(settings.directions)
     if step is not None and len(directions) > 1:
         raise MisuseError("step= compares reported values, but this search has several objectives.")
@@ -110,5 +111,6 @@ def _joined(one: Any, other: Any) -> Any:
 
 
 def _widened(space: Any, low: float, high: float) -> Any:
-    low, high = min(low, space.low), max(high, space.high)
+    low = min(low, space.low)
+    high = max(high, space.high)
     return type(space)(low, high, log=space.log and low > 0)

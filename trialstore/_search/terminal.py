@@ -11,7 +11,9 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from typing import Any
 
 ERASE_BELOW = "\x1b[J"
-_DOWN, _SAVE_CURSOR, _RESTORE_CURSOR = "\x1bD", "\x1b7", "\x1b8"
+_DOWN = "\x1bD"
+_SAVE_CURSOR = "\x1b7"
+_RESTORE_CURSOR = "\x1b8"
 
 
 def can_redraw(stream: Any) -> bool:

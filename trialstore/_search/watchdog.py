@@ -28,7 +28,8 @@ class Watchdog:
     def __init__(self, path: str, seconds: float) -> None:
         import torch
 
-        self._fd, self._seconds = os.open(path, os.O_WRONLY | os.O_APPEND), seconds
+        self._fd = os.open(path, os.O_WRONLY | os.O_APPEND)
+        self._seconds = seconds
         os.unlink(path)
         # A process's first optimizer imports for seconds. That is start-up, not the objective.
         torch.optim.SGD([torch.zeros(1)], lr=0).step()
@@ -47,7 +48,8 @@ class HangReport:
 
     def __init__(self, seconds: float) -> None:
         self._fd, self.path = tempfile.mkstemp(prefix="trialstore-hang-")
-        self._seconds, self._was_frozen = seconds, False
+        self._seconds = seconds
+        self._was_frozen = False
 
     def is_overdue(self) -> bool:
         status = os.fstat(self._fd)
@@ -61,7 +63,8 @@ class HangReport:
         with suppress(FileNotFoundError):
             os.unlink(self.path)
         with open(self._fd, errors="replace") as file:
-            first, stacks = file.readline(), file.read()
+            first = file.readline()
+            stacks = file.read()
         if not (first and (stacks or self._was_frozen)):
             return
         trial, place = json.loads(first)

@@ -121,9 +121,15 @@ class _Worker:
         watchdog: Watchdog | None,
         alone: bool,
     ) -> None:
-        self.watchdog, self.disk_budget, self._alone = watchdog, search.disk_budget(), alone
-        self.search, self.device, self.coordinator = search, device, search.coordinator()
-        self._experiment, self._caller, self._is_signalled = search.experiment, caller, is_signalled
+        self.watchdog = watchdog
+        self.disk_budget = search.disk_budget()
+        self._alone = alone
+        self.search = search
+        self.device = device
+        self.coordinator = search.coordinator()
+        self._experiment = search.experiment
+        self._caller = caller
+        self._is_signalled = is_signalled
         self.supervisor = caller if apart else None
         self._study, self._stop_request = studies.borrow(search.study)
         self._stepless = 0  # attempts in a row that ended their trial without a step
@@ -139,7 +145,9 @@ class _Worker:
         return False
 
     def work(self) -> bool:
-        nap, is_idle, team = 0.01, False, self.search.team
+        nap = 0.01
+        is_idle = False
+        team = self.search.team
         while not self.must_stop():
             team.keep_waiting()
             if team.is_asked_to_stop or self._experiment.has_note(self._caller, _WIND_DOWN):
@@ -147,7 +155,8 @@ class _Worker:
             try:
                 if is_idle:
                     time.sleep(nap)
-                    nap, is_idle = min(nap * 1.5, 0.25), not self.coordinator.has_news()
+                    nap = min(nap * 1.5, 0.25)
+                    is_idle = not self.coordinator.has_news()
                 elif (attempt := self._take_up()) is not None:
                     self._run(attempt)
                     nap = 0.01
@@ -176,7 +185,8 @@ class _Worker:
         return attempt
 
     def _run(self, attempt: _GuardedAttempt) -> None:
-        search, trial = self.search, attempt.claimed.trial.id
+        search = self.search
+        trial = attempt.claimed.trial.id
         search.team.begin(attempt)
         try:
             attempt.run(search.objective)
@@ -239,7 +249,8 @@ class _GuardedAttempt(Attempt):
 
     def __init__(self, worker: _Worker, asked: optuna.Trial, claim: Claim) -> None:
         super().__init__(worker.coordinator, asked, claim)
-        self.device, self.seed = worker.device, rng.derive_seed(worker.search.seed, claim.trial.id)
+        self.device = worker.device
+        self.seed = rng.derive_seed(worker.search.seed, claim.trial.id)
         self.closed: optuna.trial.FrozenTrial | None = None
         self._worker = worker
         self.gives_notice = worker.supervisor is None  # or each would repeat its caller's

@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 _MOST_IN_FLIGHT = 2  # one being written, one being filled
 _THREAD_NAME = "trialstore-save"
-_NAP, _NAPS = 0.02, 100  # an idle thread delays the exit by one nap, and ends after them all
+# an idle thread delays the exit by one nap, and ends after them all
+_NAP = 0.02
+_NAPS = 100
 _log = logging.getLogger("trialstore")
 
 
@@ -129,7 +131,8 @@ class Writer:
     def _take_buffer(self, snapshot: Snapshot) -> torch.Tensor:
         from trialstore._format import tensors
 
-        size, pinned = tensors.room_for(snapshot.pieces), tensors.on_cuda(snapshot.pieces)
+        size = tensors.room_for(snapshot.pieces)
+        pinned = tensors.on_cuda(snapshot.pieces)
         with _mutex:
             if self._free:
                 buffer = self._free.pop()
@@ -185,14 +188,17 @@ class Writer:
             except BaseException:
                 self._give_back(buffer)
                 raise
-            copy, live = buffer, [snapshot]  # the thread lets go of the live tensors first of all
+            # the thread lets go of the live tensors first of all
+            copy = buffer
+            live = [snapshot]
             with _mutex:
                 earlier = [other for other in _pending if other.label == save.label]
                 _pending.append(save)
                 called_before = None
                 # Callbacks take turns, but one that saves may be waiting for that save.
                 if callback is not None and threading.current_thread().name != _THREAD_NAME:
-                    called_before, self._last_with_callback = self._last_with_callback, save
+                    called_before = self._last_with_callback
+                    self._last_with_callback = save
             signals.wait_before_dying(_wait_for_all)
             _start(partial(run, earlier, called_before))
         return save

@@ -180,7 +180,8 @@ class _Draft:
     publish: Callable[[Any], None] | None = None
 
     def close(self: Any) -> None:
-        publish, self.publish = self.publish, None
+        publish = self.publish
+        self.publish = None
         if publish is not None:
             publish(self.getvalue())
         super().close()  # type: ignore[misc]

@@ -35,7 +35,8 @@ def plain_json(value: Any, path: tuple[Any, ...] = (), what: str = "meta") -> An
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if len(path) >= MAX_DEPTH:
-        path, why = path[:4], f"it contains itself, or is nested more than {MAX_DEPTH} levels deep"
+        path = path[:4]
+        why = f"it contains itself, or is nested more than {MAX_DEPTH} levels deep"
     elif isinstance(value, list | tuple):
         return [plain_json(item, (*path, index), what) for index, item in enumerate(value)]
     elif isinstance(value, Mapping):

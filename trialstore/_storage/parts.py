@@ -26,7 +26,9 @@ class RankState:
     def __init__(
         self, folder: Folder, file: str, rank: int, size: int, allow_pickle: bool, as_saved: bool
     ) -> None:
-        self._folder, self._file, self._label = folder, file, f"{folder.label}/{file}"
+        self._folder = folder
+        self._file = file
+        self._label = f"{folder.label}/{file}"
         with folder.open(file) as source:
             self.header = header = read_header(source)
             self._own = rank if rank < len(header.parts) else 0

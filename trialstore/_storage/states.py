@@ -238,7 +238,8 @@ def load(
     """
     from trialstore._format import decode, tensors
 
-    label, unread = f"{folder.label}/{file}", None
+    label = f"{folder.label}/{file}"
+    unread = None
     about: Header | Snapshot | None = folder.snapshot(file)
     if isinstance(about, Snapshot):
         tree = decode.parse_tree(label, about.tree, only)

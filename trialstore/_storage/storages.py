@@ -123,7 +123,8 @@ class FolderStorage(BaseStorage):
 
     def save_async(self, name: Name, state: Any, callback: Callback | None = None) -> Future[bool]:
         folder = self._folder
-        file, done = self._target(name), bind_callback(callback, name)
+        file = self._target(name)
+        done = bind_callback(callback, name)
         with Protected():
             self._expire()
             self._writer = self._writer or background.Writer(folder.label)
@@ -143,7 +144,8 @@ class FolderStorage(BaseStorage):
             foreign = self._may_be_foreign(file)
             if not self._is_file(file) and self._is_dropped_in(str(name)):
                 file = str(name)
-            folder, allow_pickle = self._folder, self._allow_pickle
+            folder = self._folder
+            allow_pickle = self._allow_pickle
             return folder.read_consistently(
                 _LOCK,
                 lambda: load_onto(device, folder, file, allow_pickle=allow_pickle, foreign=foreign),
@@ -224,7 +226,9 @@ class FolderStorage(BaseStorage):
 
     def _collect(self, age: float) -> tuple[int, float]:
         """The bytes freed, and when the oldest state that stays was saved."""
-        folder, freed, oldest = self._folder, 0, time.time()
+        folder = self._folder
+        freed = 0
+        oldest = time.time()
         cutoff = oldest - age
         for file in self._files():
             with suppress(FormatVersionError):  # not ours to judge

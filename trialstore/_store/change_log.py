@@ -18,7 +18,9 @@ def announcement(trial_id: str) -> Append:
 
 class ChangeReader:
     def __init__(self, bookkeeping: Folder) -> None:
-        self._folder, self._offset, self._tail = bookkeeping, 0, b""
+        self._folder = bookkeeping
+        self._offset = 0
+        self._tail = b""
 
     def has_news(self) -> bool:
         """Whether `read` would tell of any."""
@@ -32,10 +34,14 @@ class ChangeReader:
         start = self._offset - len(self._tail)
         data = self._folder.read_log(FILE, start) if self._tail else None
         if data is not None and data.startswith(self._tail):
-            news, is_all = data[len(self._tail) :], True
+            news = data[len(self._tail) :]
+            is_all = True
         else:
-            start, data = 0, self._folder.read_log(FILE, 0) or b""
-            news, is_all = data, False
-        self._offset, self._tail = start + len(data), data[-_TAIL:]
+            start = 0
+            data = self._folder.read_log(FILE, 0) or b""
+            news = data
+            is_all = False
+        self._offset = start + len(data)
+        self._tail = data[-_TAIL:]
         lines = set(news.decode(errors="replace").split("\n"))
         return {line for line in lines if not line.startswith("/") and is_name(line)}, is_all

@@ -62,7 +62,8 @@ class Claim:
         lease: Lease | None = None,
         settled: Record | None = None,
     ) -> None:
-        self.trial, self._experiment = trial, trial.experiment
+        self.trial = trial
+        self._experiment = trial.experiment
         self.was_replaced = False
         self._folded = 0  # the steps whose values are safe in segments
         self._settings = self._experiment.fix_direction()
@@ -93,7 +94,8 @@ class Claim:
                 raise
             trial.lease = self.lease
         # Only the owner writes checkpoints, so its release need not read their headers.
-        self._saved, self._info = dict(self.before.saved), dict[str, Any]()
+        self._saved = dict(self.before.saved)
+        self._info = dict[str, Any]()
 
     def note_preemption(self) -> None:
         """If the kill comes before the step ends, it is not the trial's fault."""
@@ -112,7 +114,9 @@ class Claim:
 
     def resume(self, load: Callable[[int], states.Loaded]) -> tuple[states.Loaded | None, Progress]:
         """The newest sound checkpoint, and the history up to it."""
-        loaded, progress, gaps = self._load_newest(load), Progress(), list[history.Gap]()
+        loaded = self._load_newest(load)
+        progress = Progress()
+        gaps = list[history.Gap]()
         if loaded is not None:
             progress, gaps = self.trial.history_of(loaded.info, self.before.progress)
             self._folded = history.folded(loaded.info)
@@ -125,7 +129,9 @@ class Claim:
 
     def _load_newest(self, load: Callable[[int], states.Loaded]) -> states.Loaded | None:
         """Damaged ones are set aside on the way to it."""
-        label, steps, loaded = self.trial.folder.label, self.trial.steps(), None
+        label = self.trial.folder.label
+        steps = self.trial.steps()
+        loaded = None
         for step in reversed(steps):
             file = states.step_file(step)
             try:
@@ -133,7 +139,8 @@ class Claim:
                     break
                 raise CorruptStateError(f"{label}/{file} is not step {step}'s checkpoint.")
             except CorruptStateError as error:
-                loaded, earlier = None, [s for s in steps if s < step]
+                loaded = None
+                earlier = [s for s in steps if s < step]
                 then = f"falls back to step {earlier[-1]}" if earlier else "starts over"
                 warn(f"{error} It is set aside as {file}{DAMAGED}, and the trial {then}.")
                 self._experiment.transact(partial(self._set_aside, self.trial.at(file)))
@@ -165,8 +172,11 @@ class Claim:
         self, snapshot: Snapshot, progress: Progress, unchanging: Collection[str] = ()
     ) -> None:
         """Write the checkpoint of the step in `snapshot.info`. `progress` may be further on."""
-        trial, step, folded = self.trial, snapshot.info["step"], self._folded
-        file, changes = states.step_file(step), list[Change]()
+        trial = self.trial
+        step = snapshot.info["step"]
+        folded = self._folded
+        file = states.step_file(step)
+        changes = list[Change]()
         if step - folded > history.LONGEST_TAIL:
             changes.append(self._segment(progress, folded, folded := step - 1))
         if unchanging and not snapshot.parts:
@@ -185,7 +195,8 @@ class Claim:
                     if trial.folder.stat(file) is None:
                         trial.delete_checkpoint(step, self.lease)
                 raise
-            self._folded, self._info = folded, info
+            self._folded = folded
+            self._info = info
             self._saved |= {} if snapshot.saved is None else {step: snapshot.saved}
 
     def _retain(self, progress: Progress) -> None:
@@ -193,7 +204,8 @@ class Claim:
             if not self.trial.is_pinned(step):
                 self.trial.delete_checkpoint(step, guard, self.lease)
 
-        steps, settings = self.trial.steps(), self._settings
+        steps = self.trial.steps()
+        settings = self._settings
         retention = Retention(settings.keep_last, settings.keep_best)
         kept = retention.keep(steps, progress.ranked(steps, settings.sign))
         for step in steps:

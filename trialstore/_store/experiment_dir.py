@@ -120,7 +120,8 @@ class ExperimentDir:
         self.bookkeeping = folder.child(OURS)
         self.leases = self.bookkeeping.child(_LEASES)
         self.pool = self.bookkeeping.child(shared.POOL)
-        self.allow_pickle, self.save_interval = allow_pickle, SaveInterval(save_every)
+        self.allow_pickle = allow_pickle
+        self.save_interval = SaveInterval(save_every)
         self.writer = background.Writer(folder.label) if in_background else None
 
     @property

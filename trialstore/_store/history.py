@@ -68,7 +68,8 @@ class Progress:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Progress:
-        history, metrics = fields["history"], fields["metrics"]
+        history = fields["history"]
+        metrics = fields["metrics"]
         return cls(
             int(fields["step"]),
             dict(sorted(zip(map(int, history), map(float, history.values()), strict=True))),
@@ -101,8 +102,10 @@ def pack_segment(progress: Progress, after: int, last: int) -> bytes:
 
 def read_segment(trial: Folder, last: int) -> tuple[int, Progress]:
     """The step that it follows, and its values."""
-    folder, name = trial.child(FOLDER), segment_file(last)
-    raw, label = folder.read(name), f"{folder.label}/{name}"
+    folder = trial.child(FOLDER)
+    name = segment_file(last)
+    raw = folder.read(name)
+    label = f"{folder.label}/{name}"
     try:
         fields = json.loads(raw)
         # First, so that a damaged version number is not taken for a newer one.
@@ -110,7 +113,8 @@ def read_segment(trial: Folder, last: int) -> tuple[int, Progress]:
             raise ValueError("it does not match its checksum")
         documents.check_version(fields, label, _VERSION)
         SEGMENT.check(fields)
-        after, part = int(fields["after"]), Progress.from_json(fields)
+        after = int(fields["after"])
+        part = Progress.from_json(fields)
         if not 0 <= after < part.step == last:
             raise ValueError("it holds other steps than its name says")
     except (*documents.MALFORMED, RecursionError) as error:
@@ -127,7 +131,9 @@ class Gap(NamedTuple):
 
 def read(trial: Folder, info: dict[str, Any], known: Progress) -> tuple[Progress, list[Gap]]:
     """The whole history up to a checkpoint. What `known` has fills the gaps."""
-    parts, gaps, last = [Progress.from_json(info)], [], folded(info)
+    parts = [Progress.from_json(info)]
+    gaps = []
+    last = folded(info)
     while last > 0:
         try:
             after, part = read_segment(trial, last)

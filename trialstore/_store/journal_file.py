@@ -29,7 +29,8 @@ _ENDING = 18  # the bytes at the end of a line that hold its checksum
 
 class JournalFile:
     def __init__(self, folder: Folder, checker: LineChecker | None = None) -> None:
-        self.folder, self._checker = folder, checker
+        self.folder = folder
+        self._checker = checker
         self.withdrawn: set[int] = set()  # Optuna's ids, of trials that were read as COMPLETE
         # Where each line ends, and with what. A journal that was made anew has other bytes there.
         self._ends = [(0, b"")]
@@ -48,7 +49,8 @@ class JournalFile:
             return self._lines_from(number)
         lines: list[Line] = []
         for raw in documents.whole_lines(data[len(ending) :]):
-            number, end = number + 1, end + len(raw) + 1
+            number = number + 1
+            end = end + len(raw) + 1
             try:
                 if (line := documents.parse_line(raw)) is None:
                     raise ValueError("it is no record, or does not match its checksum")
@@ -64,7 +66,8 @@ class JournalFile:
     def _find_places(self) -> None:
         """Of the lines that were read, in a file that must differ only by withdrawals."""
         raws = documents.whole_lines(self.folder.read_log(JOURNAL, 0) or b"")
-        ends, withdrawn = [(0, b"")], set()
+        ends = [(0, b"")]
+        withdrawn = set()
         for raw, (_, ending) in zip(raws, self._ends[1:], strict=False):
             ends.append((ends[-1][0] + len(raw) + 1, raw[-_ENDING:] + b"\n"))
             if ends[-1][1] != ending:
@@ -80,7 +83,8 @@ class JournalFile:
             return
 
         def write(fence: Fence) -> None:
-            lines, kept = JournalFile(self.folder, LineChecker()).read(0), set()
+            lines = JournalFile(self.folder, LineChecker()).read(0)
+            kept = set()
             raws = documents.whole_lines(self.folder.read(JOURNAL))
             changed = list(raws)
             for at, number, trial, values in reversed(journal_lines.completions(lines)):

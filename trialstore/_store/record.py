@@ -112,7 +112,8 @@ class SearchState:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> SearchState:
-        attempt, replaces = fields.get("link"), fields.get("replaces")
+        attempt = fields.get("link")
+        replaces = fields.get("replaces")
         return cls(
             distributions=dict(fields.get("distributions", {})),
             attempt=None if attempt is None else int(attempt),
@@ -211,13 +212,16 @@ class Record:
 
     def count_death(self, is_to_blame: bool = True) -> None:
         if self.died_at != self.progress.step:
-            self.deaths, self.cut_short, self.died_at = 0, 0, self.progress.step
+            self.deaths = 0
+            self.cut_short = 0
+            self.died_at = self.progress.step
         self.deaths += is_to_blame
         self.cut_short += not is_to_blame
 
     def begin_run(self, owner: str, supervisor: str | None = None) -> None:
         self.become(Outcome(Status.RUNNING))
-        self.owner, self.supervisor = owner, supervisor
+        self.owner = owner
+        self.supervisor = supervisor
 
     def to_json(self) -> dict[str, Any]:
         fields = {"format": VERSION, **vars(self), **self.progress.to_json()}
@@ -245,7 +249,9 @@ class Record:
         for token in (fields["owner"], fields["supervisor"]):
             if token is not None and tokens.holder_of(token) is None:
                 raise ValueError(f"{token!r} names no lease")
-        result, parent, search = fields["result"], fields["parent"], fields["search"]
+        result = fields["result"]
+        parent = fields["parent"]
+        search = fields["search"]
         return cls(
             status=status,
             cause=None if fields["cause"] is None else Cause(fields["cause"]),

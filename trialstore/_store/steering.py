@@ -58,7 +58,8 @@ def forks_params(parent: TrialDir, changed: Mapping[str, Any]) -> dict[str, Any]
     """The parent's, with those that are `changed`. A mistake would otherwise fail a trial later."""
     if not isinstance(changed, Mapping):
         raise MisuseError(f"params is a dict of values by their names, not {changed!r}.")
-    record, changed = parent.current(), meta.plain_json(changed, what="params")
+    record = parent.current()
+    changed = meta.plain_json(changed, what="params")
     spaces = _distributions(parent, record) if changed else {}
     for name, value in changed.items():
         if spaces and name not in record.params:
@@ -72,7 +73,8 @@ def forks_params(parent: TrialDir, changed: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _enrolled(trial: TrialDir, record: Record) -> SearchState:
-    known, params = _distributions(trial, record), record.params
+    known = _distributions(trial, record)
+    params = record.params
     spaces = {k: v for k, v in known.items() if k in params and fields.can_take(v, params[k])}
     others = {name: value for name, value in params.items() if name not in spaces}
     return SearchState(spaces, proposed=others, since=record.parent[1] if record.parent else 0)
@@ -82,7 +84,8 @@ def enqueue(trial: TrialDir) -> bool:
     """False if it is running already."""
 
     def change(record: Record) -> None:
-        search, step = record.search or _enrolled(trial, record), record.progress.step
+        search = record.search or _enrolled(trial, record)
+        step = record.progress.step
         # What ended a trial would end it again at once, so it is let past everything.
         is_over = record.status in (Status.COMPLETE, Status.PRUNED)
         cleared = EVERY_RUNG if is_over else max(search.cleared, step)
@@ -112,7 +115,8 @@ def delete(trial: TrialDir) -> None:
         changes: list[Change] = [change_log.announcement(trial.id)]
         if record.search is not None:
             mark = Record(Status.PRUNED, progress=Progress(record.progress.step))
-            mark.parent, mark.search = record.parent, SearchState(place=record.search.place)
+            mark.parent = record.parent
+            mark.search = SearchState(place=record.search.place)
             changes.append(Put(f"{OURS}/{DELETED}/{trial.id}", documents.to_bytes(mark.to_json())))
         # Out of the search first, so that no worker takes up what a crash leaves of it.
         emptied = Record(Status.PRUNED, reason="its deletion was cut short")

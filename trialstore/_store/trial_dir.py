@@ -79,7 +79,8 @@ class _MetaFile:
 
 class TrialDir:
     def __init__(self, experiment: ExperimentDir, trial_id: str) -> None:
-        self.experiment, self.id = experiment, trial_id
+        self.experiment = experiment
+        self.id = trial_id
         self.folder = experiment.folder.child(trial_id)
         self.lease: Lease | None = None  # set while a run owns the trial through this object
 
@@ -99,7 +100,8 @@ class TrialDir:
 
     def read(self) -> tuple[dict[str, Any], Record | None]:
         """meta.json, and the record in it. Raises CorruptStateError."""
-        data, label = meta.read(self.folder), f"{self.folder.label}/{meta.FILE}"
+        data = meta.read(self.folder)
+        label = f"{self.folder.label}/{meta.FILE}"
         try:
             return data, Record.from_json(data[KEY], label) if KEY in data else None
         except documents.MALFORMED as error:
@@ -150,7 +152,8 @@ class TrialDir:
 
     def _say_if_rebuilt(self, file: _MetaFile) -> None:
         if file.fault is not None:
-            step, status = file.record.progress.step, file.record.status
+            step = file.record.progress.step
+            status = file.record.status
             source = "its checkpoint" if step else "nothing, as it has no checkpoint"
             warn(
                 f"{file.fault} It is rebuilt from {source}. Lost: the trial's status (now "
@@ -179,7 +182,8 @@ class TrialDir:
         record = self.stored(repair)
         while self._has_dead_owner(record):
             # The owner may have let go in the ordinary way since we read.
-            dead, record = record.owner, self.stored(repair)
+            dead = record.owner
+            record = self.stored(repair)
             if record.owner == dead:
                 self.catch_up(record)
                 record.become(OWNER_DIED)
@@ -197,10 +201,13 @@ class TrialDir:
 
         An owner gives what it knows: when steps were `saved`, and its last checkpoint's `info`.
         """
-        newest, record.saved, vanished = None, {}, False
+        newest = None
+        record.saved = {}
+        vanished = False
         for step in reversed(self.steps()):
             if saved and step in saved and (newest or (info and info["step"] == step)):
-                newest, record.saved[step] = newest or info, saved[step]
+                newest = newest or info
+                record.saved[step] = saved[step]
                 continue
             try:
                 about = states.describe(self.folder, states.step_file(step))
@@ -210,7 +217,8 @@ class TrialDir:
                 pass
             else:
                 if about.info.get("step") == step and about.saved is not None:
-                    newest, record.saved[step] = newest or about.info, about.saved
+                    newest = newest or about.info
+                    record.saved[step] = about.saved
             if vanished and newest is None:  # retention has moved on, so there is a newer one
                 return self.catch_up(record)
         if newest is not None:
@@ -321,7 +329,8 @@ class TrialDir:
         )
 
     def missing(self, step: int | None) -> StateNotFoundError:
-        steps, record = self.steps(), self.current()
+        steps = self.steps()
+        record = self.current()
         kept = f"Its checkpoints are at steps {steps}." if steps else "It has no checkpoints."
         if step is None:
             gone = " They were collected or set aside as damaged." if record.progress.step else ""
@@ -364,7 +373,8 @@ class TrialDir:
         self, step: int, new_id: str, params: dict[str, Any], search: SearchState | None = None
     ) -> Record:
         """Make a paused trial from a checkpoint, whole or not at all. Raises FileExistsError."""
-        file, now = states.step_file(step), time.time()
+        file = states.step_file(step)
+        now = time.time()
         states.verify(self.folder, file)
         info = states.describe(self.folder, file).info
         progress, gaps = history.read(self.folder, info, Progress())
@@ -372,7 +382,8 @@ class TrialDir:
             progress, gaps = self.history_of(info, self.stored().progress)
         record = Record(Status.PAUSED, progress=progress, params=params, search=search)
         record = replace(record, parent=(self.id, step), concluded=step, created=now)
-        record.saved, record.last_step = {step: now}, info.get("last_step")
+        record.saved = {step: now}
+        record.last_step = info.get("last_step")
         files = {meta.FILE: documents.to_bytes({KEY: record.to_json()})}
 
         def create(guard: Fence) -> None:

@@ -63,7 +63,8 @@ def _is_empty(mark: Mark) -> bool:
 
 def _sort(name: str, value: Any, mark: Mark, scope: Scope) -> tuple[str, Any] | None:
     """The part of an entry that `value` belongs in, and what stands for it there."""
-    kind, is_same_kind = type(value), type(value) is type(mark.value)
+    kind = type(value)
+    is_same_kind = type(value) is type(mark.value)
     if value is ABSENT.value or kind is torch.device or (kind is str and "device" in name):
         return None
     if isinstance(value, Distribution):  # one that was not there at the start is an output
@@ -128,7 +129,8 @@ class Change:
     """Make it before ``load_state_dict``, and apply it after, to set what that has not."""
 
     def __init__(self, label: str, obj: Any, entry: Mapping[str, Any]) -> None:
-        self._label, self._entry = label, entry
+        self._label = label
+        self._entry = entry
         names = {name for part in _PARTS for name in entry.get(part, ())}
         names.update(path[0] for path in entry.get("built", ()))
         self._before = {name: Mark(_current(obj, name)) for name in names}
@@ -173,7 +175,8 @@ class Change:
         return [self._doubt(obj, name) for name in made] if is_fork else []
 
     def _as_views(self, values: dict[str, Any], scope: Scope) -> Any:
-        saved, changes = trees.tensors(values), {}
+        saved = trees.tensors(values)
+        changes = {}
         for path, (name, stride, has_graph) in self._entry.get("views", {}).items():
             if path in saved and name in scope.parameters:
                 base = scope.parameters[name] if has_graph else scope.parameters[name].detach()

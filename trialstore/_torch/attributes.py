@@ -72,7 +72,8 @@ class _Holder:
     """One object's attributes, as they were at the start."""
 
     def __init__(self, obj: Any, path: Path) -> None:
-        self.obj, self.path = obj, path
+        self.obj = obj
+        self.path = path
         self._vars = ownership.attributes(obj)
         self._values = tuple(self._vars.values())
         self.is_layer = isinstance(obj, nn.Module)
@@ -126,7 +127,8 @@ class _Holder:
         return changed
 
     def _has_same_buffers(self) -> bool:
-        now, then = self._now.values(), self._buffers.values()
+        now = self._now.values()
+        then = self._buffers.values()
         return len(now) == len(then) and all(map(operator.is_, now, then))
 
     def has_new_hooks(self) -> bool:
@@ -143,7 +145,8 @@ class Watch:
         self.nested: dict[Path, Any] = {}
         self.ids: set[int] = set()
         self._holders: list[_Holder] = []
-        self._obj, self._taken = obj, taken
+        self._obj = obj
+        self._taken = taken
         self._enter(obj, (), 0, scope)
 
     def _enter(self, obj: Any, path: Path, depth: int, scope: Scope) -> None:

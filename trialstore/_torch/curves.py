@@ -68,11 +68,13 @@ def _curve(
     is_formula = isinstance(scheduler, _FORMULAS) or not is_torchs(scheduler)
     if not hasattr(scheduler, formula := "get_lr" if is_formula else "_get_closed_form_lr"):
         return []
-    probe, groups = copy.copy(scheduler), _without_rates(groups)
+    probe = copy.copy(scheduler)
+    groups = _without_rates(groups)
     # A state has only placeholders for the user's functions.
     functions = {"lr_lambdas", *(key for key, value in vars(probe).items() if callable(value))}
     vars(probe).update({key: value for key, value in state.items() if key not in functions})
-    probe.optimizer, probe._get_lr_called_within_step = SimpleNamespace(param_groups=groups), True
+    probe.optimizer = SimpleNamespace(param_groups=groups)
+    probe._get_lr_called_within_step = True
     rates = getattr(probe, formula)()  # which may also set the groups' momentum
     return [{**group, "lr": float(rate)} for group, rate in zip(groups, rates, strict=False)]
 
@@ -134,6 +136,7 @@ def _agree(ones: list[BuiltSettings], others: list[BuiltSettings]) -> bool:
 
 
 def _set(group: BuiltSettings, values: BuiltSettings) -> None:
-    rate, now = group["lr"], values["lr"]
+    rate = group["lr"]
+    now = values["lr"]
     if not math.isnan(now):
         group.update(values, lr=rate.fill_(now) if isinstance(rate, torch.Tensor) else now)

@@ -45,7 +45,8 @@ class Wrappers:
         self._made: list[weakref.ref[nn.Module]] = []
         self._orders: dict[str, tuple[dict[str, None], int]] = {}
         self._peers: dict[int, str] = {}  # the other ranks of each wrapper, and what it wraps
-        self._watching, self._hooks = ExitStack(), ExitStack()
+        self._watching = ExitStack()
+        self._hooks = ExitStack()
 
     def enter(self, is_alone: bool) -> None:
         """`is_alone` says that no other rank takes part in the run."""
@@ -120,7 +121,8 @@ class Wrappers:
                 )
 
     def _follow(self, name: str, wrapper: Any, saved: list[str]) -> None:
-        parameters, order = _reduced(wrapper), dict[str, None]()
+        parameters = _reduced(wrapper)
+        order = dict[str, None]()
         self._orders[name] = order, len(parameters)
         is_sparse = any(getattr(layer, "sparse", False) is True for layer in wrapper.modules())
         if saved and (wrapper.static_graph or is_sparse):

@@ -31,7 +31,9 @@ T = TypeVar("T")
 # model's collectives, which only its exit ends.
 _GRACE = 5.0
 _LISTEN_EVERY = 1.0  # well within that
-_SHORTEST_NAP, _LONGEST_NAP, _LOOK_AROUND_EVERY = 0.0001, 0.02, 0.01
+_SHORTEST_NAP = 0.0001
+_LONGEST_NAP = 0.02
+_LOOK_AROUND_EVERY = 0.01
 _LONGEST_VALUE = 4 << 20  # a TCPStore takes 8 MiB
 _LOST_CONTACT = re.compile("gloo/transport|NCCL (error|communicator)")
 
@@ -63,9 +65,12 @@ class _Job:
     """What lasts as long as the default process group."""
 
     def __init__(self) -> None:
-        self.world, self.runs, self.seconds = dist.group.WORLD, itertools.count(), _timeout()
+        self.world = dist.group.WORLD
+        self.runs = itertools.count()
+        self.seconds = _timeout()
         self.store = KeyStore(world_store(), self.seconds)
-        rank, began = dist.get_rank(), time.monotonic()
+        rank = dist.get_rank()
+        began = time.monotonic()
         ranks = range(dist.get_world_size())
         keys = [f"trialstore/rank/{each}" for each in ranks]
         self.store.set(keys[rank], tokens.new_token(0))
@@ -103,17 +108,21 @@ class Ranks:
     """The messages of one run or search. A run's also heed the failure of its `search`."""
 
     def __init__(self, together: bool, search: Ranks | None = None) -> None:
-        self.rank, self.size = 0, 1
+        self.rank = 0
+        self.size = 1
         self.failure: Failure | None = None  # the first, once this rank has failed too
         self.is_whole = True  # False if a rank was not heard from after a failure
         self.has_lost_contact = False  # that was this rank's failure
         self._told: BaseException | None = None
         if not (together and is_distributed()):
             return
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         if not _jobs or _jobs[0].world is not dist.group.WORLD:
             _jobs[:] = [_Job()]
-        self._job, self._store, self._runs = _jobs[0], _jobs[0].store, itertools.count()
+        self._job = _jobs[0]
+        self._store = _jobs[0].store
+        self._runs = itertools.count()
         self._name: str = (
             f"{search._name}/{next(search._runs)}"
             if search
@@ -199,13 +208,16 @@ class Ranks:
 
         `heed` gets those that are missing, and says whether a failure is to end the wait.
         """
-        ranks, seconds = list(ranks), min(seconds, self._job.seconds)
+        ranks = list(ranks)
+        seconds = min(seconds, self._job.seconds)
         began = looked = time.monotonic()
         while not self.has(topic, *ranks):
             if (now := time.monotonic()) - looked > _LOOK_AROUND_EVERY:
                 # In this order, since a rank may post, fail and end between two looks.
-                looked, missing = now, [rank for rank in ranks if not self.has(topic, rank)]
-                death, is_heeded = self._dead(missing), heed(missing)
+                looked = now
+                missing = [rank for rank in ranks if not self.has(topic, rank)]
+                death = self._dead(missing)
+                is_heeded = heed(missing)
                 failure = self._first_failure() if is_heeded else None
                 if unless():
                     return
@@ -234,7 +246,8 @@ class Ranks:
         if self.failure is not None:
             self.failure.error.reraise()
         self._round += 1
-        topic, before = str(self._round), str(self._round - 1)
+        topic = str(self._round)
+        before = str(self._round - 1)
         others = [rank for rank in range(self.size) if rank != self.rank]
         self.post(topic, (about, value))
         self.wait(topic, others)
@@ -261,7 +274,8 @@ class Ranks:
                 and not isinstance(error, RankError)
                 and (death := self.death())
             ):
-                death.__cause__, error = error, death
+                death.__cause__ = error
+                error = death
             self.failure = Failure(self.rank, RemoteError(error, f"On rank {self.rank}:"), outcome)
             self._told = error
             with suppress(RankError):
@@ -274,7 +288,8 @@ class Ranks:
 
     def raise_first_cause(self, error: BaseException | None) -> None:
         """In place of an error that only says that contact was lost."""
-        told, self._told = self._told, None
+        told = self._told
+        self._told = None
         is_result = self.failure is not None and error is not None and is_lost_contact(error)
         if is_result and self.failure and (self.failure.rank != self.rank or error is not told):
             self.failure.error.reraise()
@@ -288,7 +303,9 @@ class Ranks:
         if self.size == 1:
             return
         self._has_left.set()
-        others, deaf, grace = range(1, self.size), lambda missing: False, _GRACE * stays
+        others = range(1, self.size)
+        deaf = lambda missing: False
+        grace = _GRACE * stays
         try:
             if self.rank == 0:
                 self.post("done", None)

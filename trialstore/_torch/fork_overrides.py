@@ -47,7 +47,10 @@ class Overrides:
         self.states = dict(saved)
         self.problems: dict[str, str] = {}
         self.paces: dict[str, Pace] = {}
-        self._objects, self._saved, self._old, self._new = objects, saved, old, new
+        self._objects = objects
+        self._saved = saved
+        self._old = old
+        self._new = new
         self._step = place.step
         known = saved.keys() & objects.keys() & old.keys() & new.keys()
         self._changed = {name for name in known if old[name] != new[name]}
@@ -78,7 +81,9 @@ class Overrides:
 
     def _keep_buffers(self, name: str, module: torch.nn.Module) -> None:
         """Those that the parent never changed. Outside a loss, the weights may depend on them."""
-        saved, old, new = self._saved[name], self._old[name], self._new[name]
+        saved = self._saved[name]
+        old = self._old[name]
+        new = self._new[name]
         for key, (buffer, is_loss) in settings.buffers(Names(module)).items():
             if key in saved and new.get(key) != old.get(key) == settings.digest(saved[key]):
                 if is_loss:
@@ -148,7 +153,9 @@ class Overrides:
                     )
 
     def _follow_curve(self, name: str, optimizer: Optimizer, before: list[BuiltSettings]) -> None:
-        obj, old, new = self._objects[name], self._old.get(name, {}), self._new.get(name, {})
+        obj = self._objects[name]
+        old = self._old.get(name, {})
+        new = self._new.get(name, {})
         if isinstance(obj, LRScheduler):
             is_on_it = curves.follow(obj, self._saved[name], self.states[name], before)
         else:

@@ -20,9 +20,11 @@ class KeyStore:
     """It has the methods of `store`. Once one has failed, they all raise RankError."""
 
     def __init__(self, store: Any, seconds: float) -> None:
-        self._store, self._seconds = store, seconds
+        self._store = store
+        self._seconds = seconds
         self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
-        self._mutex, self._is_served = threading.Lock(), False
+        self._mutex = threading.Lock()
+        self._is_served = False
         self._fault: str | None = None
 
     def __getattr__(self, name: str) -> Callable[..., Any]:

@@ -75,7 +75,8 @@ class Start:
         }
 
     def changes(self, names: Names, state: Mapping[str, Any]) -> dict[str, Any]:
-        replaced, reshaped = {}, []
+        replaced = {}
+        reshaped = []
         for path, layer in names.layers.items():
             if names.layers is not self._layers and self._layers.get(path, layer) is not layer:
                 replaced[path] = _describe(layer)

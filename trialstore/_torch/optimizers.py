@@ -34,7 +34,8 @@ def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def notes(optimizer: Optimizer, state: Any, groups_at_start: int, scope: Scope) -> dict[str, Any]:
-    names, groups = scope.names, optimizer.param_groups
+    names = scope.names
+    groups = optimizer.param_groups
     found: dict[str, Any] = {
         "parameters": [[names.get(id(p)) for p in g["params"]] for g in groups]
     }
@@ -108,7 +109,8 @@ class Held:
         if type(loaded) is dict and isinstance(live, dict):
             return {k: self._keep(v, live.get(k), parameter) for k, v in loaded.items()}
         if isinstance(live, trees.CONTAINERS):
-            before, now = trees.tensors(live), trees.tensors(loaded).items()
+            before = trees.tensors(live)
+            now = trees.tensors(loaded).items()
             return trees.replaced(
                 loaded, {p: self._keep(t, before.get(p), parameter) for p, t in now}
             )
@@ -138,7 +140,8 @@ def restore(
     if "parameters" in extra:
         _arrange(optimizer, state, extra, scope)
     if sharding.is_zero(optimizer):
-        inner, share = vars(optimizer)["optim"], sharding.zero_share(optimizer, state)
+        inner = vars(optimizer)["optim"]
+        share = sharding.zero_share(optimizer, state)
         notes = {"on_cpu": extra.get("on_cpu", ())}
         restore(name, inner, share, notes, scope, Held(inner), recast)
         for group, loaded in zip(optimizer.param_groups, inner.param_groups, strict=True):
@@ -188,7 +191,8 @@ def _undo_casts(
         if type(loaded[key]) is not type(saved[key]) or (key == "step" and group.get("fused")):
             continue
         stays = key in extra.get("on_cpu", ()) and not group.get("capturable")
-        now, changes = trees.tensors(loaded[key]), {}
+        now = trees.tensors(loaded[key])
+        changes = {}
         for path, tensor in trees.tensors(saved[key]).items():
             if path in now and not stays:
                 is_right = now[path].dtype == tensor.dtype
@@ -199,7 +203,8 @@ def _undo_casts(
 
 def _arrange(optimizer: Optimizer, state: Any, extra: Mapping[str, Any], scope: Scope) -> None:
     """Give the optimizer the groups that it had, each with its parameters in the saved order."""
-    known, groups = scope.parameters, optimizer.param_groups
+    known = scope.parameters
+    groups = optimizer.param_groups
     if any(name and name not in known for names in extra["parameters"] for name in names):
         return  # their module is not restored with it, so positions are all there is
     saved = [[known.get(name) for name in names] for names in extra["parameters"]]

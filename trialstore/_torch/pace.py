@@ -58,7 +58,8 @@ def keep_pace(
         return last is not None and abs(length - per_step * last) <= 1
 
     # The longest spans it, or else phases that follow each other do together.
-    longest, total = max(lengths), tuple(map(sum, zip(*lengths, strict=True)))
+    longest = max(lengths)
+    total = tuple(map(sum, zip(*lengths, strict=True)))
     ratio = 1.0
     for then, now in (total, longest):
         if spans(now, place.last):

@@ -85,7 +85,8 @@ class Scope:
 
     def inside(self, value: Any) -> str | None:
         """The name of something tracked that a pickle of `value` would hold a copy of."""
-        names, found = self.names, []
+        names = self.names
+        found = []
 
         class Probe(pickle.Pickler):
             def persistent_id(self, obj: Any) -> int | None:
@@ -123,7 +124,8 @@ def detach(
     if not (found := trees.leaves(state)):
         return state, {}
     links: dict[Path, Any] = {}
-    held, devices = [], {}
+    held = []
+    devices = {}
     for path, leaf in found.items():
         is_same = at_start.get(path) is leaf
         if isinstance(leaf, torch.Tensor):
@@ -165,8 +167,10 @@ def attach(
     """The inverse of `detach`. It fills the tensors that the object has held all along."""
     if not (found := trees.leaves(state)):
         return state
-    present, changes = trees.leaves(present_state()), {}
-    held, devices = set(notes.get("held", ())), notes.get("devices", {})
+    present = trees.leaves(present_state())
+    changes = {}
+    held = set(notes.get("held", ()))
+    devices = notes.get("devices", {})
     moved: dict[tuple[int, torch.device], torch.Tensor] = {}  # so that ties are kept
 
     def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

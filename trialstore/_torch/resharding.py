@@ -42,7 +42,8 @@ def members(
     """Those of `objects` that were saved, the objects inside them, and their attributes."""
     found: list[Member] = []
     for name in [name for name in objects if name in states]:
-        obj, extra = objects[name], extras.get(name, {})
+        obj = objects[name]
+        extra = extras.get(name, {})
         found.append((obj, states[name], extra))
         for path, inner in extra.get("nested", {}).items():
             member = attributes.resolve(obj, path)
@@ -68,7 +69,8 @@ class _Models:
     """For each saved tensor, the live one that it is to be sharded like, if that is known."""
 
     def __init__(self, scope: Scope, chunks: Chunks | None) -> None:
-        self._scope, self._chunks = scope, chunks
+        self._scope = scope
+        self._chunks = chunks
         self.by_id: dict[int, torch.Tensor] = {}
         self._meshes: list[Any] = []
 
@@ -134,7 +136,8 @@ def fit(state: Any, members: Sequence[Member], scope: Scope, chunks: Chunks | No
     """Replace the tensors in `state`, which holds the members' saved states, in place."""
     if chunks is None and sharding.dtensors() is None:
         return
-    models, layouts = _Models(scope, chunks), sharding.Layouts()
+    models = _Models(scope, chunks)
+    layouts = sharding.Layouts()
     for member in members:
         models.add(*member)
     if chunks is None and not any(map(sharding.is_dtensor, models.by_id.values())):

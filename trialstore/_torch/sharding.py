@@ -100,7 +100,8 @@ class Layouts:
 def _layout(tensor: Any) -> Layout:
     dims: list[int | None] = []
     for index, placement in enumerate(tensor.placements):
-        kind, dim = type(placement).__name__, getattr(placement, "dim", None)
+        kind = type(placement).__name__
+        dim = getattr(placement, "dim", None)
         # FSDP over tensor parallelism: together with the later split, each rank has one block.
         is_split_again = any(each.is_shard(dim) for each in tensor.placements[index + 1 :])
         if kind not in ("Shard", "Replicate") and not (kind == "_StridedShard" and is_split_again):
@@ -127,7 +128,8 @@ def encoded(state: Any, allow_pickle: bool, layouts: Layouts) -> tuple[Snapshot,
 
     def stand_in(tensor: Any) -> torch.Tensor:
         # Not the chunk itself: all ranks must find the same ties, and an empty one has no address.
-        layout, own = layouts.of(tensor), tensor._local_tensor
+        layout = layouts.of(tensor)
+        own = tensor._local_tensor
         storage = own.untyped_storage()
         if own.numel() and not storage.data_ptr():
             raise UnsupportedStateError("this DTensor has no values: it is freed, or on meta")
@@ -139,7 +141,8 @@ def encoded(state: Any, allow_pickle: bool, layouts: Layouts) -> tuple[Snapshot,
     snapshot = encode.encode(state, allow_pickle=allow_pickle, stand_in=stand_in)
     if not chunks:
         return snapshot, {}
-    pieces, found = list(snapshot.pieces), {}
+    pieces = list(snapshot.pieces)
+    found = {}
     for index, piece in enumerate(pieces):
         if piece.nbytes and piece.address in chunks:
             own, _, found[piece.name] = chunks[piece.address]
@@ -176,7 +179,8 @@ def zero_state(optimizer: Any) -> dict[str, Any]:
 
     Its own ``state_dict`` needs all the state gathered on one rank, and is stale afterwards.
     """
-    state, inner = Optimizer.state_dict(optimizer), optimizer.optim
+    state = Optimizer.state_dict(optimizer)
+    inner = optimizer.optim
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     mark = {SPREAD: owned(optimizer, parameters)} if optimizer.world_size > 1 else {}
     own = {index: inner.state[p] for index, p in enumerate(parameters) if p in inner.state}
@@ -191,7 +195,8 @@ def owned(optimizer: Any, parameters: Iterable[Any]) -> list[int]:
 
 def zero_share(optimizer: Any, state: Mapping[str, Any]) -> dict[str, Any]:
     """Of a whole or partial saved state, the state dict for a ZeRO optimizer's inner one."""
-    groups, own = [], {}
+    groups = []
+    own = {}
     all_groups = state["param_groups"], optimizer.param_groups, optimizer.optim.param_groups
     for saved, outer, inner in zip(*all_groups, strict=True):
         indices = dict(zip(map(id, outer["params"]), saved["params"], strict=True))

@@ -111,7 +111,8 @@ class Tracked:
     """A tracked object from the start of the loop on. `taken` is as for `attributes.Watch`."""
 
     def __init__(self, name: str, obj: Any, taken: set[int], scope: Scope) -> None:
-        self.name, self.obj = name, obj
+        self.name = name
+        self.obj = obj
         if isinstance(obj, DataLoader):
             taken.update(map(id, _loader_generators(obj)))
         self.watch = attributes.Watch(obj, taken, scope)
@@ -219,13 +220,16 @@ class Restore:
     ) -> None:
         self.differences: dict[str, list[str]] = {}
         self.doubts: list[Doubt] = []
-        self._objects, self._extras, self._origin = objects, extras, origin
+        self._objects = objects
+        self._extras = extras
+        self._origin = origin
         self._hint = _REBUILD if running else ""
         self._scope = Scope({label: obj for label, obj, _ in self._all()}, running)
         self._recast: set[int] = set()
 
     def _members(self, name: str) -> Iterator[tuple[str, Any, Any]]:
-        obj, extra = self._objects[name], self._extras.get(name, {})
+        obj = self._objects[name]
+        extra = self._extras.get(name, {})
         yield name, obj, extra
         nested = {path: attributes.resolve(obj, path) for path in extra.get("nested", ())}
         for path, inner in in_order(nested):

@@ -75,7 +75,8 @@ class Tracker:
         for name in new:
             for label in self._tracked.pop(name).members() if name in self._tracked else ():
                 self._built.pop(label, None)
-        taken, scope = set(map(id, self.objects.values())), self._new_scope()
+        taken = set(map(id, self.objects.values()))
+        scope = self._new_scope()
         taken.update(*(each.watch.ids for each in self._tracked.values()))
         for name, obj in stateful.in_order(new):
             self._tracked[name] = each = stateful.Tracked(name, obj, taken, scope)
@@ -154,10 +155,12 @@ class Tracker:
         if is_fork:
             members = {k: v for name in present for k, v in self._tracked[name].members().items()}
             place = Place(info["step"], info.get("last_step"), last_step)
-            members[RUN_STATE], states[RUN_STATE] = self.run_state, ours["state"]
+            members[RUN_STATE] = self.run_state
+            states[RUN_STATE] = ours["state"]
             overrides = Overrides(members, states, info["built"], self._built, place)
             self._paces = overrides.paces
-            states, ours["state"] = overrides.states, overrides.states[RUN_STATE]
+            states = overrides.states
+            ours["state"] = overrides.states[RUN_STATE]
         restore.load(states, is_fork)
         restore.set_modes()
         self._doubts = restore.doubts
@@ -187,9 +190,11 @@ class Tracker:
         self, states: dict[str, Any], old: dict[str, settings.BuiltSettings], origin: str
     ) -> None:
         """A resume that is no fork goes on with the saved settings, and says so."""
-        members, changes = self._members(), {}
+        members = self._members()
+        changes = {}
         for name in sorted(old.keys() & self._built.keys() & states.keys()):
-            obj, new = members[name], self._built[name]
+            obj = members[name]
+            new = self._built[name]
             if new == old[name]:
                 continue
             if isinstance(obj, torch.optim.Optimizer) or settings.is_scheduler(obj):
@@ -234,7 +239,8 @@ class Tracker:
         """A checkpoint's state, as this rank has it."""
         self._begin(self.objects)  # a run can fail, and be captured, before its loop
         scope = self._new_scope()
-        saved, extras = {}, {}
+        saved = {}
+        extras = {}
         for name, _ in stateful.in_order(self.objects):
             saved[name], extra = self._tracked[name].capture(scope)
             extras.update({name: extra} if extra else {})
@@ -262,4 +268,5 @@ class Tracker:
         self.wrappers.close()
         self.objects.clear()
         self._tracked.clear()
-        self._doubts, self._scope = [], Scope({})
+        self._doubts = []
+        self._scope = Scope({})

@@ -50,7 +50,8 @@ def load_weights(
     own = module.state_dict()
     wanted = names.bare(own)
     skip = (exclude,) if isinstance(exclude, str) else tuple(exclude)
-    strip, add = uncompiled(strip_prefix or ""), uncompiled(add_prefix or "")
+    strip = uncompiled(strip_prefix or "")
+    add = uncompiled(add_prefix or "")
 
     def as_bare(key: str) -> str:
         return add + uncompiled(key).removeprefix(strip)
@@ -140,7 +141,8 @@ def _undoing(module: nn.Module) -> Callable[[], None]:
     def undo() -> None:
         module.load_state_dict(before, strict=False)
         for kind, tensor in lazy.values():
-            tensor.data, tensor.__class__ = tensor.data.new_empty(0), kind
+            tensor.data = tensor.data.new_empty(0)
+            tensor.__class__ = kind
 
     return undo
 

@@ -45,7 +45,8 @@ def fit(run: Run, trainer: Any, module: Any, *, monitor: str, **fit_arguments: A
         MisuseError: `monitor` is not logged, ``ckpt_path`` is given, Optuna's pruning callback is
             among the callbacks, or the trainer has another strategy.
     """
-    stepper, pl = Stepper(run), _package_of(trainer)
+    stepper = Stepper(run)
+    pl = _package_of(trainer)
     _check(pl, trainer, fit_arguments)
     with stepper, Patches() as patches:
         loop = _Loop(pl, run, stepper, trainer, monitor, patches)
@@ -81,7 +82,8 @@ def _check(pl: Any, trainer: Any, fit_arguments: dict[str, Any]) -> None:
 
 
 def _check_ranks(pl: Any, trainer: Any) -> None:
-    strategy, kinds = trainer.strategy, pl.strategies
+    strategy = trainer.strategy
+    kinds = pl.strategies
     if not isinstance(strategy, kinds.DDPStrategy) or isinstance(strategy, kinds.DeepSpeedStrategy):
         raise MisuseError(
             f"trialstore.lightning.fit does not support {type(strategy).__name__}. Train on one "
@@ -116,8 +118,12 @@ class _Loop:
     def __init__(
         self, pl: Any, run: Run, stepper: Stepper, trainer: Any, monitor: str, patches: Patches
     ) -> None:
-        self._pl, self._run, self._stepper, self._trainer = pl, run, stepper, trainer
-        self._monitor, self._patches = monitor, patches
+        self._pl = pl
+        self._run = run
+        self._stepper = stepper
+        self._trainer = trainer
+        self._monitor = monitor
+        self._patches = patches
         self._state = TrainingState(pl, run, trainer)
         self._outputs = Outputs(pl, run.trial, trainer)
         self._stale: Any = None  # the monitor's tensor from before this epoch
@@ -125,14 +131,16 @@ class _Loop:
 
     def attach(self) -> None:
         _check_callbacks(self._pl, self._trainer)
-        loop, wrap = self._trainer.fit_loop, self._patches.wrap
+        loop = self._trainer.fit_loop
+        wrap = self._patches.wrap
         wrap(loop, "on_run_start", self._start)
         wrap(loop, "on_advance_start", self._begin_epoch)
         wrap(loop, "on_advance_end", self._end_epoch)
         wrap(loop, "on_run_end", self._end)
 
     def _last_epoch(self) -> int | None:
-        trainer, module = self._trainer, self._trainer.lightning_module
+        trainer = self._trainer
+        module = self._trainer.lightning_module
         limits = [trainer.max_epochs] if trainer.max_epochs >= 0 else []
         schedule = self._pl.callbacks.GradientAccumulationScheduler
         epochs_are_alike = (
@@ -186,7 +194,8 @@ class _Loop:
         return self._run.value is None and self._trainer.is_global_zero
 
     def _end(self, on_run_end: Callable[[], None]) -> None:
-        trainer, stepper = self._trainer, self._stepper
+        trainer = self._trainer
+        stepper = self._stepper
         if stepper.in_step:
             if self._has_no_value():
                 why = ", since training ended before any validation"

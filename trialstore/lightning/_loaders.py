@@ -40,7 +40,8 @@ class Loaders:
     """Make it as training starts."""
 
     def __init__(self, run: Run, trainer: Any, patches: Patches) -> None:
-        self._run, self._trainer = run, trainer
+        self._run = run
+        self._trainer = trainer
         self._loops = {"train": trainer.fit_loop, "val": trainer.fit_loop.epoch_loop.val_loop}
         self._builds: list[dict[str, Any]] = []
         self._is_tracked = False
@@ -63,7 +64,8 @@ class Loaders:
         return {name: getattr(each, "dataset", each) for name, each in self._all().items()}
 
     def _note_build(self, name: str, setup_data: Callable[[], None]) -> None:
-        loop, every = self._loops[name], self._trainer.reload_dataloaders_every_n_epochs
+        loop = self._loops[name]
+        every = self._trainer.reload_dataloaders_every_n_epochs
         before = loop._combined_loader
         # What is built anew in each epoch need not be built again for a resume.
         rngs = data.global_rngs() if before is None or every > 1 else None

@@ -25,7 +25,9 @@ class Outputs:
     """Make it before the trainer opens its logs."""
 
     def __init__(self, pl: Any, trial: Trial, trainer: Any) -> None:
-        self._pl, self._storage, self._trainer = pl, trial.storage, trainer
+        self._pl = pl
+        self._storage = trial.storage
+        self._trainer = trainer
         self._saved = self._storage.load(_NAME) if self._storage.exists(_NAME) else {}
         # Only this flag tells the ModelCheckpoint that Lightning added from one of the user's.
         if trainer._callback_connector._pending_litmodels_tip:
@@ -33,7 +35,8 @@ class Outputs:
             trainer.callbacks.remove(trainer.checkpoint_callback)
         for key, logger in self._loggers().items():
             if (version := self._saved.get("versions", {}).get(key)) is not None:
-                logger._version, logger._experiment = version, None
+                logger._version = version
+                logger._experiment = None
                 if isinstance(logger, pl.loggers.CSVLogger):
                     logger._experiment = self._appending_writer(logger.log_dir)
 
@@ -51,7 +54,8 @@ class Outputs:
             writer = self._pl.loggers.csv_logs.ExperimentWriter(empty)
         with open(path, newline="") as file:
             writer.metrics_keys = next(csv.reader(file), [])
-        writer.log_dir, writer.metrics_file_path = folder, path
+        writer.log_dir = folder
+        writer.metrics_file_path = path
         return writer
 
     def _callbacks(self) -> dict[str, Any]:

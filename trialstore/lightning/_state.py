@@ -48,7 +48,9 @@ def _is_plain(value: Any) -> bool:
 
 class TrainingState:
     def __init__(self, pl: Any, run: Run, trainer: Any) -> None:
-        self._pl, self._run, self._trainer = pl, run, trainer
+        self._pl = pl
+        self._run = run
+        self._trainer = trainer
         self._saved: dict[str, Any] = run.saved_state().get(KEY, {})
         if run.resumed and not self._saved:
             warn(
@@ -76,7 +78,8 @@ class TrainingState:
     @contextmanager
     def restoring(self, patches: Patches) -> Iterator[None]:
         """Around ``run.start``."""
-        trainer, saved = self._trainer, self._saved
+        trainer = self._trainer
+        saved = self._saved
         self._loaders = Loaders(self._run, trainer, patches)
         self._optimizers = self._optimizers_and_schedulers()
         self._settings = {k: v for k, v in vars(trainer).items() if k in _SETTINGS}
@@ -178,7 +181,8 @@ class TrainingState:
 
     def gather(self, last: bool) -> None:
         """Bring ``run.state`` up to date, for a step's end."""
-        trainer, module = self._trainer, self._module
+        trainer = self._trainer
+        module = self._module
         if (present := self._optimizers_and_schedulers()) != self._optimizers:
             self._optimizers = present
             warn(

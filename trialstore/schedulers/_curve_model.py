@@ -22,7 +22,8 @@ from trialstore.schedulers._space import Array
 # The drift is held high, since the curves that a search has seen say little of those it has paused.
 _VARIANCES = np.log([0.7, 1.2, 0.15, 0.4, 0.005])  # smooth, its drift, own, its drift, noise
 _VARIANCE_SPREAD = np.array([0.7, 0.4, 1.0, 0.7, 0.3])
-_LENGTH, _LENGTH_SPREAD = 0.2, 1.0
+_LENGTH = 0.2
+_LENGTH_SPREAD = 1.0
 _FIT_STEPS = 8
 
 
@@ -52,18 +53,24 @@ def _fit(table: bytes, categories: tuple[bool, ...]) -> Array:
     """
     is_category = np.array(categories, dtype=bool)
     rows = np.frombuffer(table).reshape(-1, len(categories) + 3)
-    (scores, times, trials), points = rows.T[:3], rows[:, 3:]
-    earlier, same = np.minimum.outer(times, times), np.equal.outer(trials, trials)
-    line, own = 1 + np.outer(times, times), [same, same * earlier, np.eye(len(rows))]
+    (scores, times, trials) = rows.T[:3]
+    points = rows[:, 3:]
+    earlier = np.minimum.outer(times, times)
+    same = np.equal.outer(trials, trials)
+    line = 1 + np.outer(times, times)
+    own = [same, same * earlier, np.eye(len(rows))]
     gaps = points.T[:, :, None] - points.T[:, None, :]
     gaps = np.where(is_category[:, None, None], (gaps != 0) / 2, gaps**2)
     gaps = 3 * gaps.reshape(len(categories), len(rows) ** 2)
     length = math.log(_LENGTH * math.sqrt(max(len(categories), 1)))
     prior = np.concatenate([_VARIANCES, np.full(len(categories), length)])
     spread = np.concatenate([_VARIANCE_SPREAD, np.full(len(categories), _LENGTH_SPREAD)])
-    logs, pace, before = prior.copy(), 0.3 * spread, np.zeros_like(prior)
+    logs = prior.copy()
+    pace = 0.3 * spread
+    before = np.zeros_like(prior)
     for _ in range(_FIT_STEPS):
-        variances, weights = np.exp(logs[:5]), np.exp(-2 * logs[5:])
+        variances = np.exp(logs[:5])
+        weights = np.exp(-2 * logs[5:])
         distances = np.sqrt(weights @ gaps).reshape(same.shape)
         decay = np.exp(-distances)
         smooth = (1 + distances) * decay
@@ -75,7 +82,8 @@ def _fit(table: bytes, categories: tuple[bool, ...]) -> Array:
         slopes = [variances * (parts @ slope.ravel()), weights * (gaps @ by_length.ravel())]
         uphill = np.sign(np.concatenate(slopes) - (logs - prior) / spread**2)
         pace *= np.where(uphill * before < 0, 0.5, 1.1)
-        logs, before = logs + pace * uphill, uphill
+        logs = logs + pace * uphill
+        before = uphill
     return logs
 
 
@@ -95,14 +103,17 @@ class CurveModel:
         some, its_scores = sample
         table = np.column_stack([its_scores, some.times, some.trials, some.points])
         settings = np.exp(_fit(table.tobytes(), tuple(is_category.tolist())))
-        self._variances, self._lengths = settings[:5], settings[5:]
-        self._seen, self._is_category = seen, is_category
+        self._variances = settings[:5]
+        self._lengths = settings[5:]
+        self._seen = seen
+        self._is_category = is_category
         covariance = self._covariance(seen) + self._variances[4] * np.eye(len(seen.times))
         self._whiten = _invert_lower(np.linalg.cholesky(covariance))
         self._white_scores = self._whiten[: len(scores), : len(scores)] @ scores
 
     def _covariance(self, other: Inputs) -> Array:
-        seen, (smooth, drift, own, own_drift, _) = self._seen, self._variances
+        seen = self._seen
+        (smooth, drift, own, own_drift, _) = self._variances
         distances = _distances(seen.points, other.points, self._lengths, self._is_category)
         earlier = np.minimum.outer(seen.times, other.times)
         covariance: Array = (1 + distances) * np.exp(-distances) * (smooth + drift * earlier)

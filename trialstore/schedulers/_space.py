@@ -33,7 +33,8 @@ class Space:
     """Of the parameters that all `trials` have, in the same range."""
 
     def __init__(self, trials: Sequence[TrialView]) -> None:
-        shared, is_whole = trials[0].distributions, True
+        shared = trials[0].distributions
+        is_whole = True
         for own in {id(trial.distributions): trial.distributions for trial in trials}.values():
             if own != shared:
                 shared = {name: space for name, space in shared.items() if own.get(name) == space}

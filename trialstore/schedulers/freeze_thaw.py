@@ -28,7 +28,10 @@ _NEW_DISCOUNT = 0.5
 _EXPLORE_EVERY = 3  # new configurations, one is drawn at random, in case the model is wrong
 _WORTHWHILE = 0.1  # the chance of a new best for which a trial resumes once none can start
 # These bound the cost of a decision.
-_MOST_TRIALS, _MOST_MODELLED, _MOST_FITTED, _CANDIDATES = 300, 160, 80, 48
+_MOST_TRIALS = 300
+_MOST_MODELLED = 160
+_MOST_FITTED = 80
+_CANDIDATES = 48
 _DEVIATIONS = np.linspace(-4, 4, 81)
 _SHARES = np.array([*map(NormalDist().cdf, _DEVIATIONS)])
 
@@ -109,7 +112,9 @@ def _shortlist(search: SearchView) -> Sequence[TrialView]:
 @lru_cache(maxsize=2 * _MOST_TRIALS)
 def _observations(trial: TrialView, sign: int) -> list[tuple[int, float]]:
     """Its best score so far, at its first rung and its last two. A NaN or a failure is worst."""
-    found, best, rungs = [], math.inf, list(trial.rung_values)
+    found = []
+    best = math.inf
+    rungs = list(trial.rung_values)
     last = max(trial.history, default=0)
     for step, value in trial.history.items():
         best = min(best, score(value, sign))
@@ -143,9 +148,11 @@ class _Sample:
     def __init__(self, trials: Sequence[TrialView], sign: int, most: int) -> None:
         rows = [(i, *seen) for i, t in enumerate(trials) for seen in _observations(t, sign)]
         table = np.array(rows)
-        owners, scores = table[:, 0].astype(int), _scores(table[:, 2])
+        owners = table[:, 0].astype(int)
+        scores = _scores(table[:, 2])
         # In turn the best, the newest, and any, so that the model knows the bad regions too.
-        best, newest = owners[np.argsort(scores, kind="stable")], owners[::-1]
+        best = owners[np.argsort(scores, kind="stable")]
+        newest = owners[::-1]
         scattered = owners[np.argsort(owners * 0.618034 % 1, kind="stable")]
         turns = np.column_stack([best, newest, scattered]).ravel()
         order = np.array([*dict.fromkeys(turns.tolist())])
@@ -153,7 +160,8 @@ class _Sample:
         kept = np.isin(owners, chosen)
         self.trials = [trials[i] for i in chosen]
         self.owners = np.searchsorted(chosen, owners[kept])  # each row's place in `trials`
-        self.steps, self.scores = table[kept, 1], scores[kept]
+        self.steps = table[kept, 1]
+        self.scores = scores[kept]
 
 
 class _Forecast:
@@ -161,7 +169,9 @@ class _Forecast:
         self._space = space = Space([trial for trial in trials if trial.history])
         seed = random.Random(f"{search.seed}/{len(search.trials)}").getrandbits(64)
         self._explores = len(search.trials) % _EXPLORE_EVERY == 0
-        self._rng, self._all, self._first = np.random.default_rng(seed), trials, first
+        self._rng = np.random.default_rng(seed)
+        self._all = trials
+        self._first = first
         # A trial that doesn't know its length may be half way.
         ends = (t.last_step or t.step * (1 if t.status == Status.COMPLETE else 2) for t in trials)
         span = math.log(max(2 * first, *ends) / first)
@@ -202,7 +212,8 @@ class _Forecast:
         return gains / np.sqrt(costs), chances
 
     def propose(self) -> tuple[float, Start]:
-        space, rng = self._space, self._rng
+        space = self._space
+        rng = self._rng
         ranked = self._sample.owners[np.argsort(self._sample.scores, kind="stable")]
         leaders = [*dict.fromkeys(ranked.tolist())][:8]
         tried = {p.tobytes() for p in space.encode(self._all)} if space.is_finite else set()
@@ -215,7 +226,8 @@ class _Forecast:
         points = np.concatenate([space.draw(_CANDIDATES, rng), near])
         gains = gains_of(points)
         near = space.near(points[rng.choice(np.argsort(-gains)[:4], _CANDIDATES)], rng)
-        points, gains = np.concatenate([points, near]), np.append(gains, gains_of(near))
+        points = np.concatenate([points, near])
+        gains = np.append(gains, gains_of(near))
         # The first are the random ones.
         chosen = (gains > 0).argmax() if self._explores else gains.argmax()
         return gains.max(), Start(space.decode(points[chosen]))

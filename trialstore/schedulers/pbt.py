@@ -61,7 +61,8 @@ class PBT(Scheduler):
 
     def _next_fork(self, search: SearchView, rung: int) -> Fork | None:
         ranking = [trial for trial in search.reached[rung] if trial.forked_at < rung]
-        quarter, rank = max(1, len(ranking) // 4), rank_at(rung, search.sign)
+        quarter = max(1, len(ranking) // 4)
+        rank = rank_at(rung, search.sign)
         strong = [t for t in search.waiting[rung] if not rank(t)[0]][:quarter]
         for place, weak in enumerate(ranking):
             is_weak = weak.waits_at == rung and (place >= len(ranking) - quarter or rank(weak)[0])

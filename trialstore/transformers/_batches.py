@@ -46,7 +46,8 @@ class Batches:
     ) -> None:
         self._may_end_within = may_end_within
         self.taken: int = saved["taken"] if saved else 0
-        self._loader, self._sources = loader, sources
+        self._loader = loader
+        self._sources = sources
         self._moments: dict[int, Any] = dict(saved["moments"]) if saved else {}  # by fetch
         self._expected: int | None = saved["checksum"] if saved else None
         self._last: Any = None

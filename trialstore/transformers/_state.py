@@ -50,7 +50,8 @@ class TrainingState:
     """`saved` is empty unless the run resumes."""
 
     def __init__(self, run: Run, trainer: Any) -> None:
-        self._run, self._trainer = run, trainer
+        self._run = run
+        self._trainer = trainer
         self.saved: dict[str, Any] = run.saved_state().get(KEY, {})
         if run.resumed and not self.saved:
             warn(
@@ -63,7 +64,8 @@ class TrainingState:
     @contextmanager
     def restoring(self) -> Iterator[None]:
         """Around ``run.start``."""
-        trainer, saved = self._trainer, self.saved
+        trainer = self._trainer
+        saved = self.saved
         names = ("data_collator", "train_dataset", "eval_dataset")
         loader = trainer.callback_handler.train_dataloader
         samplers = {name: getattr(loader, name, None) for name in ("sampler", "batch_sampler")}
@@ -72,9 +74,11 @@ class TrainingState:
         self._model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
         self._layout = pretrained_layout(self._model)
         named = by_name(trainer.callback_handler.callbacks, lambda each: type(each).__name__)
-        callbacks, scaler = Callbacks(named, _get, _put), trainer.accelerator.scaler
+        callbacks = Callbacks(named, _get, _put)
+        scaler = trainer.accelerator.scaler
         # Stands in for the trainer, whose other attributes are not for a run to save.
-        self._own_names, self._own = _subclass_names(trainer), Group({})
+        self._own_names = _subclass_names(trainer)
+        self._own = Group({})
         vars(self._own).update(self._own_attributes())
         self._run.track(
             model=self._model,
@@ -106,7 +110,8 @@ class TrainingState:
 
         Its own copy won't do: another trial may write to the same folder, or another host resume.
         """
-        trainer, step = self._trainer, self._trainer.state.global_step
+        trainer = self._trainer
+        step = self._trainer.state.global_step
         if trainer.args.load_best_model_at_end and trainer.state.best_global_step == step:
             self._best = {"step": step, "weights": trained_weights(self._model, trainer.optimizer)}
 
@@ -116,7 +121,8 @@ class TrainingState:
 
     def gather(self, place: dict[str, Any]) -> None:
         """Bring ``run.state`` up to date, for a step's end."""
-        trainer, state = self._trainer, self._trainer.state
+        trainer = self._trainer
+        state = self._trainer.state
         vars(self._own).update(self._own_attributes())
         self._history += (
             {key: value for key, value in row.items() if not key.endswith(_TIMES)}

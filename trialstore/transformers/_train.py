@@ -112,14 +112,18 @@ class _Loop:
     def __init__(
         self, run: Run, stepper: Stepper, trainer: Any, monitor: str, patches: Patches
     ) -> None:
-        self._run, self._stepper, self._trainer = run, stepper, trainer
-        self._monitor, self._patches = monitor, patches
+        self._run = run
+        self._stepper = stepper
+        self._trainer = trainer
+        self._monitor = monitor
+        self._patches = patches
         self._state = TrainingState(run, trainer)
         self._epoch = 0
         self._batches: Batches | None = None  # None between epochs
         self._entry: dict[str, Any] | None = None  # where to enter the first epoch
         self._has_stopped = self._has_evaluated = self._is_epoch_over = False
-        args, handler = trainer.args, trainer.callback_handler
+        args = trainer.args
+        handler = trainer.callback_handler
         self._may_end_anywhere = _has_users_hook(trainer, *_HOOKS_OF_AN_UPDATE)
         # Saving as by default is no wish of the user's.
         self._saves = (args.save_strategy, args.save_steps) != ("steps", 500) or (
@@ -147,11 +151,14 @@ class _Loop:
         self, init: _Method, max_steps: int, per_epoch: int, *rest: Any
     ) -> tuple[int, int]:
         init(max_steps, per_epoch, *rest)
-        self._per_epoch, saved = per_epoch, self._state.saved
+        self._per_epoch = per_epoch
+        saved = self._state.saved
         if not saved:
             return 0, 0
-        place, args = saved["place"], self._trainer.args
-        self._epoch, self._entry = place["epoch"], place["batches"]
+        place = saved["place"]
+        args = self._trainer.args
+        self._epoch = place["epoch"]
+        self._entry = place["batches"]
         if place["per_epoch"] != per_epoch and args.max_steps < 0:
             # A fork with another batch size goes on from the same share of the data.
             updates = int(saved["progress"]["epoch"] % 1 * per_epoch) if self._entry else 0
@@ -165,8 +172,10 @@ class _Loop:
 
     def _last_step(self) -> int | None:
         """From the evaluations that are to come, unless a callback may add its own."""
-        trainer, saved = self._trainer, self._state.saved
-        args, state = trainer.args, trainer.state
+        trainer = self._trainer
+        saved = self._state.saved
+        args = trainer.args
+        state = trainer.state
         if self._has_stopped:
             return self._run.step
         done = saved["progress"]["global_step"] if saved else 0
@@ -194,7 +203,8 @@ class _Loop:
         return bool(by_steps and state.global_step % state.eval_steps + updates >= state.eval_steps)
 
     def _start(self, on_train_begin: _Method, *arguments: Any) -> Any:
-        storage, callbacks = self._run.trial.storage, self._trainer.callback_handler.callbacks
+        storage = self._run.trial.storage
+        callbacks = self._trainer.callback_handler.callbacks
         boards = [each for each in callbacks if isinstance(each, TensorBoardCallback)]
         has_folder = bool(boards) and storage.exists(KEY)
         if has_folder:
@@ -220,8 +230,10 @@ class _Loop:
         try:
             if not self._stepper.goes_on:
                 raise _Halt
-            entry, self._entry = self._entry, None
-            self._epoch, self._length = arguments["epoch"], arguments["steps_in_epoch"]
+            entry = self._entry
+            self._entry = None
+            self._epoch = arguments["epoch"]
+            self._length = arguments["steps_in_epoch"]
             loader = arguments["train_dataloader"]
             self._batches = Batches(loader, self._state.sources, entry, self._may_end_within)
             # Any folder turns on the trainer's counting from the middle. It reads nothing there.
@@ -253,7 +265,8 @@ class _Loop:
     def _after_update(self, log_save_evaluate: _Method, *arguments: Any, **options: Any) -> None:
         """The trainer also comes here after an epoch's end."""
         log_save_evaluate(*arguments, **options)
-        control, state = self._trainer.control, self._trainer.state
+        control = self._trainer.control
+        state = self._trainer.state
         if not (self._has_evaluated and self._stepper.may_end_early):
             return
         assert self._batches is not None
@@ -268,7 +281,8 @@ class _Loop:
                 raise _Halt
 
     def _end_step(self, is_between_epochs: bool, last: bool) -> None:
-        state, self._has_evaluated = self._trainer.state, False
+        state = self._trainer.state
+        self._has_evaluated = False
         batches = None if is_between_epochs else self._batches
         place = {
             "epoch": self._epoch + is_between_epochs,
@@ -281,7 +295,8 @@ class _Loop:
         self._stepper.end(last)
 
     def _finalize(self, finalize: _Method, *arguments: Any) -> Any:
-        stepper, batches = self._stepper, self._batches
+        stepper = self._stepper
+        batches = self._batches
         if stepper.in_step:
             if self._run.value is None:
                 raise MisuseError(

@@ -31,7 +31,8 @@ def pretrained_layout(model: Any) -> dict[str, Any] | None:
     if hasattr(model, "peft_config"):
         from peft import get_peft_model_state_dict
 
-        name, state = model.active_adapters, model.state_dict()
+        name = model.active_adapters
+        state = model.state_dict()
         name = (name() if callable(name) else name)[0]
         own = get_peft_model_state_dict(model, state, name, save_embedding_layers=False)
         keys = {tensor.data_ptr(): key for key, tensor in state.items()}

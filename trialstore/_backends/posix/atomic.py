@@ -22,7 +22,8 @@ from trialstore._errors import MisuseError, OwnershipLostError
 from trialstore._format.blocks import BLOCK, Sink
 from trialstore._signals import Protected
 
-_STAGING_PREFIX, _STAGING_SUFFIX = f"{OURS}-", ".tmp"
+_STAGING_PREFIX = f"{OURS}-"
+_STAGING_SUFFIX = ".tmp"
 _WRITE_BACK_EVERY = 8 * BLOCK
 
 
@@ -77,7 +78,8 @@ def write_all(fd: int, data: Bytes, offset: int) -> None:
     view = memoryview(data).cast("B")
     while view:
         written = os.pwrite(fd, view, offset)
-        view, offset = view[written:], offset + written
+        view = view[written:]
+        offset = offset + written
 
 
 def read_and_close(fd: int, start: int, end: int) -> bytes:
@@ -137,7 +139,8 @@ class blaming:  # a class, as contextlib.suppress is: a generator costs as much 
     """Make an OSError name `path`, not a staging file or nothing."""
 
     def __init__(self, path: str, fence: str | None = None) -> None:
-        self._path, self._fence = path, fence
+        self._path = path
+        self._fence = fence
 
     def __enter__(self) -> None:
         pass

@@ -63,7 +63,8 @@ def unlink(links: Folder, pool: Folder, fence: str | None) -> None:
 
 def _link_from_pool(checksum: str, pool: Folder, links: Folder, damage: list[str]) -> bool:
     name = shared.file_name(checksum)
-    source, target = f"{pool.label}/{name}", f"{links.label}/{name}"
+    source = f"{pool.label}/{name}"
+    target = f"{links.label}/{name}"
     try:
         nfs_cache.retry(source, lambda: os.link(source, target))
     except OSError:

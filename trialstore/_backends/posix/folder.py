@@ -65,8 +65,10 @@ class PosixFolder(Folder):
     """`lease` is the seconds that soft locks last, 0 for native locks, None to go by the mount."""
 
     def __init__(self, path: str, lease: float | None = None) -> None:
-        self.label, self.name = path, path.rpartition("/")[2]
-        self._lease, self._prefix = lease, path.rstrip("/") + "/"
+        self.label = path
+        self.name = path.rpartition("/")[2]
+        self._lease = lease
+        self._prefix = path.rstrip("/") + "/"
 
     @property
     def path(self) -> Path:
@@ -177,9 +179,12 @@ class _Batch:
     """A rename can go through one fence only: the first. The others are checked just before it."""
 
     def __init__(self, folder: Folder, fences: Sequence[Fence], lock: str | None) -> None:
-        self._folder, self._fences, self._lock = folder, fences, lock
+        self._folder = folder
+        self._fences = fences
+        self._lock = lock
         paths = [f.folder for f in fences if isinstance(f, atomic.FolderFence) and f.folder]
-        self._fence, self._others = paths[0] if paths else None, paths[1:]
+        self._fence = paths[0] if paths else None
+        self._others = paths[1:]
 
     @property
     def _pool(self) -> Folder:

@@ -19,7 +19,8 @@ class PosixLease(atomic.FolderFence, Lease):
         self.token = tokens.new_token(seconds)
         self.path = f"{parent}/{self.token}"
         super().__init__(self.path)
-        self._pid, self._is_gone = os.getpid(), False
+        self._pid = os.getpid()
+        self._is_gone = False
         self._proof: liveness.Descriptor | None = None
         atomic.make_folder(parent)
         try:

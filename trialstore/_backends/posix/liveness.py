@@ -72,7 +72,8 @@ class Descriptor:
     def close(self) -> None:
         with _held.changed:
             if self._held is _held and self.fd >= 0:
-                fd, self.fd = self.fd, -1
+                fd = self.fd
+                self.fd = -1
                 _held.descriptors.discard(fd)
                 os.close(fd)
 

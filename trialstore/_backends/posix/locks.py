@@ -70,7 +70,9 @@ def check_holds(path: str) -> None:
 
 def _acquire(path: str, lease: float, keep: bool) -> _Hold:
     patience = max(TIMEOUT, 2 * lease)
-    waited, pause, last_seen = 0.0, 0.0005, None
+    waited = 0.0
+    pause = 0.0005
+    last_seen = None
     while True:
         with atomic.blaming(path):
             try:
@@ -88,11 +90,13 @@ def _acquire(path: str, lease: float, keep: bool) -> _Hold:
                     f"{tokens.holder_of(token) or 'an unknown process'}. If that process is "
                     "stopped or stuck, continue it or end it."
                 )
-            waited, last_seen = 0.0, token
+            waited = 0.0
+            last_seen = token
         # Jitter, or waiters fall into step. Counting naps, not the clock, forgives a suspension.
         nap = pause * (0.5 + os.urandom(1)[0] / 256)
         time.sleep(nap)
-        waited, pause = waited + nap, min(pause * 1.5, 0.05 if lease else 0.01)
+        waited = waited + nap
+        pause = min(pause * 1.5, 0.05 if lease else 0.01)
 
 
 def _try_native(path: str, keep: bool) -> _Hold | None:

@@ -13,7 +13,9 @@ from trialstore._format import documents
 from trialstore._units import Duration, parse_duration
 
 _VERSION = 1
-_SHORTEST_LEASE, _LONGEST_LEASE = 0.1, 1e9  # seconds
+# seconds
+_SHORTEST_LEASE = 0.1
+_LONGEST_LEASE = 1e9
 _LOCK = f"{OURS}-root.lock"
 
 

@@ -52,7 +52,8 @@ def find_mount(path: str, mountinfo: str) -> Mount:
     children: dict[str, list[tuple[int, str]]] = {}
     for line in filter(None, mountinfo.split("\n")):
         left, _, right = line.partition(" - ")
-        fields, about = left.split(" "), right.split(" ")
+        fields = left.split(" ")
+        about = right.split(" ")
         point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), fields[4]).rstrip("/")
         if (path + "/").startswith(point + "/"):
             number, parent = fields[:2]

@@ -16,7 +16,8 @@ from trialstore._backends.posix import mounts
 
 T = TypeVar("T")
 
-_AT_FDCWD, _STATX_BASIC_STATS = -100, 0x7FF
+_AT_FDCWD = -100
+_STATX_BASIC_STATS = 0x7FF
 _STATX_FLAGS = 0x2000 | 0x100  # AT_STATX_FORCE_SYNC and AT_SYMLINK_NOFOLLOW
 
 

@@ -69,7 +69,8 @@ def opened(volume: Volume, file: File, label: str) -> Iterator[Source]:
     if file.blob is None:
         yield BytesSource(label, file.after(0))
         return
-    found, known = Object(volume.blobs + file.blob, file.size), volume.starts.get(file.blob, b"")
+    found = Object(volume.blobs + file.blob, file.size)
+    known = volume.starts.get(file.blob, b"")
     with closing(ObjectSource(volume.bucket, found, label, gone, known)) as source:
         yield source
         _remember(volume, file.blob, source.start)
@@ -94,15 +95,20 @@ class Batch:
     def __init__(
         self, volume: Volume, folder: str, label: str, seconds: float, fences: Sequence[Fence]
     ) -> None:
-        self._volume, self._folder, self._label, self._seconds = volume, folder, label, seconds
-        self._fences, self._cleanup = [*fences, *volume.held_locks()], ExitStack()
+        self._volume = volume
+        self._folder = folder
+        self._label = label
+        self._seconds = seconds
+        self._fences = [*fences, *volume.held_locks()]
+        self._cleanup = ExitStack()
         self._uploaded: dict[str, File] = {}  # by blob
         self._own_lease: LogLease | None = None
 
     def commit(
         self, changes: Sequence[Change], lock: str | None, then: Callable[[], object] | None
     ) -> None:
-        volume, unsure = self._volume, self._volume.log.unsure
+        volume = self._volume
+        unsure = self._volume.log.unsure
         with self._cleanup:
             try:
                 while True:
@@ -185,7 +191,8 @@ class Batch:
         return lease
 
     def _upload(self, content: Content) -> tuple[File, bytes]:
-        volume, blob = self._volume, f"{self._lease().token}.{os.urandom(8).hex()}"
+        volume = self._volume
+        blob = f"{self._lease().token}.{os.urandom(8).hex()}"
         size, head = uploads.upload(volume.bucket, volume.blobs + blob, content)
         self._uploaded[blob] = file = File(size, 0, blob=blob)
         _remember(volume, blob, head)
@@ -263,8 +270,10 @@ class Batch:
         return found
 
     def _name(self, name: str, file: File) -> None:
-        volume, path = self._volume, self._folder + name
-        state, above = volume.state(), path
+        volume = self._volume
+        path = self._folder + name
+        state = volume.state()
+        above = path
         if file.blob and file.blob not in self._uploaded and not volume.had_blob(file.blob):
             raise _Vanished
         if isinstance(state.find(path), dict):
@@ -275,7 +284,8 @@ class Batch:
         volume.add(file._replace(modified=volume.now()).op(path))
 
     def _append(self, append: Append) -> None:
-        volume, path = self._volume, self._folder + append.name
+        volume = self._volume
+        path = self._folder + append.name
         folder = volume.state().find(path.rpartition("/")[0])
         if "/" in append.name and not isinstance(folder, dict):
             raise self._error(errno.ENOENT, append.name)  # a note must not bring a lease back

@@ -23,7 +23,8 @@ from trialstore._signals import protected_once
 
 T = TypeVar("T")
 
-_THREADS, _THREAD_NAME = 16, "trialstore-bucket"
+_THREADS = 16
+_THREAD_NAME = "trialstore-bucket"
 _LEAST_TRIES = 4
 _LARGEST_AT_ONCE = 256 << 10
 _LONGEST_PAUSE = 2.0
@@ -87,7 +88,8 @@ class _Connection:
         self.clock = time.time() - time.monotonic()  # the server's, less our monotonic one
 
     def note_answer(self, reply: Any, sent: float) -> None:
-        self.has_answered, self.failing_since = True, None
+        self.has_answered = True
+        self.failing_since = None
         stamp = reply["ResponseMetadata"]["HTTPHeaders"].get("date")
         date = parsedate_to_datetime(stamp).timestamp() if stamp else time.time()
         # The date is in whole seconds, and of some moment between the request and now.
@@ -129,7 +131,8 @@ class Bucket:
     """A request is tried for `patience` seconds. A pickle holds only that and the name."""
 
     def __init__(self, name: str, patience: float) -> None:
-        self.name, self.patience = name, patience
+        self.name = name
+        self.patience = patience
         # Other settings may mean another server, of which nothing is known yet.
         self.settings = hash(frozenset(i for i in os.environ.items() if i[0].startswith("AWS_")))
 
@@ -154,7 +157,8 @@ class Bucket:
             raise
         except Exception as error:
             raise MisuseError(f"{what}: boto3's configuration is wrong: {error}") from None
-        began, tries = time.monotonic(), 0
+        began = time.monotonic()
+        tries = 0
         while True:
             try:
                 with protected_once():
@@ -163,14 +167,16 @@ class Bucket:
                 fault = _transient_fault(error, what, self.name)
             # An outage counts from its start, or each step of a clean-up would wait as long again.
             connection.failing_since = since = connection.failing_since or time.monotonic()
-            waited, tries = time.monotonic() - min(began, since), tries + 1
+            waited = time.monotonic() - min(began, since)
+            tries = tries + 1
             if tries >= _LEAST_TRIES and (waited > self.patience or not connection.has_answered):
                 server = connection.client.meta.endpoint_url.rpartition("@")[2]
                 raise BucketError(errno.EIO, f"{what}: {server} failed {tries} times ({fault}).")
             time.sleep(jitter(0.5, 1) * min(0.02 * 2 ** min(tries, 10), _LONGEST_PAUSE))
 
     def _try(self, connection: _Connection, operation: str, arguments: dict[str, Any]) -> Any:
-        sent, size = time.monotonic(), 0
+        sent = time.monotonic()
+        size = 0
         if (body := arguments.get("Body")) is not None:
             size = body.seek(0, io.SEEK_END)
             body.seek(0)
@@ -248,7 +254,8 @@ def _transient_fault(error: Exception, what: str, bucket: str) -> str:
     from botocore.parsers import ResponseParserError
 
     if isinstance(error, exceptions.ClientError):
-        status, about = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response
+        status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+        about = error.response
         code, message = (str(about.get("Error", {}).get(key, "")) for key in ("Code", "Message"))
         said = plain(f"{code}: {message:.200}".rstrip(". :"))
         if status == 501:

@@ -32,14 +32,19 @@ class ObjectSource:
         gone: Callable[[], Exception],
         start: bytes = b"",
     ) -> None:
-        self.label, self.size, self.start = label, found.size, start
-        self._bucket, self._found, self._gone = bucket, found, gone
+        self.label = label
+        self.size = found.size
+        self.start = start
+        self._bucket = bucket
+        self._found = found
+        self._gone = gone
         self._mutex = threading.Lock()
         self._chunks: dict[int, Future[bytes]] = {}  # the last used comes last
         self._read = Counter[int]()  # of each chunk that was ever asked for
 
     def _fetch(self, offset: int, size: int) -> bytes:
-        size, etag = min(size, self.size - offset), self._found.etag
+        size = min(size, self.size - offset)
+        etag = self._found.etag
         same = {"IfMatch": etag} if etag else {}
         got = self._bucket.get(self._found.key, Range=f"bytes={offset}-{offset + size - 1}", **same)
         if got is None:
@@ -58,7 +63,8 @@ class ObjectSource:
         if not self.start:
             self.start = self._fetch(0, START)
         if offset < len(self.start):
-            data, within = self.start, offset
+            data = self.start
+            within = offset
         else:
             index, within = divmod(offset - len(self.start), _CHUNK)
             data = self._chunk(index, min(len(target), _CHUNK - within)).result()
@@ -75,7 +81,8 @@ class ObjectSource:
             is_past_the_header = index > 0 or self._read[0] > _CHUNK // 4
             for later in range(index + 1, index + 1 + _AHEAD * is_past_the_header):
                 if later not in self._read and len(self.start) + later * _CHUNK < self.size:
-                    self._chunks[later], self._read[later] = self._request(later), 0
+                    self._chunks[later] = self._request(later)
+                    self._read[later] = 0
             while len(self._chunks) > _MOST_CHUNKS:
                 del self._chunks[next(iter(self._chunks))]
         return chunk

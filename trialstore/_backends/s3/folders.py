@@ -63,9 +63,13 @@ class _BucketFolder(Folder):
     medium = "in the bucket"
 
     def __init__(self, site: Site, parts: Parts, depth: int) -> None:
-        self.site, self.parts, self._bucket = site, parts, site.bucket
-        self._home, self._inner = _prefix(parts[:depth]), _prefix(parts[depth:])
-        self.name, self.label = parts[-1] if parts else "", site.bucket.address("/".join(parts))
+        self.site = site
+        self.parts = parts
+        self._bucket = site.bucket
+        self._home = _prefix(parts[:depth])
+        self._inner = _prefix(parts[depth:])
+        self.name = parts[-1] if parts else ""
+        self.label = site.bucket.address("/".join(parts))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.site, self.parts)
@@ -129,13 +133,15 @@ class LogFolder(_BucketFolder):
         return list(found) if isinstance(found, dict) else []
 
     def stat(self, name: str = "") -> Stat | None:
-        found, label = self._volume.state().find(path := self._at(name)), f"{self.label}/{name}"
+        found = self._volume.state().find(path := self._at(name))
+        label = f"{self.label}/{name}"
         if isinstance(found, File):
             return Stat(False, found.size, found.size, found.blob or label, found.modified)
         return None if found is None or not (path or found) else Stat(True, 0, 0, label, 0)
 
     def open(self, name: str) -> AbstractContextManager[Source]:
-        found, label = self._volume.state().find(self._at(name)), f"{self.label}/{name}"
+        found = self._volume.state().find(self._at(name))
+        label = f"{self.label}/{name}"
         if not isinstance(found, File):
             raise error_at(errno.ENOENT if found is None else errno.EISDIR, label)
         return batches.opened(self._volume, found, label)
@@ -206,7 +212,8 @@ class PlainFolder(_BucketFolder):
         ]
 
     def stat(self, name: str = "") -> Stat | None:
-        key, root = (self._home + name).rstrip("/"), self.site.root
+        key = (self._home + name).rstrip("/")
+        root = self.site.root
         if name == MARKER and root is not None and len(self.parts) > len(root):
             return None
         if key and (found := self._object(key)) is not None:
@@ -251,7 +258,8 @@ class PlainFolder(_BucketFolder):
                 self._make(change)
 
     def _make(self, change: Change) -> None:
-        key, above = self._home + change.name, self.child(change.name).parent()
+        key = self._home + change.name
+        above = self.child(change.name).parent()
         if isinstance(above, LogFolder):
             raise MisuseError(f"{above.label} is in an experiment: commit through that.")
         match change:

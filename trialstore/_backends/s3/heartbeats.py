@@ -30,7 +30,10 @@ class Heartbeats:
     """`tidy` is called now and then, and closes the leases in `unclosed`."""
 
     def __init__(self, bucket: Bucket, prefix: str, log: Log, tidy: Callable[[], object]) -> None:
-        self._bucket, self._prefix, self._log, self._tidy = bucket, f"{prefix}alive/", log, tidy
+        self._bucket = bucket
+        self._prefix = f"{prefix}alive/"
+        self._log = log
+        self._tidy = tidy
         self.own: dict[str, float] = {}  # each token's lease, in seconds
         self.unclosed: dict[str, str] = {}  # each token's path
         self._changed = threading.Condition()
@@ -123,5 +126,6 @@ class Heartbeats:
         """Our own, once, if we no longer hold anything."""
         if self.own or self._last_beat is None:
             return []
-        key, self._last_beat = self._last_beat, None
+        key = self._last_beat
+        self._last_beat = None
         return [key]

@@ -46,7 +46,8 @@ _EMPTY = Head(0, "", "", State())
 
 class Log:
     def __init__(self, bucket: Bucket, prefix: str) -> None:
-        self._bucket, self._prefix = bucket, prefix
+        self._bucket = bucket
+        self._prefix = prefix
         self._snapshot = f"{prefix}snapshot.json.gz"
         self.head = _EMPTY
         self.is_doubted = True  # then the next read looks, and checks that it is the same log
@@ -89,7 +90,8 @@ class Log:
         """With all that was committed before this call."""
         # Not while another thread looks: it would return before that one has the news.
         with protected_once(), self.mutex:
-            began, is_doubted = time.monotonic(), self.is_doubted or self.due_in < -_LONGEST_TRUST
+            began = time.monotonic()
+            is_doubted = self.is_doubted or self.due_in < -_LONGEST_TRUST
             try:
                 for _ in range(0 if is_doubted else _ONE_BY_ONE):
                     if (found := self._bucket.get(self._key(self.head.number + 1))) is None:
@@ -100,7 +102,8 @@ class Log:
             except BaseException:
                 self.is_doubted = True
                 raise
-            self._looked, self.is_doubted = began, False
+            self._looked = began
+            self.is_doubted = False
             return self.head
 
     def check(self) -> None:
@@ -119,9 +122,11 @@ class Log:
         if listed is not None and len(listed) <= 4 * self._snapshot_every:
             head = self.head
         else:
-            head, self._is_whole = self._from_snapshot(), False
+            head = self._from_snapshot()
+            self._is_whole = False
             if (listed := self._listed_after(head)) is None:
-                head, listed = _EMPTY, self._listed_after(_EMPTY) or []
+                head = _EMPTY
+                listed = self._listed_after(_EMPTY) or []
         # A listing that ran beside writers may have skipped an entry, so each number is asked for.
         self.head = self._through(head, max(listed, default=0))
 
@@ -175,23 +180,27 @@ class Log:
 
         After an error, it may be there or may yet come.
         """
-        number, id = base.number + 1, os.urandom(8).hex()
+        number = base.number + 1
+        id = os.urandom(8).hex()
         data = _line(number=number, id=id, previous=base.id, ops=ops)
         with protected_once(), self.mutex:
             if self.head is not base:
                 return False
             self._check_whole()
-            began, self.is_doubted = time.monotonic(), True
+            began = time.monotonic()
+            self.is_doubted = True
             try:
                 there, etag = self._create(number, data)
                 if there != data:
-                    self.head, self.is_doubted = self._after(base, there, etag), False
+                    self.head = self._after(base, there, etag)
+                    self.is_doubted = False
                     return False
                 self.head = Head(number, id, etag, state)
             except BaseException:
                 self.unsure += 1
                 raise
-            self._looked, self.is_doubted = began, False
+            self._looked = began
+            self.is_doubted = False
             return True
 
     def _create(self, number: int, data: bytes) -> tuple[bytes, str]:

@@ -15,8 +15,12 @@ from trialstore._errors import BucketAccessError, CorruptStateError, MisuseError
 from trialstore._format import documents
 from trialstore._units import Duration, parse_duration
 
-_VERSION, _LOCKS = 2, "log"
-_LEASE, _SHORTEST_LEASE, _LONGEST_LEASE = 30.0, 1.0, 1e9  # seconds
+_VERSION = 2
+_LOCKS = "log"
+# seconds
+_LEASE = 30.0
+_SHORTEST_LEASE = 1.0
+_LONGEST_LEASE = 1e9
 _LONGEST_PREFIX = 800  # of a key's 1,024 bytes; a log's own names take the rest
 
 
@@ -56,7 +60,8 @@ def _lease_of(bucket: Bucket, root: Parts) -> float | None:
     locks = lease = None
     with suppress(RecursionError, *documents.MALFORMED):
         documents.check_version(marker := json.loads(found[0]), label, _VERSION)
-        locks, lease = marker["locks"], float(marker["lease"])
+        locks = marker["locks"]
+        lease = float(marker["lease"])
     if locks in ("native", "soft"):
         raise MisuseError(
             f"{bucket.address('/'.join(root))} is a folder's root that was uploaded file by "

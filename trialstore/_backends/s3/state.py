@@ -26,7 +26,8 @@ class File(NamedTuple):
     blob: str | None = None  # the object that holds its bytes, unless they are in `chunks`
 
     def after(self, offset: int) -> bytes:
-        start, first = self.size, len(self.chunks)
+        start = self.size
+        first = len(self.chunks)
         while start > offset:
             first -= 1
             start -= len(self.chunks[first])

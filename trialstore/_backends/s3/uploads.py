@@ -49,8 +49,11 @@ class _Parts:
     """Bytes may come in any order, as a state's header comes last. A part goes once it is full."""
 
     def __init__(self, bucket: Bucket, key: str, part_size: int) -> None:
-        self._bucket, self._key, self._part_size = bucket, key, part_size
-        self.size, self.start = 0, b""
+        self._bucket = bucket
+        self._key = key
+        self._part_size = part_size
+        self.size = 0
+        self.start = b""
         self._filling: dict[int, tuple[io.BytesIO, int]] = {}
         self._sending: deque[Future[Any]] = deque()
         self._sent: list[Any] = []
@@ -71,7 +74,8 @@ class _Parts:
                 self._send(index, buffer)
             else:
                 self._filling[index] = buffer, filled + len(piece)
-            block, offset = block[len(piece) :], offset + len(piece)
+            block = block[len(piece) :]
+            offset = offset + len(piece)
 
     def _send(self, index: int, buffer: io.BytesIO) -> None:
         if not self._upload:

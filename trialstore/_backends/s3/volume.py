@@ -75,7 +75,10 @@ class LogLease(Lease):
     """A lease or a lock: what an entry granted at `path`."""
 
     def __init__(self, volume: Volume, path: str, token: str) -> None:
-        self._volume, self.path, self.token, self._pid = volume, path, token, os.getpid()
+        self._volume = volume
+        self.path = path
+        self.token = token
+        self._pid = os.getpid()
 
     @property
     def volume(self) -> Volume:
@@ -113,8 +116,11 @@ def forget_headers() -> None:
 
 class Volume:
     def __init__(self, bucket: Bucket, folder: str) -> None:
-        self.bucket, self.folder, prefix = bucket, folder, f"{folder}{FOLDER}/"
-        self.blobs, self.log = f"{prefix}blobs/", Log(bucket, prefix)
+        self.bucket = bucket
+        self.folder = folder
+        prefix = f"{folder}{FOLDER}/"
+        self.blobs = f"{prefix}blobs/"
+        self.log = Log(bucket, prefix)
         self.heartbeats = Heartbeats(bucket, prefix, self.log, self._tidy)
         self.starts: dict[str, bytes] = {}  # the headers of the blobs that were last used
         self.sound: set[str] = set()  # the shared blobs that this process has written or checked
@@ -149,14 +155,17 @@ class Volume:
         if self._thread.transaction is not None:
             return body()
         # The first try goes by what is known: if its entry is taken, that was all there was.
-        base, is_newest, conflicts = self.log.likely(), False, 0
+        base = self.log.likely()
+        is_newest = False
+        conflicts = 0
         while True:
             try:
                 outcome, transaction = self._gather(base, body)
             except Busy as busy:
                 if not waits:
                     raise
-                base, is_newest = self._wait_for(busy.path), True
+                base = self._wait_for(busy.path)
+                is_newest = True
                 continue
             if not transaction.ops:
                 if is_newest or self.log.newest() is base:
@@ -214,7 +223,8 @@ class Volume:
 
     def append_later(self, path: str, data: bytes) -> bool:
         """So that a step's reported value costs no entry of its own."""
-        op, leases = ["append", path, self.now(), text_of(data)], set(self.heartbeats.own)
+        op = ["append", path, self.now(), text_of(data)]
+        leases = set(self.heartbeats.own)
         if is_taken := bool(leases) and self._thread.transaction is None:
             self._waiting.append(_Line(op, leases, time.monotonic()))
         return is_taken
@@ -256,12 +266,15 @@ class Volume:
         return list(self._thread.locks.values())
 
     def _wait_for(self, path: str) -> Head:
-        pause, waiting_for, since = 0.01, None, 0.0
+        pause = 0.01
+        waiting_for = None
+        since = 0.0
         while hold := self.log.newest().state.holds.get(path):
             if not self.heartbeats.is_alive(hold):
                 break
             if hold != waiting_for:
-                waiting_for, since = hold, time.monotonic()
+                waiting_for = hold
+                since = time.monotonic()
             if time.monotonic() - since > (patience := max(TIMEOUT, self.bucket.patience)):
                 raise LockTimeoutError(
                     f"Waited {patience:g} s for the lock {self.bucket.address(self.folder + path)}"

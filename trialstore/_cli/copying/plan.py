@@ -121,7 +121,8 @@ class Plan:
 
     def _folder(self, source: Folder, target: Folder, in_experiment: bool = False) -> None:
         experiment = self._experiment(source, target) if is_experiment(source) else None
-        source, in_experiment = source.for_files(), in_experiment or experiment is not None
+        source = source.for_files()
+        in_experiment = in_experiment or experiment is not None
         for name, found in self._entries(source):
             if not found.is_folder:
                 self._loose(source, target if in_experiment else target.for_files(), name, found)
@@ -139,7 +140,8 @@ class Plan:
             raise _in_the_way(f"{target.label}/{name}")
 
     def _experiment(self, source: Folder, target: Folder) -> ExperimentCopy:
-        old, new = ExperimentDir(source), ExperimentDir(target)
+        old = ExperimentDir(source)
+        new = ExperimentDir(target)
         for token in filter(old.leases.is_held, old.leases.names()):
             raise _busy(source, token)
         if new.read_settings() not in (None, old.settings()):
@@ -160,10 +162,12 @@ class Plan:
         return copy
 
     def _lone_trial(self, source: Folder, target: Folder) -> None:
-        old, new = ExperimentDir(source.parent()), ExperimentDir(target.parent())
+        old = ExperimentDir(source.parent())
+        new = ExperimentDir(target.parent())
         if (owner := TrialDir(old, source.name).current(repair=False).owner) is not None:
             raise _busy(source, owner)
-        ours, theirs = old.settings().direction, (new.read_settings() or old.settings()).direction
+        ours = old.settings().direction
+        theirs = (new.read_settings() or old.settings()).direction
         if None not in (ours, theirs) and ours != theirs:
             raise MisuseError(
                 f"Cannot copy {source.label} to {new.folder.label}: the one is set to {ours} and "

@@ -41,7 +41,8 @@ def target_for(source: Location, given: str) -> Folder:
         # With no root to go by, a name in its old place shows that the rest are meant too.
         root, names = _climb(named, len(own))
         if not all(names) or not any(new == old for new, old in zip(names, own, strict=True)):
-            root, names = named, []
+            root = named
+            names = []
     names = [check_name(name, "folder's name") for name in (*names, *own[len(names) :])]
     label = "/".join((root.resolve().label, *names))
     if f"{label}/".startswith(f"{source.folder.resolve().label}/"):

@@ -21,7 +21,10 @@ _STAGE = "copying"  # in the lease's folder
 
 class _Counted:
     def __init__(self, source: Source, count: Callable[[int], None]) -> None:
-        self.label, self.size, self._source, self._count = source.label, source.size, source, count
+        self.label = source.label
+        self.size = source.size
+        self._source = source
+        self._count = count
 
     def read_into(self, target: memoryview, offset: int) -> int:
         self._count(size := self._source.read_into(target, offset))
@@ -36,7 +39,8 @@ def _identities(trial: TrialCopy) -> dict[str, Hashable]:
 class Transfer:
     def __init__(self, plan: Plan, advance: Callable[[int, int], None]) -> None:
         self.nbytes = 0
-        self._plan, self._advance = plan, advance
+        self._plan = plan
+        self._advance = advance
         self._sound: verification.SoundFiles = set()
         self._total = sum(file.size for file in plan.loose)
         for experiment in plan.experiments:
@@ -92,8 +96,10 @@ class Transfer:
         self, trial: TrialCopy, experiment: ExperimentDir, lease: Lease, there: dict[Hashable, str]
     ) -> None:
         """`there` has the files whose bytes are in the experiment already."""
-        home, stage = experiment.folder, f"{OURS}/{experiment.leases.name}/{lease.token}/{_STAGE}"
-        sent, copies = dict[Hashable, str](), {}
+        home = experiment.folder
+        stage = f"{OURS}/{experiment.leases.name}/{lease.token}/{_STAGE}"
+        sent = dict[Hashable, str]()
+        copies = {}
         for path, key in _identities(trial).items():
             if key not in there and key not in sent:
                 sent[key] = f"{stage}/files/{path}"

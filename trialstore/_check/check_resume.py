@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
+from trialstore._check.processes import Processes
+from trialstore._check.report import ResumeCheck, compare
+from trialstore._check.session import Job, Result
 from trialstore._checks import check_count
 from trialstore._errors import MisuseError, warn
 from trialstore._format.devices import Device
 from trialstore._search.attempt import Objective, check_objective
-from trialstore._search.check.processes import Processes
-from trialstore._search.check.report import ResumeCheck, compare
-from trialstore._search.check.session import Job, Result
 
 
 def check_resume(
@@ -54,12 +54,14 @@ def check_resume(
             while not whole.is_over and (step := max(whole.steps, default=0)) < steps:
                 job = Job(f"{folder}/root", whole.params, device, min(step + stride, steps))
                 part = processes.run(job)
-                whole.error, whole.error_text = part.error, part.error_text
+                whole.error = part.error
+                whole.error_text = part.error_text
                 whole.warnings += part.warnings
                 if part.error is not None:
                     break
                 whole.steps.update(part.steps)
-                whole.params, whole.is_over = {**whole.params, **part.params}, part.is_over
+                whole.params = {**whole.params, **part.params}
+                whole.is_over = part.is_over
                 whole.untracked |= part.untracked
                 suggested.update(part.params)
             shutil.rmtree(f"{folder}/root", ignore_errors=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from trialstore._search.check.session import Result, Step
+from trialstore._check.session import Result, Step
 
 _SHOWN = 8
 _NOT_DETERMINISTIC = (
@@ -54,7 +54,8 @@ def _first_difference(
     for number in sorted(one.steps.keys() | other.steps.keys()):
         if number not in one.steps or number not in other.steps:
             return number, ["run.step"]
-        a, b = one.steps[number].values, other.steps[number].values
+        a = one.steps[number].values
+        b = other.steps[number].values
         if keys := [key for key in {**a, **b} if a.get(key) != b.get(key) and key not in ignored]:
             return number, keys
     return None
@@ -84,7 +85,8 @@ def _clues(straight: Result, resumed: Result, number: int, keys: list[str]) -> I
     if number not in straight.steps or number not in resumed.steps:
         yield "One run ended before the other: is an early-stopping counter outside run.state?"
         return
-    a, b = straight.steps[number], resumed.steps[number]
+    a = straight.steps[number]
+    b = resumed.steps[number]
     for name in a.variables:
         if (then := a.variables[name]) != (now := b.variables.get(name, then)):
             yield f"The variable {name} is {then}, but {now} after a resume. Keep it in run.state."

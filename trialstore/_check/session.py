@@ -70,12 +70,15 @@ class _Run(Run):
 
 
 class _Hooks(Hooks):
-    seed, gives_notice = 0, False
+    seed = 0
+    gives_notice = False
 
     def __init__(self, job: Job, result: Result, first: int) -> None:
         self.device = check_device(job.device)
         self.tracked: set[int] = set()
-        self._until, self._result, self._first = job.until, result, first
+        self._until = job.until
+        self._result = result
+        self._first = first
 
     def judge(self, progress: Progress, is_last: bool) -> Outcome | None:
         if progress.step > self._first:
@@ -107,7 +110,8 @@ def enter(objective: Objective, job: Job) -> Result:
         try:
             _train(objective, job, result)
         except Exception as error:
-            result.error, result.error_text = RemoteError(error), f"{type(error).__name__}: {error}"
+            result.error = RemoteError(error)
+            result.error_text = f"{type(error).__name__}: {error}"
     result.warnings = [str(w.message) for w in caught if issubclass(w.category, TrialStoreWarning)]
     return result
 
@@ -116,7 +120,8 @@ def _train(objective: Objective, job: Job, result: Result) -> None:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed=0))
     study.enqueue_trial(job.params)
-    asked, returned = study.ask(), None
+    asked = study.ask()
+    returned = None
     store = Store(job.root, allow_pickle=True)  # it reads only what it has just written
     trial = store.experiment("check", "resume", keep_last=job.until, save_every=0).trial(0)
     hooks = _Hooks(job, result, trial.step)
@@ -124,16 +129,20 @@ def _train(objective: Objective, job: Job, result: Result) -> None:
         torch.cuda.set_device(hooks.device)
     with suppress(optuna.TrialPruned), _Run(trial, hooks) as run:
         returned = objective(asked, run)
-    result.params, result.is_over = asked.params, trial.status != Status.PAUSED
-    history, metrics = trial.history, trial.metrics
+    result.params = asked.params
+    result.is_over = trial.status != Status.PAUSED
+    history = trial.history
+    metrics = trial.metrics
     for number, step in result.steps.items():
         state = trial.load(number)
         ours = state.pop(KEY)
-        state["run.state"], state["run.report"] = ours["state"], {**metrics.get(number, {})}
+        state["run.state"] = ours["state"]
+        state["run.report"] = {**metrics.get(number, {})}
         state["run.report"]["value"] = history.get(number)
         if number == trial.step and result.is_over:
             state["return"] = returned
-        step.values, step.rngs = dict(_digests(state, "", ())), _hash(ours["rng"])
+        step.values = dict(_digests(state, "", ()))
+        step.rngs = _hash(ours["rng"])
 
 
 def _digests(value: Any, path: str, parents: tuple[int, ...]) -> Iterator[tuple[str, str]]:

@@ -19,11 +19,11 @@ import cloudpickle
 import torch
 from joblib.externals.loky.backend import get_context
 
+from trialstore._check import session
+from trialstore._check.session import Job, Result
 from trialstore._errors import MisuseError, TrialStoreError
 from trialstore._search import children
 from trialstore._search.attempt import Objective
-from trialstore._search.check import session
-from trialstore._search.check.session import Job, Result
 
 _SLOW_TO_IMPORT = ("lightning", "pytorch_lightning", "transformers.modeling_utils", "accelerate")
 _PATIENCE = 5.0
@@ -53,7 +53,8 @@ class Processes:
         while len(self._servers) < 2:
             self._start()
         process, pipe = self._servers[0]
-        message, answer = _pickled(job), None
+        message = _pickled(job)
+        answer = None
         with suppress(EOFError, OSError):
             pipe.send_bytes(message)
             # Not for ever: a dead process's own children may keep its pipe open.
