@@ -18,7 +18,7 @@ from optuna.distributions import FloatDistribution, distribution_to_json
 import trialstore
 from benchmarks import curves, harness
 from benchmarks.replays import with_pruner, with_scheduler
-from trialstore._search.schedule import Schedule
+from trialstore._search.plan.schedule import Schedule
 from trialstore._store.history import Progress
 from trialstore._store.record import Record, SearchState, Status
 from trialstore.schedulers import _curve_model

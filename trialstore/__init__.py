@@ -34,10 +34,10 @@ if TYPE_CHECKING:
     from trialstore._check.check_resume import check_resume
     from trialstore._check.report import ResumeCheck
     from trialstore._run.steps import Steps
-    from trialstore._search.journal import open_study
     from trialstore._search.optimize import optimize
     from trialstore._search.resumable import resumable
-    from trialstore._search.summary import summary_study
+    from trialstore._search.study.journal import open_study
+    from trialstore._search.study.summary import summary_study
     from trialstore._torch.weights import LoadReport, load_weights
     from trialstore.schedulers.asha import ASHA
     from trialstore.schedulers.base import Fork, Resume, Retire, Scheduler, Start

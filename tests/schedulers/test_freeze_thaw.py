@@ -12,7 +12,7 @@ import trialstore
 from tests.helpers.processes import call
 from tests.helpers.searching import Logged, assert_agree, bowl, experiment_at, search, statuses
 from trialstore import FreezeThaw, MisuseError, Resume, Start
-from trialstore._search.schedule import Schedule
+from trialstore._search.plan.schedule import Schedule
 from trialstore._store.history import Progress
 from trialstore._store.record import Record, SearchState, Status
 from trialstore.schedulers import _curve_model

@@ -18,9 +18,9 @@ from tests.helpers.searching import Logged, assert_agree, bowl, experiment_at, s
 from trialstore import ASHA, PBT
 from trialstore._backends.posix.folder import PosixFolder
 from trialstore._handles.store import directory_of
-from trialstore._search import executors
 from trialstore._search.index import Index
-from trialstore._search.series import SeriesPool
+from trialstore._search.plan.series import SeriesPool
+from trialstore._search.workers import executors
 from trialstore._storage import states
 from trialstore._store.trial_dir import TrialDir, trials_in
 

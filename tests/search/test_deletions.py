@@ -9,7 +9,7 @@ import trialstore
 from tests.helpers.searching import assert_agree, bowl, experiment_at, search, statuses
 from tests.helpers.stocked import amend, cli
 from trialstore._search.index import Index
-from trialstore._search.study_sync import StudySync
+from trialstore._search.study.study_sync import StudySync
 
 PBT = trialstore.PBT(1, ["x"])
 

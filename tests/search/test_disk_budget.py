@@ -9,9 +9,9 @@ from tests.helpers.searching import experiment_at, search, statuses
 from trialstore._backends.posix.folder import PosixFolder
 from trialstore._gc.gauge import Gauge
 from trialstore._handles.store import directory_of
-from trialstore._search import worker
-from trialstore._search.attempt import Attempt
-from trialstore._search.disk_budget import DiskBudget
+from trialstore._search.plan.disk_budget import DiskBudget
+from trialstore._search.workers import worker
+from trialstore._search.workers.attempt import Attempt
 from trialstore._store.claim import Claim
 from trialstore._store.record import Cause, Outcome, Status
 from trialstore._store.trial_dir import TrialDir

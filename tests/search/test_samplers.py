@@ -11,7 +11,7 @@ import trialstore
 from tests.helpers.processes import call
 from tests.helpers.searching import bowl, experiment_at, search
 from trialstore import ASHA, PBT, FreezeThaw, MisuseError, TrialStoreWarning
-from trialstore._search.executors import pack
+from trialstore._search.workers.executors import pack
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::optuna.exceptions.ExperimentalWarning", "ignore::FutureWarning"

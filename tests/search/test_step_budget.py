@@ -111,7 +111,7 @@ def test_steps_that_a_kill_lost_do_not_count(tmp_path):
 
 
 def test_a_budget_that_can_never_be_spent_is_an_error(experiment, monkeypatch):
-    monkeypatch.setattr("trialstore._search.worker._MOST_STEPLESS", 5)
+    monkeypatch.setattr("trialstore._search.workers.worker._MOST_STEPLESS", 5)
     with pytest.raises(MisuseError, match="before their first step"):
         search(lambda trial, run: 1.0, experiment, step_budget=10)
 

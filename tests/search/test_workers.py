@@ -24,8 +24,8 @@ from tests.helpers.searching import (
     statuses,
 )
 from trialstore import ASHA
-from trialstore._search.coordinator import Coordinator
-from trialstore._search.executors import Processes
+from trialstore._search.plan.coordinator import Coordinator
+from trialstore._search.workers.executors import Processes
 
 
 def script(objective, options):

@@ -25,7 +25,7 @@ from trialstore._format.header import KEY
 from trialstore._handles.store import Store
 from trialstore._handles.trial import Run, Trial
 from trialstore._run.hooks import Hooks
-from trialstore._search.attempt import Objective
+from trialstore._search.workers.attempt import Objective
 from trialstore._store.history import Progress
 from trialstore._store.record import PAUSED_ITSELF, Outcome, Status
 from trialstore._torch.marks import GENERATORS

@@ -19,7 +19,7 @@ from trialstore._errors import TrialStoreError, plain
 from trialstore._handles.store import Experiment, directory_of
 from trialstore._search import terminal
 from trialstore._search.index import Index
-from trialstore._search.step_budget import steps_trained
+from trialstore._search.plan.step_budget import steps_trained
 from trialstore._store.record import Record, Status
 from trialstore._store.trial_dir import TrialDir
 from trialstore._units import format_size

@@ -15,8 +15,8 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from trialstore._handles.store import ATTEMPT_ATTR, TRIAL_ATTR, trial_id_of
-from trialstore._search import samplers, studies
-from trialstore._search.params import distributions
+from trialstore._search.study import samplers, studies
+from trialstore._search.study.params import distributions
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.record import FINISHED, Record, Status
 

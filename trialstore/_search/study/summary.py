@@ -14,8 +14,8 @@ from optuna.trial import FrozenTrial, TrialState
 from trialstore._checks import check_count
 from trialstore._errors import MisuseError
 from trialstore._handles.store import Experiment, directory_of
-from trialstore._search.params import distributions
-from trialstore._search.study_sync import contains, marks
+from trialstore._search.study.params import distributions
+from trialstore._search.study.study_sync import contains, marks
 from trialstore._store.record import Record, Status
 from trialstore._store.trial_dir import current_records
 

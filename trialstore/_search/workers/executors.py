@@ -24,14 +24,14 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from trialstore._backends.base import Folder, Lease
 from trialstore._errors import DeviceFailedError, MisuseError, RemoteError, TrialStoreError
-from trialstore._search import children
 from trialstore._search.terminal import erasing_the_panel
-from trialstore._search.watchdog import HangReport, Watchdog
+from trialstore._search.workers import children
+from trialstore._search.workers.watchdog import HangReport, Watchdog
 from trialstore._signals import STOP_SIGNALS, StopSignals
 from trialstore._store.change_log import ChangeReader
 
 if TYPE_CHECKING:
-    from trialstore._search.worker import Search
+    from trialstore._search.workers.worker import Search
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _MOST_FRUITLESS_DEATHS = 10
@@ -52,7 +52,7 @@ def _code_in(filename: str, make: Callable[..., CodeType], arguments: tuple[Any,
 def pack(search: Search) -> bytes:
     import cloudpickle
 
-    from trialstore._search.samplers import unwrapped
+    from trialstore._search.study.samplers import unwrapped
 
     # Optuna's genetic samplers hold a lock. Each worker's copy gets a new one.
     held = vars(unwrapped(search.study.sampler)).values()

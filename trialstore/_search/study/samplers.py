@@ -12,7 +12,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from trialstore._errors import warn
 from trialstore._handles.store import ATTEMPT_ATTR
-from trialstore._search.choices import stand_in
+from trialstore._search.study.choices import stand_in
 
 
 def unwrapped(sampler: samplers.BaseSampler) -> samplers.BaseSampler:

@@ -10,7 +10,7 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution, distribution_to_json, json_to_distribution
 
-from trialstore._search.choices import member_of
+from trialstore._search.study.choices import member_of
 from trialstore._storage.meta import plain_json
 from trialstore._store.record import MEMBERS, TUPLES, Record
 

@@ -18,11 +18,11 @@ from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
 from trialstore._errors import MisuseError, warn
 from trialstore._handles.trial import Run, Trial
 from trialstore._run.hooks import Hooks
-from trialstore._search import params, studies
-from trialstore._search.choices import TypedTrial
-from trialstore._search.coordinator import Coordinator
-from trialstore._search.schedule import SchedulerFault
-from trialstore._search.study_sync import contains
+from trialstore._search.plan.coordinator import Coordinator
+from trialstore._search.plan.schedule import SchedulerFault
+from trialstore._search.study import params, studies
+from trialstore._search.study.choices import TypedTrial
+from trialstore._search.study.study_sync import contains
 from trialstore._store.claim import Claim
 from trialstore._store.history import Progress
 from trialstore._store.record import EVERY_RUNG, Cause, Outcome, Record, Status

@@ -15,8 +15,8 @@ from trialstore._backends.base import Folder
 from trialstore._checks import is_name
 from trialstore._format.journal_lines import LineChecker
 from trialstore._handles.store import Experiment, directory_of
-from trialstore._search.following import Follower
-from trialstore._search.study_sync import StudySync
+from trialstore._search.study.following import Follower
+from trialstore._search.study.study_sync import StudySync
 from trialstore._store.change_log import ChangeReader
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.journal_file import JournalFile

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from trialstore._search.params import distributions
-from trialstore._search.series import SeriesPool
+from trialstore._search.plan.series import SeriesPool
+from trialstore._search.study.params import distributions
 from trialstore._store.record import EVERY_RUNG, Record, Status
 from trialstore.schedulers.views import SearchView, TrialView, age, rank_at
 

@@ -10,11 +10,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from trialstore._errors import CorruptStateError, warn
-from trialstore._search import samplers
 from trialstore._search.index import Index
-from trialstore._search.schedule import Schedule
-from trialstore._search.step_budget import StepBudget
-from trialstore._search.study_sync import StudySync
+from trialstore._search.plan.schedule import Schedule
+from trialstore._search.plan.step_budget import StepBudget
+from trialstore._search.study import samplers
+from trialstore._search.study.study_sync import StudySync
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.record import (
     EVERY_RUNG,

@@ -15,8 +15,8 @@ from trialstore._gc.gauge import Gauge
 from trialstore._gc.policy import Policy
 from trialstore._gc.scan import ExperimentScan, scan_experiment
 from trialstore._gc.usage import unique_bytes
-from trialstore._search.schedule import Schedule, SchedulerFault
-from trialstore._search.step_budget import StepBudget
+from trialstore._search.plan.schedule import Schedule, SchedulerFault
+from trialstore._search.plan.step_budget import StepBudget
 from trialstore._store.claim import Claim
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.trial_dir import TrialDir, trial_of_lease

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from optuna.trial import FrozenTrial, TrialState
 
-from trialstore._search.following import Follower
 from trialstore._search.index import Index
-from trialstore._search.params import add_params
-from trialstore._search.study_sync import StudySync, unguarded_askers
+from trialstore._search.study.following import Follower
+from trialstore._search.study.params import add_params
+from trialstore._search.study.study_sync import StudySync, unguarded_askers
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.record import TRANSITIONS, Cause, Outcome, Record, Status
 from trialstore._store.trial_dir import TrialDir, is_trial

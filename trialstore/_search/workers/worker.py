@@ -20,14 +20,14 @@ import torch
 from trialstore._errors import DeviceFailedError, Interrupted, MisuseError, OwnershipLostError
 from trialstore._format.devices import check_device, fault_of
 from trialstore._gc.collect import CollectionReport
-from trialstore._search import studies
-from trialstore._search.attempt import Attempt, Objective
-from trialstore._search.coordinator import Coordinator
-from trialstore._search.disk_budget import DiskBudget
-from trialstore._search.ranks import Team
-from trialstore._search.recovery import warn_failed
-from trialstore._search.schedule import Schedule, SchedulerFault
-from trialstore._search.watchdog import Watchdog
+from trialstore._search.plan.coordinator import Coordinator
+from trialstore._search.plan.disk_budget import DiskBudget
+from trialstore._search.plan.schedule import Schedule, SchedulerFault
+from trialstore._search.study import studies
+from trialstore._search.study.recovery import warn_failed
+from trialstore._search.workers.attempt import Attempt, Objective
+from trialstore._search.workers.ranks import Team
+from trialstore._search.workers.watchdog import Watchdog
 from trialstore._store.claim import Claim
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.record import FINISHED, Cause, Outcome, Record, Status

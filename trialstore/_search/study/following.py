@@ -9,8 +9,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from trialstore._checks import natural
 from trialstore._errors import warn
-from trialstore._search import studies
-from trialstore._search.study_sync import StudySync
+from trialstore._search.study import studies
+from trialstore._search.study.study_sync import StudySync
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.record import FINISHED, Cause, Record, Status
 from trialstore._store.trial_dir import TrialDir, is_trial

@@ -24,9 +24,9 @@ from trialstore._errors import Interrupted, MisuseError
 from trialstore._format.devices import Device, check_device
 from trialstore._handles.trial import Run, Trial
 from trialstore._run.hooks import Hooks
-from trialstore._search import studies
-from trialstore._search.attempt import Attempt, Objective
-from trialstore._search.choices import TypedTrial, stand_in
+from trialstore._search.study import studies
+from trialstore._search.study.choices import TypedTrial, stand_in
+from trialstore._search.workers.attempt import Attempt, Objective
 from trialstore._signals import StopSignals
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.trial_dir import TrialDir

@@ -16,8 +16,8 @@ from optuna.distributions import BaseDistribution
 
 from trialstore._checks import check_count
 from trialstore._errors import Interrupted, MisuseError
-from trialstore._search.standings import Rungs, Standings
-from trialstore._search.study_sync import contains
+from trialstore._search.plan.standings import Rungs, Standings
+from trialstore._search.study.study_sync import contains
 from trialstore._storage.meta import plain_json
 from trialstore._store.record import EVERY_RUNG
 from trialstore.schedulers.base import Decision, Fork, Resume, Retire, Scheduler, Start

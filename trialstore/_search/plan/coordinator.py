@@ -18,13 +18,13 @@ from trialstore._backends.base import Fence, Lease
 from trialstore._checks import natural
 from trialstore._errors import StateNotFoundError
 from trialstore._handles.store import ATTEMPT_ATTR
-from trialstore._search import samplers
-from trialstore._search.chooser import Choice, Chooser, note_search
 from trialstore._search.index import Index
-from trialstore._search.recovery import Recovery, warn_if_stuck
-from trialstore._search.schedule import Schedule, SchedulerFault
-from trialstore._search.step_budget import StepBudget
-from trialstore._search.study_sync import StudySync
+from trialstore._search.plan.chooser import Choice, Chooser, note_search
+from trialstore._search.plan.schedule import Schedule, SchedulerFault
+from trialstore._search.plan.step_budget import StepBudget
+from trialstore._search.study import samplers
+from trialstore._search.study.recovery import Recovery, warn_if_stuck
+from trialstore._search.study.study_sync import StudySync
 from trialstore._store.claim import Claim
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.history import Progress

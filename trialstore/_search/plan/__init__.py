@@ -1,0 +1,1 @@
+"""Which trial runs next, and how far: the coordinator, the scheduler and the budgets."""

@@ -1,0 +1,1 @@
+"""The processes that run a search, and each call of the objective in them."""
