@@ -66,10 +66,10 @@ _LAZY = {
     "Steps": "_run.steps",
     "check_resume": "_check.check_resume",
     "load_weights": "_torch.weights",
-    "open_study": "_search.journal",
+    "open_study": "_search.study.journal",
     "optimize": "_search.optimize",
     "resumable": "_search.resumable",
-    "summary_study": "_search.summary",
+    "summary_study": "_search.study.summary",
 }
 
 __all__ = [
