@@ -344,7 +344,7 @@ def test_a_bad_device_claims_nothing(experiment):
         ({"catch": "KeyError"}, "exception classes"),
         ({"max_bytes": "lots"}, "size"),
         ({"study": "sqlite:///x"}, "optuna.Study"),
-        ({"objective": lambda trial: 0}, r"objective\(trial, run\)"),
+        ({"objective": lambda trial, run, data: 0}, r"objective\(trial, run\)"),
         ({"objective": lambda trial, run, lock=THREAD_LOCK: 0, "n_jobs": 2}, "pickled"),
         ({"experiment": trialstore.Store.in_memory()}, "Expected an experiment"),
     ],

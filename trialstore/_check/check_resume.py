@@ -14,7 +14,7 @@ from trialstore._check.session import Job, Result
 from trialstore._checks import check_count
 from trialstore._errors import MisuseError, warn
 from trialstore._format.devices import Device
-from trialstore._search.workers.attempt import Objective, check_objective
+from trialstore._search.objective import Objective, check_objective
 
 
 def check_resume(

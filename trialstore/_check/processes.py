@@ -22,8 +22,8 @@ from joblib.externals.loky.backend import get_context
 from trialstore._check import session
 from trialstore._check.session import Job, Result
 from trialstore._errors import MisuseError, TrialStoreError
+from trialstore._search.objective import Objective
 from trialstore._search.workers import children
-from trialstore._search.workers.attempt import Objective
 
 _SLOW_TO_IMPORT = ("lightning", "pytorch_lightning", "transformers.modeling_utils", "accelerate")
 _PATIENCE = 5.0

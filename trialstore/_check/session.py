@@ -25,7 +25,7 @@ from trialstore._format.header import KEY
 from trialstore._handles.store import Store
 from trialstore._handles.trial import Run, Trial
 from trialstore._run.hooks import Hooks
-from trialstore._search.workers.attempt import Objective
+from trialstore._search.objective import Objective, takes_run
 from trialstore._store.history import Progress
 from trialstore._store.record import PAUSED_ITSELF, Outcome, Status
 from trialstore._torch.marks import GENERATORS
@@ -128,7 +128,7 @@ def _train(objective: Objective, job: Job, result: Result) -> None:
     if hooks.device.type == "cuda":
         torch.cuda.set_device(hooks.device)
     with suppress(optuna.TrialPruned), _Run(trial, hooks) as run:
-        returned = objective(asked, run)
+        returned = objective(asked, run) if takes_run(objective) else objective(asked)
     result.params = asked.params
     result.is_over = trial.status != Status.PAUSED
     history = trial.history

@@ -17,11 +17,11 @@ from trialstore._checks import check_count, check_name
 from trialstore._errors import MisuseError, warn
 from trialstore._format.devices import Device
 from trialstore._handles.store import Experiment, directory_of
+from trialstore._search.objective import Objective, check_objective
 from trialstore._search.progress import showing
 from trialstore._search.study import samplers, studies
 from trialstore._search.study.journal import load_study
 from trialstore._search.workers import executors, ranks
-from trialstore._search.workers.attempt import Objective, check_objective
 from trialstore._search.workers.worker import Callback, Search
 from trialstore._signals import StopSignals
 from trialstore._store.steering import StopRequests

@@ -20,10 +20,11 @@ from trialstore._backends import tokens
 from trialstore._checks import check_count
 from trialstore._errors import Interrupted, MisuseError
 from trialstore._handles.store import Experiment, directory_of
+from trialstore._search.objective import Objective, check_objective
 from trialstore._search.plan.coordinator import Coordinator
 from trialstore._search.study import studies
 from trialstore._search.study.study_sync import ASKS_UNGUARDED, unguarded_askers
-from trialstore._search.workers.attempt import Attempt, Objective, check_objective
+from trialstore._search.workers.attempt import Attempt
 from trialstore._signals import StopSignals
 from trialstore._store.claim import Claim
 from trialstore._store.record import Status

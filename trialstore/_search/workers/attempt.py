@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
 from trialstore._errors import MisuseError, warn
 from trialstore._handles.trial import Run, Trial
 from trialstore._run.hooks import Hooks
+from trialstore._search.objective import Objective, call_objective
 from trialstore._search.plan.coordinator import Coordinator
 from trialstore._search.plan.schedule import SchedulerFault
 from trialstore._search.study import params, studies
@@ -28,20 +28,8 @@ from trialstore._store.history import Progress
 from trialstore._store.record import EVERY_RUNG, Cause, Outcome, Record, Status
 from trialstore._store.trial_dir import TrialDir
 
-Objective = Callable[[optuna.Trial, Run], Any]
 _VALUED = Status.PAUSED, Status.PRUNED
 _warned: WeakSet[Coordinator] = WeakSet()  # that their objective reports nothing
-
-
-def check_objective(objective: Any) -> None:
-    try:
-        inspect.signature(objective).bind(None, None)
-    except TypeError:
-        raise MisuseError(
-            f"The objective is called as objective(trial, run), which {objective!r} can't be."
-        ) from None
-    except ValueError:
-        pass  # it has no signature to check
 
 
 class Attempt(Hooks):
@@ -81,7 +69,7 @@ class Attempt(Hooks):
             typed = self.make_trial(self.asked, keeps_objects, self._may_fix, self._offered)
             with Run(Trial(self.claimed.trial), self) as run, self._using_study():
                 self.begin("before its loop")
-                self.returned = objective(typed, run)
+                self.returned = call_objective(objective, typed, run)
         except optuna.TrialPruned:
             pass
         finally:

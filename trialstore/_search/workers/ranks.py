@@ -24,9 +24,10 @@ from trialstore._errors import Interrupted, MisuseError
 from trialstore._format.devices import Device, check_device
 from trialstore._handles.trial import Run, Trial
 from trialstore._run.hooks import Hooks
+from trialstore._search.objective import Objective, call_objective
 from trialstore._search.study import studies
 from trialstore._search.study.choices import TypedTrial, stand_in
-from trialstore._search.workers.attempt import Attempt, Objective
+from trialstore._search.workers.attempt import Attempt
 from trialstore._signals import StopSignals
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.trial_dir import TrialDir
@@ -189,7 +190,7 @@ class Team:
         hooks.ranks = ranks = self._last = Ranks(True, self._ranks)
         try:
             with Run(trial, hooks) as run:
-                objective(_FollowingTrial(ranks, turn, study), run)  # type: ignore[arg-type]
+                call_objective(objective, _FollowingTrial(ranks, turn, study), run)
         except optuna.TrialPruned:
             pass
         except Exception as error:

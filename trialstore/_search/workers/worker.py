@@ -20,12 +20,13 @@ import torch
 from trialstore._errors import DeviceFailedError, Interrupted, MisuseError, OwnershipLostError
 from trialstore._format.devices import check_device, fault_of
 from trialstore._gc.collect import CollectionReport
+from trialstore._search.objective import Objective
 from trialstore._search.plan.coordinator import Coordinator
 from trialstore._search.plan.disk_budget import DiskBudget
 from trialstore._search.plan.schedule import Schedule, SchedulerFault
 from trialstore._search.study import studies
 from trialstore._search.study.recovery import warn_failed
-from trialstore._search.workers.attempt import Attempt, Objective
+from trialstore._search.workers.attempt import Attempt
 from trialstore._search.workers.ranks import Team
 from trialstore._search.workers.watchdog import Watchdog
 from trialstore._store.claim import Claim
