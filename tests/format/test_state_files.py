@@ -121,8 +121,8 @@ def test_a_file_that_another_tool_rewrote_is_not_taken_for_plain_safetensors(pat
 
 
 def test_a_newer_version_is_refused_by_name(path):
-    rewrite(path, version="3")
-    with pytest.raises(FormatVersionError, match=r"a\.state has format version 3.*Upgrade"):
+    rewrite(path, version="4")
+    with pytest.raises(FormatVersionError, match=r"a\.state has format version 4.*Upgrade"):
         trialstore.load(path)
 
 
@@ -225,7 +225,7 @@ def test_a_checkpoint_has_a_checksum_for_each_section_and_is_still_safetensors(t
         blocks = (data[start : min(size, start + 2**20)] for start in range(0, size, 2**20))
         digits += xxhash.xxh3_128_hexdigest(b"".join(map(xxhash.xxh3_128_digest, blocks)))
         data = data[size:]
-    assert (ours["trialstore.version"], ours["trialstore.data"], data) == ("2", digits, b"")
+    assert (ours["trialstore.version"], ours["trialstore.data"], data) == ("3", digits, b"")
     assert safetensors.torch.load_file(path)["b.value"].tolist() == list(range(9))
 
 

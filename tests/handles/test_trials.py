@@ -8,6 +8,7 @@ from torch.optim import lr_scheduler as lrs
 
 import trialstore
 from tests.helpers import processes
+from tests.helpers.stocked import Model, train
 from tests.helpers.training import (
     Box,
     assert_same,
@@ -333,3 +334,21 @@ def test_a_trials_storage_holds_the_users_states_beside_its_checkpoints(experime
     with pytest.raises(MisuseError, match="reserved"):
         trial.storage.meta.save({"trialstore": 1})
     assert (trial.status, kept(trial)) == ("complete", [1])
+
+
+def test_collection_spares_a_users_state_named_exception(store):
+    experiment = store.experiment("t", "e")
+    trial = train(experiment.trial("a"), [2, 1])
+    trial.storage.save("exception", trial.load())
+    experiment.gc(ttl=0)
+    assert "exception" in trial.storage.names()
+
+
+def test_a_failure_does_not_replace_a_users_state_named_exception(store):
+    trial = train(store.experiment("t", "e").trial("a"), [2, 1])
+    trial.storage.save("exception", {"last_good": trial.load()})
+    with pytest.raises(ZeroDivisionError), trial.run() as run:
+        run.track(model=Model())
+        for _ in run.steps(3):
+            raise ZeroDivisionError
+    assert "last_good" in trial.storage.load("exception")

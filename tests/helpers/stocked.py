@@ -59,7 +59,12 @@ def train(trial, values, end="complete", frozen=False):
 
 def amend(trial, **fields):
     """Set fields of its record, as a search would."""
-    trial._dir.update(lambda record: vars(record).update(fields))
+
+    def change(record):
+        for name, value in fields.items():
+            setattr(record, name, value)
+
+    trial._dir.update(change)
 
 
 def kept(experiment):

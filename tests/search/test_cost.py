@@ -22,6 +22,7 @@ from trialstore._search.index import Index
 from trialstore._search.plan.series import SeriesPool
 from trialstore._search.workers import executors
 from trialstore._storage import states
+from trialstore._store import repair
 from trialstore._store.trial_dir import TrialDir, trials_in
 
 
@@ -53,7 +54,7 @@ def test_a_pause_reads_no_header_and_records_when_each_checkpoint_was_saved(tmp_
         patch.setattr(states, "describe", lambda *_: pytest.fail("it read a header"))
         search(bowl, experiment, n_trials=3, scheduler=ASHA())
     for trial in trials_in(directory_of(experiment)):
-        trial.catch_up(record := trial.stored())
+        repair.catch_up(trial.folder, record := trial.stored())
         assert record == trial.stored() and sorted(record.saved) == trial.steps()
 
 

@@ -1,9 +1,9 @@
 """Folders and bookkeeping that are deleted or damaged by hand, also in mid-search."""
 
 import shutil
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 import trialstore
 from tests.helpers.searching import assert_agree, bowl, experiment_at, search, statuses

@@ -147,10 +147,10 @@ def test_a_swapped_journal_gives_no_trial_other_parameters(experiment, tmp_path,
 
 def make_newer(path):
     if path.suffix == ".json":
-        path.write_text(re.sub(r'"format": \d', '"format": 3', path.read_text()))
+        path.write_text(re.sub(r'"format": \d', '"format": 4', path.read_text()))
         return
     raw = bytearray(path.read_bytes())
-    raw[48:80], raw[104:105] = b"0" * 32, b"3"
+    raw[48:80], raw[104:105] = b"0" * 32, b"4"
     raw[48:80] = xxhash.xxh3_128_hexdigest(raw[: 8 + int.from_bytes(raw[:8], "little")]).encode()
     path.write_bytes(raw)
 
@@ -162,7 +162,7 @@ def test_a_newer_version_is_refused_by_name_and_left_as_it_is(tmp_path, name):
     trial = train(experiment_at(tmp_path).trial(0), [2, 1], "paused")
     make_newer(path := (trial.path.parent / name).resolve())
     before = {each: each.read_bytes() for each in [path, *trial.path.iterdir()]}
-    with pytest.raises(FormatVersionError, match=f"{path} has format version 3.*Upgrade"):
+    with pytest.raises(FormatVersionError, match=f"{path} has format version 4.*Upgrade"):
         train(experiment_at(tmp_path).trial(0), [2, 1, 0])
     assert {each: each.read_bytes() for each in [path, *trial.path.iterdir()]} == before
 

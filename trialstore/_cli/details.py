@@ -68,7 +68,7 @@ def _describe_file(folder: Folder, file: str) -> Report:
                 f"leaves its older values in {history.FOLDER}, in its trial's folder."
             )
         report.update(id=info["trial"], params=info["params"], value=progress.value)
-        report.update(vars(progress))
+        report.update(step=progress.step, history=progress.history, metrics=progress.metrics)
     return report
 
 

@@ -25,7 +25,7 @@ from trialstore._storage import meta, states
 from trialstore._store import history, steering
 from trialstore._store.experiment_dir import JOURNAL, SETTINGS, ExperimentDir, is_experiment
 from trialstore._store.journal_file import JournalFile
-from trialstore._store.trial_dir import DAMAGED, steps_in, trials_in
+from trialstore._store.trial_dir import DAMAGED, trials_in
 
 SoundFiles = set[tuple[str, Hashable, float]]
 
@@ -114,7 +114,7 @@ class _Finder:
         if is_experiment(folder):
             yield from _keeping(folder)
             yield from self._bookkeeping(ExperimentDir(folder))
-        if meta.FILE in names or (steps_in(names) and is_experiment(folder.parent())):
+        if meta.FILE in names or (states.steps_in(names) and is_experiment(folder.parent())):
             yield _Job(folder, meta.FILE, partial(_check_meta, folder))
         for last in history.segments_of(folder) if history.FOLDER in names else ():
             check = partial(_check_segment, folder, last)

@@ -38,6 +38,7 @@ class Snapshot:
     parts: list[str] = field(default_factory=list)
     sharded: dict[str, Sharded] = field(default_factory=dict)
     part: str | None = None  # its name, if it is a rank's part
+    is_post_mortem: bool = False  # a failed run writes it
 
     @property
     def tree(self) -> str:
@@ -76,6 +77,8 @@ def _lay_out(snapshot: Snapshot) -> tuple[bytearray, list[list[Piece]]]:
         fields["info"] = header.dumps(snapshot.info)
     if snapshot.part:
         fields["part"] = snapshot.part
+    if snapshot.is_post_mortem:
+        fields["post_mortem"] = "true"
     if snapshot.info or snapshot.part:
         version = header.CHECKPOINT_VERSION
         by_object = groupby(pieces, lambda piece: piece.name.partition(".")[0])

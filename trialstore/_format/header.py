@@ -11,19 +11,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import msgspec
 import xxhash
 
 from trialstore._checks import is_name
-from trialstore._errors import CorruptStateError, FormatVersionError, UnsupportedStateError
-from trialstore._format import schema, shards
-from trialstore._format.fields import check_info, unix_time
+from trialstore._errors import CorruptStateError, UnsupportedStateError
+from trialstore._format import documents, format_1, records, shards
 
 # a plain state stays readable by older releases
-PLAIN_VERSION = 1
-CHECKPOINT_VERSION = 2
+PLAIN_VERSION = 1  # it can't rise, as a shared file is named by the checksum of this layout
+CHECKPOINT_VERSION = 3
 KEY = "trialstore"  # ours, in a checkpoint's state and in meta.json
 MAX_HEADER = 100_000_000  # the safetensors library's own limit
-MAX_DEPTH = schema.MAX_DEPTH
+MAX_DEPTH = documents.MAX_DEPTH
 MAX_DIMENSIONS = 256
 ITEM_SIZES = {
     **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2"), 1),
@@ -75,13 +75,6 @@ class BytesSource:
 
 def damaged(source: Source, why: str) -> CorruptStateError:
     return CorruptStateError(f"{source.label} is damaged: {why}.")
-
-
-def too_new(label: str, version: object, newest: int) -> FormatVersionError:
-    return FormatVersionError(
-        f"{label} has format version {version}, and this trialstore reads up to version "
-        f"{newest}. Upgrade trialstore."
-    )
 
 
 def fill(source: Source, target: memoryview, offset: int) -> None:
@@ -141,6 +134,7 @@ class Header:
     parts: list[str]  # the name of each rank's file
     sharded: dict[str, shards.Sharded]  # the tensors that lie in those
     part: str | None  # its own name, if it is one of those
+    is_post_mortem: bool  # a failed run wrote it
 
 
 def dumps(value: Any) -> str:
@@ -223,11 +217,11 @@ def read_header(source: Source) -> Header:
     if xxhash.xxh3_128_hexdigest(raw) != checksum:
         raise damaged(source, "its header does not match its checksum")
     version = raw[_PREAMBLE : _PREAMBLE + 16].partition(b'"')[0].decode(errors="replace")
-    if version not in (str(PLAIN_VERSION), str(CHECKPOINT_VERSION)):
-        raise too_new(source.label, version, CHECKPOINT_VERSION)
+    if version not in map(str, range(PLAIN_VERSION, CHECKPOINT_VERSION + 1)):
+        raise documents.too_new(source.label, version, CHECKPOINT_VERSION)
     try:
         header = _parse(json.loads(raw[8:]), checksum, len(raw))
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+    except documents.MALFORMED as error:
         raise damaged(source, f"its header is malformed ({error!r:.200})") from error
     expected = header.data_start + sum(entry.nbytes for entry in header.entries)
     if expected != source.size:
@@ -256,24 +250,31 @@ def _parse(fields: dict[str, Any], checksum: str, data_start: int) -> Header:
     if parts and "trialstore.part" in metadata:
         raise ValueError("a part has parts of its own")
     saved = metadata.get("trialstore.saved")
-    if saved is not None and not unix_time(float(saved)):
-        raise ValueError("it was saved at no possible time")
-    if (info := json.loads(metadata.get("trialstore.info", "{}"))) != {}:
-        check_info(info)
     return Header(
         checksum=checksum,
         sections=_sections(metadata, end),
         data_start=data_start,
         entries=entries,
         tree=metadata["trialstore.tree"],
-        info=info,
-        saved=None if saved is None else float(saved),
+        info=_info(metadata),
+        saved=None if saved is None else msgspec.convert(float(saved), records.UnixTime),
         shared_folder=shared["folder"],
         shared=shared["tensors"],
         parts=parts,
         sharded=_sharded(shared.get("sharded", {}), len(parts)),
         part=metadata.get("trialstore.part"),
+        is_post_mortem="trialstore.post_mortem" in metadata,
     )
+
+
+def _info(metadata: dict[str, str]) -> dict[str, Any]:
+    """A checkpoint's `info`, checked. Any other state's is empty."""
+    info: dict[str, Any] = json.loads(metadata.get("trialstore.info", "{}"))
+    if info != {}:
+        if metadata["trialstore.version"] == "1":
+            info = format_1.upgraded_info(info)
+        records.check_info(info)
+    return info
 
 
 def _sharded(fields: dict[str, Any], ranks: int) -> dict[str, shards.Sharded]:

@@ -1,9 +1,11 @@
 """Check the lines of an embedded study before Optuna replays them. It needs no Optuna itself."""
 
+import re
 from datetime import datetime
 from typing import Any
 
-from trialstore._format import fields
+from trialstore._checks import is_name
+from trialstore._format import distributions
 from trialstore._format.schema import (
     Fields,
     Schema,
@@ -33,6 +35,10 @@ def is_report(line: dict[str, Any]) -> bool:
     return line.get("op_code") == SET_INTERMEDIATE_VALUE
 
 
+def _trial_id(value: Any) -> bool:
+    return text(value) and is_name(value)
+
+
 def _moment(value: Any) -> bool:
     try:
         return 1 < datetime.fromisoformat(value).year < 9999
@@ -52,9 +58,7 @@ def _one(attributes: Fields) -> Schema:
     return lambda value: attributes(value) and len(value) == 1
 
 
-_LINK = Fields(
-    {"experiment": text, "trial": fields.trial_id, "worker?": fields.trial_id, "number?": count}
-)
+_LINK = Fields({"experiment": text, "trial": _trial_id, "worker?": _trial_id, "number?": count})
 _USER = Fields({f"{ATTEMPT_ATTR}?": _link})
 _SYSTEM = Fields({"fixed_params?": mapping, "search_space?": mapping, "grid_id?": count})
 _VALUES = nullable(list_of(number))
@@ -70,17 +74,17 @@ _SHAPES: list[dict[str, Schema]] = [
         "state?": _state,
         "value?": nullable(number),
         "values?": _VALUES,
-        "distributions?": dict_of(fields.distribution),
+        "distributions?": dict_of(text),
         "params?": dict_of(number),
         "user_attrs?": _USER,
         "system_attrs?": _SYSTEM,
-        "intermediate_values?": dict_of(number, fields.step_key),
+        "intermediate_values?": dict_of(number, re.compile("[0-9]{1,15}").fullmatch),
     },
     {
         "trial_id": count,
         "param_name": text,
         "param_value_internal": number,
-        "distribution": fields.distribution,
+        "distribution": text,
     },
     {"trial_id": count, "state": _state, "values": _VALUES},
     {"trial_id": count, "step": count, "intermediate_value": number},
@@ -92,10 +96,10 @@ _OPERATIONS = {code: Fields({"worker_id": text, **shape}) for code, shape in enu
 
 
 def _check_param(space: str, internal: float) -> None:
-    if (choices := fields.choices_of(space)) is not None:
+    if (choices := distributions.choices_of(space)) is not None:
         fits = internal in range(len(choices))
     else:
-        fits = fields.can_take(space, internal)
+        fits = distributions.can_take(space, internal)
     if not fits:
         raise ValueError("a parameter does not fit its distribution")
 

@@ -3,11 +3,14 @@
 import io
 import json
 import math
-import re
 import zipfile
 from enum import Enum, auto
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
+from msgspec import Meta, Struct
+
+from trialstore._format import documents
 from trialstore._format.header import (
     ITEM_SIZES,
     KEY,
@@ -18,18 +21,19 @@ from trialstore._format.header import (
     is_state,
     read_bytes,
 )
-from trialstore._format.schema import Fields, count, dict_of, list_of, nullable, text
+from trialstore._format.records import Count
 
 ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-_TENSOR = Fields(
-    {
-        # safetensors keeps adding types, so any that is named as they are will do.
-        "dtype": lambda name: text(name) and bool(re.fullmatch(r"BOOL|[A-Z]+\d\w*", name)),
-        "shape": lambda shape: type(shape) is list and is_shape(shape),
-        "data_offsets": list_of(count),
-    }
-)
+
+
+class _ForeignTensor(Struct):
+    """A tensor's entry in the header of a plain safetensors file."""
+
+    # safetensors keeps adding types, so any that is named as they are will do.
+    dtype: Annotated[str, Meta(pattern=r"\A(BOOL|[A-Z]+\d\w*)\Z")]
+    shape: list[int]
+    data_offsets: tuple[Count, Count]
 
 
 class FileKind(Enum):
@@ -54,18 +58,19 @@ def kind_of(source: Source) -> FileKind:
     return FileKind.UNKNOWN
 
 
-def _size_of(tensors: list[Any]) -> int:
-    """Of a safetensors file's data, which its tensors must cover exactly."""
+def _size_of(entries: list[Any]) -> int:
+    """The size of a safetensors file's data, which its tensors must cover exactly."""
     end = 0
-    for tensor in tensors:
-        _TENSOR.check(tensor)
-    for tensor in sorted(tensors, key=lambda each: each["data_offsets"]):
-        (start, stop) = tensor["data_offsets"]
-        width = ITEM_SIZES.get(tensor["dtype"])
-        if start != end or (width and stop - start != width * math.prod(tensor["shape"])):
-            raise ValueError("a tensor does not fit its place")
+    tensors = msgspec.convert(entries, list[_ForeignTensor])
+    for tensor in sorted(tensors, key=lambda each: each.data_offsets):
+        start, stop = tensor.data_offsets
+        width = ITEM_SIZES.get(tensor.dtype)
+        if not is_shape(tensor.shape):
+            raise ValueError("a tensor's shape is not sizes within the limits")
+        if start != end or (width and stop - start != width * math.prod(tensor.shape)):
+            raise ValueError("a tensor does not fit its offsets")
         end = stop
-    return int(end)
+    return end
 
 
 def check_safetensors(source: Source) -> list[str]:
@@ -76,12 +81,10 @@ def check_safetensors(source: Source) -> list[str]:
     try:
         fields = json.loads(read_bytes(source, 8, length))
         json.dumps(fields, ensure_ascii=False).encode()  # safetensors takes no lone surrogate
-        metadata = fields.pop("__metadata__", None)
-        if not nullable(dict_of(text))(metadata):
-            raise ValueError("its metadata is not all text")
+        metadata = msgspec.convert(fields.pop("__metadata__", None), dict[str, str] | None)
         was_ours = any(key.startswith(f"{KEY}.") for key in metadata or ())
         end = 8 + length + _size_of(list(fields.values()))
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+    except documents.MALFORMED as error:
         raise damaged(source, f"it is not valid safetensors ({error})") from error
     if was_ours:
         raise damaged(source, "another tool has rewritten it, so its checksums no longer hold")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
-from trialstore._backends.base import Fence
+from trialstore._backends.base import Fence, Put
 from trialstore._errors import MisuseError
 from trialstore._format.header import KEY
 from trialstore._gc import scan
+from trialstore._signals import Protected
 from trialstore._storage import background, states
 from trialstore._storage.base import BaseStorage, Name, file_name
 from trialstore._storage.meta import BaseMetaStorage, plain_json
@@ -80,9 +82,15 @@ def _is_best(trial: TrialDir, step: int) -> bool:
 
 
 def save_post_mortem(storage: BaseStorage, trial: TrialDir, state: Any) -> None:
+    """Save the state of a failed run, marked as ours. It never replaces a state of the user's."""
+    from trialstore._format.encode import encode
+
     if storage.exists(POST_MORTEM) and not has_post_mortem(trial.folder):
         raise MisuseError(f"a state of the user's is named {POST_MORTEM!r}")
-    storage.save(POST_MORTEM, state)
+    with Protected():
+        snapshot = encode(state, allow_pickle=trial.experiment.allow_pickle)
+        marked = replace(snapshot, is_post_mortem=True)
+        trial.commit([Put(trial.at(file_name(POST_MORTEM)), marked)], *trial.fences)
 
 
 class _TrialMeta(BaseMetaStorage):

@@ -91,9 +91,8 @@ class Owner:
         """What a checkpoint carries of the record, so that a lost one can be rebuilt."""
         if self.claim is None:
             return {}
-        self._hooks.add_params(record := self.claim.record)
-        search = record.search and record.search.to_json()
-        return {"params": record.params, "parent": record.parent, "search": search}
+        self._hooks.add_params(self.claim.record)
+        return self.claim.record.for_checkpoint()
 
     def has_concluded(self, step: int) -> bool:
         """Whether an earlier run came to its end at `step`, or past it."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -32,6 +32,11 @@ def step_of(file: str) -> int | None:
     """The step, if `file` is named as a checkpoint is."""
     match = _STEP_FILE.fullmatch(file)
     return int(match[1]) if match else None
+
+
+def steps_in(names: Iterable[str]) -> list[int]:
+    """The steps of the checkpoints among a folder's entries, in order."""
+    return sorted(step for step in map(step_of, names) if step is not None)
 
 
 class Loaded(NamedTuple):

@@ -24,9 +24,10 @@ from trialstore._errors import (
 )
 from trialstore._format import documents
 from trialstore._format.container import Snapshot
+from trialstore._format.records import Provenance
 from trialstore._signals import protected_once
 from trialstore._storage import states
-from trialstore._store import history
+from trialstore._store import history, provenance, repair
 from trialstore._store.history import Progress
 from trialstore._store.record import Cause, Outcome, Record, SearchState, Status
 from trialstore._store.trial_dir import (
@@ -40,18 +41,35 @@ from trialstore._store.trial_dir import (
 
 @dataclass(frozen=True)
 class Retention:
+    """The rule for which of its checkpoints a running trial keeps: its last and its best."""
+
     last: int
     best: int
 
     def keep(self, steps: Collection[int], ranked: Sequence[int]) -> set[int]:
-        """`ranked` is those of `steps` that have a value, best first."""
+        """The steps to keep. `ranked` is those of `steps` that have a value, best first."""
         return {*heapq.nlargest(self.last, steps), *ranked[: self.best]}
 
 
 class Claim:
-    """`search` is recorded with the claim. `supervisor` is the lease of whoever started us.
+    """One run's ownership of a trial: every write that only the owner may make.
 
-    A caller that holds the guard may give a new `lease` to use, and the record that it `settled`.
+    Making one claims the trial. `release`, `withdraw` or `close` ends that.
+
+    Args:
+        supervisor: The token of the lease of whoever started this process.
+        search: The search state to record with the claim.
+        lease: A new lease to use, from a caller that holds the guard.
+        settled: The record that such a caller has just had from `TrialDir.settle`.
+        ran: What runs the trial. By default, this process with no objective.
+
+    Attributes:
+        before: The record as it was before the claim.
+        record: The record as this owner last wrote it.
+        was_replaced: Whether a write has shown that another owner took over.
+
+    Raises:
+        TrialBusyError: The trial has a live owner.
     """
 
     def __init__(
@@ -61,21 +79,25 @@ class Claim:
         search: SearchState | None = None,
         lease: Lease | None = None,
         settled: Record | None = None,
+        ran: Provenance | None = None,
     ) -> None:
         self.trial = trial
         self._experiment = trial.experiment
         self.was_replaced = False
         self._folded = 0  # the steps whose values are safe in segments
         self._settings = self._experiment.fix_direction()
+        running = ran or provenance.of_this_process()
 
         def begin(record: Record) -> None:
             if settled and settled.created and record.search is None:  # no lock keeps a user out
                 raise StateNotFoundError(f"Trial {trial.folder.label} has just been deleted.")
             record.begin_run(self.lease.token, supervisor)
             record.search = search or record.search
+            record.runs = provenance.extended(record.runs, running, record.progress.step)
 
         def claim(guard: Fence) -> tuple[Record, Record]:
-            if (before := settled or trial.settle()).owner is not None:
+            before = settled or trial.settle()
+            if before.owner is not None:
                 raise TrialBusyError(
                     f"Trial {trial.folder.label} is being run by "
                     f"{tokens.holder_of(before.owner)}. It is free once that run ends or its "
@@ -95,10 +117,10 @@ class Claim:
             trial.lease = self.lease
         # Only the owner writes checkpoints, so its release need not read their headers.
         self._saved = dict(self.before.saved)
-        self._info = dict[str, Any]()
+        self._info: dict[str, Any] | None = None
 
     def note_preemption(self) -> None:
-        """If the kill comes before the step ends, it is not the trial's fault."""
+        """Note a stop signal, so that a kill before the step ends is not the trial's fault."""
         with suppress(OSError):
             self.trial.commit([self._experiment.lease_note(self.lease.token, LEASE_PREEMPTED)])
 
@@ -110,6 +132,7 @@ class Claim:
         self.trial.commit([note], self.lease)
 
     def check(self) -> None:
+        """Raise OwnershipLostError if another owner has taken over."""
         self.lease.check(self.trial.folder.label)
 
     def resume(self, load: Callable[[int], states.Loaded]) -> tuple[states.Loaded | None, Progress]:
@@ -118,24 +141,26 @@ class Claim:
         progress = Progress()
         gaps = list[history.Gap]()
         if loaded is not None:
-            progress, gaps = self.trial.history_of(loaded.info, self.before.progress)
+            progress, gaps = repair.history_of(self.trial.folder, loaded.info, self.before.progress)
             self._folded = history.folded(loaded.info)
         # Later segments are of steps that will be trained again, and may then report other values.
         stale = [last for last in history.segments_of(self.trial.folder) if last > self._folded]
         changes: list[Change] = [Delete(self._segment_name(last)) for last in stale]
-        if changes := changes + [self._segment(progress, *gap) for gap in gaps]:
+        changes += [self._segment(progress, *gap) for gap in gaps]
+        if changes:
             self.trial.commit(changes, self.lease)
         return loaded, progress
 
     def _load_newest(self, load: Callable[[int], states.Loaded]) -> states.Loaded | None:
-        """Damaged ones are set aside on the way to it."""
+        """Load the newest sound checkpoint, and set aside the damaged ones on the way to it."""
         label = self.trial.folder.label
         steps = self.trial.steps()
         loaded = None
         for step in reversed(steps):
             file = states.step_file(step)
             try:
-                if (loaded := load(step)).info.get("step") == step:
+                loaded = load(step)
+                if loaded.info.get("step") == step:
                     break
                 raise CorruptStateError(f"{label}/{file} is not step {step}'s checkpoint.")
             except CorruptStateError as error:
@@ -152,7 +177,7 @@ class Claim:
         return loaded
 
     def drop_unfinished(self) -> None:
-        """The ranks' parts of checkpoints that were never published."""
+        """Delete the ranks' parts of checkpoints that were never published."""
         names = self.trial.folder.names()
         for name in names:
             file = name.removesuffix(shared.FOLDER_SUFFIX) + states.SUFFIX
@@ -178,7 +203,8 @@ class Claim:
         file = states.step_file(step)
         changes = list[Change]()
         if step - folded > history.LONGEST_TAIL:
-            changes.append(self._segment(progress, folded, folded := step - 1))
+            changes.append(self._segment(progress, folded, step - 1))
+            folded = step - 1
         if unchanging and not snapshot.parts:
             changes.append(Delete(trial.at(file)))  # the shared files that an earlier try left
         info = {**snapshot.info, **progress.between(folded, step).to_json(), "folded": folded}
@@ -197,9 +223,12 @@ class Claim:
                 raise
             self._folded = folded
             self._info = info
-            self._saved |= {} if snapshot.saved is None else {step: snapshot.saved}
+            if snapshot.saved is not None:
+                self._saved[step] = snapshot.saved
 
     def _retain(self, progress: Progress) -> None:
+        """Delete the checkpoints that are neither among the last, nor the best, nor pinned."""
+
         def delete(step: int, guard: Fence) -> None:
             if not self.trial.is_pinned(step):
                 self.trial.delete_checkpoint(step, guard, self.lease)
@@ -213,6 +242,8 @@ class Claim:
                 self._experiment.transact(partial(delete, step))
 
     def update(self, change: Callable[[Record], object]) -> Record:
+        """Apply `change` to the record, unless another owner has taken over."""
+
         def as_owner(record: Record) -> None:
             if record.owner != self.lease.token:
                 raise OwnershipLostError(
@@ -228,11 +259,12 @@ class Claim:
             raise
         return self.record
 
-    def release(self, outcome: Outcome, amend: Callable[[Record], object] = bool) -> Record:
+    def release(self, outcome: Outcome, amend: Callable[[Record], object] | None = None) -> Record:
         """Give the record its final status. The trial is free afterwards, even if that fails."""
 
         def conclude(record: Record) -> None:
-            if self.trial.catch_up(record, self._saved, self._info) is None:
+            written = repair.Written(self._saved, self._info)
+            if repair.catch_up(self.trial.folder, record, written) is None:
                 record.progress = Progress()
             record.become(outcome)
             if outcome.cause in (Cause.DEVICE, Cause.DEATH):
@@ -241,7 +273,8 @@ class Claim:
                 record.deaths = 0
             if outcome.status not in (Status.INTERRUPTED, Status.FAILED):
                 record.concluded = record.progress.step
-            amend(record)
+            if amend is not None:
+                amend(record)
 
         try:
             return self.update(conclude)
@@ -252,7 +285,9 @@ class Claim:
         """Let go of a trial that never got going, and undo the claim."""
 
         def undo(record: Record) -> None:
-            vars(record).update(vars(self.before), created=record.created)
+            created = record.created
+            record.copy_fields(self.before, Record)
+            record.created = created
 
         try:
             with suppress(OSError, OwnershipLostError):
@@ -261,7 +296,7 @@ class Claim:
             self.close()
 
     def close(self) -> None:
-        """Without a release, this leaves the trial interrupted."""
+        """Give up the lease. Without a release, this leaves the trial interrupted."""
         if self.trial.lease is self.lease:
             self.trial.lease = None
         self.lease.close()

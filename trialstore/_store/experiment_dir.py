@@ -6,35 +6,33 @@ and collection take it, briefly, and recheck there. It comes before any other lo
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields, replace
-from enum import Enum
 from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from trialstore._backends import shared
 from trialstore._backends.base import Append, Fence, Folder, Put
-from trialstore._checks import OURS, check_count, is_name, natural
+from trialstore._checks import OURS, is_name, natural
 from trialstore._errors import CorruptStateError, MisuseError, unless_unreadable, warn
 from trialstore._format import documents
 from trialstore._signals import protected_once
 from trialstore._storage import background
 from trialstore._store import change_log
-from trialstore._store.save_interval import SaveInterval
+from trialstore._store.settings import SaveInterval, Settings, checked_settings
 from trialstore._units import Duration
 
 T = TypeVar("T")
 
 SETTINGS = "experiment.json"
 JOURNAL = "study.journal"
-_SETTINGS_VERSION = 2
 _GUARD = "guard.lock"
 _LEASES = "leases"
 
 
 def subfolders(folder: Folder) -> list[Folder]:
-    """By name alone: a plain file gives a folder that is empty."""
+    """The folders that users may have named. A plain file gives a folder that is empty."""
     return [folder.child(name) for name in sorted(folder.names(), key=natural) if is_name(name)]
 
 
@@ -43,14 +41,15 @@ def is_experiment(folder: Folder) -> bool:
 
 
 def experiment_folders(root: Folder) -> list[Folder]:
-    """Without those that we may not read, such as a disk's lost+found."""
+    """A root's experiments, without folders that we may not read, such as a disk's lost+found."""
     found = []
     for task in subfolders(root):
         with unless_unreadable():
             for folder in subfolders(task):
                 folder.refresh()
                 with unless_unreadable():
-                    found += [folder] if is_experiment(folder) else []
+                    if is_experiment(folder):
+                        found.append(folder)
     return found
 
 
@@ -61,53 +60,11 @@ def workers_in(root: Folder) -> Iterator[str]:
         yield from filter(leases.is_held, leases.names())
 
 
-@dataclass(frozen=True)
-class Settings:
-    uid: str  # tells this experiment's Optuna trials from those of any other
-    direction: str | tuple[str, ...] | None = None  # None until something depends on it
-    keep_last: int = 2
-    keep_best: int = 1
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.uid, str):
-            raise MisuseError(f"its uid is {self.uid!r}, which is not text.")
-        object.__setattr__(self, "direction", _checked_direction(self.direction))
-        # The last checkpoint is where a trial resumes, so one must stay.
-        object.__setattr__(self, "keep_last", check_count(self.keep_last, "keep_last", 1))
-        object.__setattr__(self, "keep_best", check_count(self.keep_best, "keep_best", 0))
-
-    @property
-    def directions(self) -> tuple[str, ...]:
-        """One for each objective. Reported values go by the first."""
-        direction = self.direction or "minimize"
-        return (direction,) if isinstance(direction, str) else direction
-
-    @property
-    def sign(self) -> int:
-        """Values times this are better when lower."""
-        return -1 if self.directions[0] == "maximize" else 1
-
-    def to_json(self) -> dict[str, Any]:
-        """In version 1 where that will do, so that older releases still open the experiment."""
-        return {"format": _SETTINGS_VERSION if len(self.directions) > 1 else 1, **asdict(self)}
-
-
-def _checked_direction(given: Any) -> str | tuple[str, ...] | None:
-    if given is None:
-        return None
-    several = given if isinstance(given, list | tuple) else [given]
-    # Optuna's StudyDirection has the same names, in capitals.
-    names = tuple(each.name.lower() if isinstance(each, Enum) else each for each in several)
-    if not names or any(name not in ("minimize", "maximize") for name in names):
-        raise MisuseError(
-            f"direction is 'minimize' or 'maximize', not {given!r:.100}. Several objectives take "
-            "a list of those."
-        )
-    return names[0] if len(names) == 1 else names
-
-
 class ExperimentDir:
-    """The arguments after `folder` are this process's choices, and are not recorded."""
+    """One experiment's folder: its recorded settings, its guard and its leases.
+
+    The arguments after `folder` are this process's choices, and are not recorded.
+    """
 
     def __init__(
         self,
@@ -132,7 +89,7 @@ class ExperimentDir:
         """Run `body` under the guard. It may be run again, so it only reads and commits."""
 
         def guarded(guard: Fence) -> T:
-            with self._blaming_a_takeover(guard):
+            with self._noticing_a_takeover(guard):
                 return body(guard)
 
         with protected_once():
@@ -144,12 +101,12 @@ class ExperimentDir:
         with (
             protected_once(),
             self.bookkeeping.lock(_GUARD) as guard,
-            self._blaming_a_takeover(guard),
+            self._noticing_a_takeover(guard),
         ):
             yield
 
     @contextmanager
-    def _blaming_a_takeover(self, guard: Fence) -> Iterator[None]:
+    def _noticing_a_takeover(self, guard: Fence) -> Iterator[None]:
         try:
             yield
         except Exception:
@@ -158,18 +115,16 @@ class ExperimentDir:
             raise
 
     def read_settings(self) -> Settings | None:
+        """The recorded settings, or None if there are none. Raises CorruptStateError."""
         label = f"{self.bookkeeping.label}/{SETTINGS}"
         try:
             if (stored := self.bookkeeping.read_json(SETTINGS, _GUARD)) is None:
                 return None
-            documents.check_version(stored, label, _SETTINGS_VERSION)
-            return Settings(*(stored[field.name] for field in fields(Settings)))
+            return Settings.from_json(stored, label)
         except CorruptStateError as error:
             fault = str(error)
-        except MisuseError as error:
-            fault = f"{label} is damaged: {error}"
-        except KeyError as error:
-            fault = f"{label} is damaged: it has no {error}."
+        except ValueError as error:
+            fault = f"{label} is damaged: {error}."
         raise CorruptStateError(
             f"{fault} Delete it, and open the experiment with its direction to make it anew."
         )
@@ -187,13 +142,13 @@ class ExperimentDir:
 
     def configure(self, **given: Any) -> Settings:
         """Record the settings that aren't None. Writes nothing if they are as recorded."""
-        given = {key: value for key, value in given.items() if value is not None}
-        new = Settings(os.urandom(8).hex(), **given)
+        given = checked_settings(**given)
+        new = replace(Settings.new(), **given)
 
         def updated(recorded: Settings | None) -> Settings:
             if recorded is None:
                 return new
-            if new.direction is not None and recorded.direction not in (None, new.direction):
+            if new.direction and recorded.direction and new.directions != recorded.directions:
                 raise MisuseError(
                     f"{self.folder.label} is set to {recorded.direction}, and can't change to "
                     f"{new.direction}: that chose its checkpoints. Use a new experiment."
@@ -201,7 +156,8 @@ class ExperimentDir:
             return replace(recorded, **given)
 
         def record(guard: Fence) -> tuple[Settings, bool]:
-            settings = updated(recorded := self.read_settings())
+            recorded = self.read_settings()
+            settings = updated(recorded)
             were_lost = recorded is None and self.bookkeeping.stat(change_log.FILE) is not None
             if were_lost and settings.direction is None:  # a guess could cost the best checkpoint
                 raise self._missing_settings()
@@ -223,6 +179,7 @@ class ExperimentDir:
         return settings
 
     def fix_direction(self, default: str = "minimize") -> Settings:
+        """The settings, with `default` recorded as the direction if there was none yet."""
         if (settings := self.settings()).direction is not None:
             return settings
         return self.transact(
@@ -230,6 +187,7 @@ class ExperimentDir:
         )
 
     def lease_note(self, token: str, note: str, text: str = "") -> Append:
+        """The change that leaves a note in a lease. The note goes when the lease does."""
         return Append(f"{OURS}/{_LEASES}/{token}/{note}", text.encode())
 
     def has_note(self, token: str, note: str) -> bool:

@@ -10,13 +10,15 @@ import json
 import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Struct, field
 
 from trialstore._backends.base import Folder
 from trialstore._errors import CorruptStateError
 from trialstore._format import documents
-from trialstore._format.fields import SEGMENT
+from trialstore._format.records import Count
 
 FOLDER = "steps.history"
 LONGEST_TAIL = 50
@@ -25,19 +27,20 @@ _SEGMENT = re.compile(r"([0-9]{6}|[1-9][0-9]{6,})\.json")
 
 
 def number_json(value: float) -> float | str:
+    """A reported number as it is stored: text stands for one that strict JSON lacks."""
     return value if math.isfinite(value) else str(value)
 
 
-@dataclass
-class Progress:
-    """Both dicts are in the order of their steps."""
+class Progress(Struct):
+    """How far a trial has come, and what it reported. Both dicts are in the order of steps."""
 
-    step: int = 0
-    history: dict[int, float] = field(default_factory=dict)
-    metrics: dict[int, dict[str, float]] = field(default_factory=dict)
+    step: Count = 0
+    history: dict[Count, float] = field(default_factory=dict)
+    metrics: dict[Count, dict[str, float]] = field(default_factory=dict)
 
     @property
     def value(self) -> float | None:
+        """The last value reported."""
         return next(reversed(self.history.values()), None)
 
     def ranked(self, steps: Iterable[int], sign: int) -> list[int]:
@@ -46,7 +49,10 @@ class Progress:
         return sorted(valued, key=lambda step: (sign * self.history[step], step))
 
     def between(self, after: int, last: int) -> Progress:
-        """No loop runs over the dicts themselves, so another thread may be adding later steps."""
+        """A copy of the steps from `after` + 1 to `last`.
+
+        No loop runs over the dicts themselves, so another thread may be adding later steps.
+        """
         steps: Sequence[int] = range(after + 1, last + 1)
         if len(steps) > len(self.history) + len(self.metrics):
             steps = sorted(step for step in {*self.history, *self.metrics} if step in steps)
@@ -68,20 +74,16 @@ class Progress:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Progress:
-        history = fields["history"]
-        metrics = fields["metrics"]
-        return cls(
-            int(fields["step"]),
-            dict(sorted(zip(map(int, history), map(float, history.values()), strict=True))),
-            {
-                int(step): {name: float(value) for name, value in metrics[step].items()}
-                for step in sorted(metrics, key=int)
-            },
-        )
+        """Read its fields from among a record's, a segment's or a checkpoint's."""
+        progress = msgspec.convert(fields, cls, strict=False, str_keys=True)  # "nan" is a float
+        # A tool may have sorted the keys as text.
+        progress.history = dict(sorted(progress.history.items()))
+        progress.metrics = dict(sorted(progress.metrics.items()))
+        return progress
 
 
 def folded(info: dict[str, Any]) -> int:
-    """Of a checkpoint. One of format 1 carries its whole history."""
+    """The last step that a checkpoint leaves to segments. One of format 1 leaves none."""
     return int(info.get("folded", 0))
 
 
@@ -90,18 +92,18 @@ def segment_file(last: int) -> str:
 
 
 def segments_of(trial: Folder) -> list[int]:
-    """The last step of each, in order."""
+    """The last step of each of a trial's segments, in order."""
     matches = map(_SEGMENT.fullmatch, trial.child(FOLDER).names())
     return sorted(int(match[1]) for match in matches if match)
 
 
 def pack_segment(progress: Progress, after: int, last: int) -> bytes:
     fields = {"format": _VERSION, "after": after, **progress.between(after, last).to_json()}
-    return documents.to_bytes({**fields, "checksum": documents.checksum(fields)})
+    return documents.to_bytes(documents.with_checksum(fields))
 
 
 def read_segment(trial: Folder, last: int) -> tuple[int, Progress]:
-    """The step that it follows, and its values."""
+    """The step that a segment follows, and its values. Raises CorruptStateError."""
     folder = trial.child(FOLDER)
     name = segment_file(last)
     raw = folder.read(name)
@@ -112,12 +114,11 @@ def read_segment(trial: Folder, last: int) -> tuple[int, Progress]:
         if fields["checksum"] != documents.checksum(fields):
             raise ValueError("it does not match its checksum")
         documents.check_version(fields, label, _VERSION)
-        SEGMENT.check(fields)
-        after = int(fields["after"])
+        after = msgspec.convert(fields["after"], Count)
         part = Progress.from_json(fields)
         if not 0 <= after < part.step == last:
             raise ValueError("it holds other steps than its name says")
-    except (*documents.MALFORMED, RecursionError) as error:
+    except documents.MALFORMED as error:
         raise CorruptStateError(f"{label} is damaged: {error}.") from error
     return after, part
 

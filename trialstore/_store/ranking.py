@@ -1,33 +1,151 @@
-"""Compare trials. Searches and collection must agree on these rules."""
+"""Compare trials. The handles, the commands, collection and searches all rank by these rules.
+
+Feasible trials come first, and then the better value. A trial's constraints count for all of its
+checkpoints, since Optuna keeps one value for each.
+"""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
-from trialstore._store.record import RESUMABLE, Status
+from trialstore._store.record import RESUMABLE, Record, Status
+from trialstore._store.settings import sign_of
 
 
 def score(value: float | None, sign: int) -> float:
-    """Lower is better. No value is worst, and so is NaN."""
+    """A value as a sort key, where lower is better. No value is worst, and so is NaN."""
     return math.inf if value is None or math.isnan(value) else sign * value
 
 
+def age(trial: str) -> tuple[int, str]:
+    """A sort key that puts a search's older trials first: "9" before "10"."""
+    return len(trial), trial
+
+
+class Tier(IntEnum):
+    """How a trial stands with its constraints. A lower tier beats any value in a higher one."""
+
+    FEASIBLE = 0
+    UNKNOWN = 1  # it has not come to where the objective sets its constraints
+    INFEASIBLE = 2
+
+
+class Ranking:
+    """The order of one experiment's trials.
+
+    Args:
+        records: All of the experiment's, which show whether it has constraints.
+        directions: The experiment's. Reported values go by the first.
+    """
+
+    def __init__(self, records: Iterable[Record], directions: Sequence[str]) -> None:
+        self.sign = sign_of(directions[0])
+        self._has_feasible = any(each.constraints and each.is_feasible for each in records)
+
+    def tier(self, record: Record) -> Tier:
+        """As in Optuna, a complete trial that has set no constraint is feasible."""
+        if not record.is_feasible:
+            return Tier.INFEASIBLE
+        if self._has_feasible and not record.constraints and record.status is not Status.COMPLETE:
+            return Tier.UNKNOWN
+        return Tier.FEASIBLE
+
+    def key(self, record: Record, value: float | None) -> tuple[Tier, float]:
+        """A sort key for one of a trial's values. Lower is better."""
+        return self.tier(record), score(value, self.sign)
+
+
+class Kept(NamedTuple):
+    """One kept checkpoint, and what was reported in its step."""
+
+    trial: str
+    step: int
+    value: float
+
+
+def best_checkpoint(
+    records: Mapping[str, Record], steps: Mapping[str, Sequence[int]], directions: Sequence[str]
+) -> Kept | None:
+    """The best of the trials' kept `steps`. Of equals, the earliest step of the oldest trial."""
+    ranking = Ranking(records.values(), directions)
+    own_bests = [
+        Kept(trial, step, record.progress.history[step])
+        for trial, record in records.items()
+        for step in record.progress.ranked(steps[trial], ranking.sign)[:1]
+    ]
+
+    def key(kept: Kept) -> tuple[object, ...]:
+        record = records[kept.trial]
+        return *ranking.key(record, kept.value), record.created, kept.step
+
+    return min(own_bests, key=key, default=None)
+
+
+def _scores(record: Record, directions: Sequence[str]) -> tuple[float, ...] | None:
+    """A complete trial's score in each objective; None for any other trial."""
+    if record.status is not Status.COMPLETE or len(record.values) != len(directions):
+        return None
+    return tuple(map(score, record.values, map(sign_of, directions)))
+
+
+def _dominates(scores: Sequence[float], others: Sequence[float]) -> bool:
+    return scores != others and all(a <= b for a, b in zip(scores, others, strict=True))
+
+
+def pareto_front(records: Mapping[str, Record], directions: Sequence[str]) -> list[str]:
+    """The complete trials that no other beats in every objective, as `study.best_trials` has.
+
+    Infeasible trials count only while none is feasible.
+    """
+    scored = {
+        trial: scores
+        for trial, record in records.items()
+        if (scores := _scores(record, directions)) is not None
+    }
+    feasible = [trial for trial in scored if records[trial].is_feasible]
+    front: list[str] = []
+    # In this order no trial beats an earlier one, so each is compared only with the front.
+    for trial in sorted(feasible or scored, key=scored.__getitem__):
+        if not any(_dominates(scored[other], scored[trial]) for other in reversed(front)):
+            front.append(trial)
+    return front
+
+
 class Standing(NamedTuple):
+    """What `finalist` needs to know of a trial."""
+
     trial: str
     status: Status
     step: int
     value: float | None
+    is_feasible: bool = True
 
 
 def finalist(trials: Iterable[Standing], sign: int) -> str | None:
-    """The trial that a search trains to its end if none is complete, so that it has a best.
+    """The trial that a search trains to its end, so that it has a best. None if it has one.
 
-    It is the best of those that have come furthest and can go on.
+    It is the best of those that have come furthest and can go on. An infeasible trial is chosen
+    only if no trial is complete and no feasible one can go on.
     """
     hopeful = []
-    for trial, status, step, value in trials:
-        if status is Status.COMPLETE:
-            return None
-        if status in RESUMABLE and step and not (value is not None and math.isnan(value)):
-            hopeful.append((value is None, -step, score(value, sign), len(trial), trial))
-    return min(hopeful)[-1] if hopeful else None
+    has_complete = False
+    for each in trials:
+        if each.status is Status.COMPLETE:
+            if each.is_feasible:
+                return None
+            has_complete = True
+        has_diverged = each.value is not None and math.isnan(each.value)
+        if each.status in RESUMABLE and each.step and not has_diverged:
+            hopeful.append(each)
+
+    def key(each: Standing) -> tuple[object, ...]:
+        by_value = score(each.value, sign)
+        return not each.is_feasible, each.value is None, -each.step, by_value, age(each.trial)
+
+    best = min(hopeful, key=key, default=None)
+    if best is None or (has_complete and not best.is_feasible):
+        return None
+    return best.trial

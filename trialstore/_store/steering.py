@@ -6,12 +6,13 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import closing, suppress
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from trialstore._backends import tokens
 from trialstore._backends.base import Change, Delete, Fence, Put
-from trialstore._checks import OURS
+from trialstore._checks import OURS, is_name
 from trialstore._errors import (
     CorruptStateError,
     JournalError,
@@ -19,7 +20,7 @@ from trialstore._errors import (
     StateNotFoundError,
     TrialBusyError,
 )
-from trialstore._format import documents, fields
+from trialstore._format import distributions, documents, records
 from trialstore._format.header import KEY
 from trialstore._storage import background, meta, states
 from trialstore._store import change_log
@@ -49,8 +50,8 @@ def _distributions(trial: TrialDir, record: Record) -> Mapping[str, str]:
     # A fork's first checkpoint is its parent's, who may be gone.
     for step in trial.steps()[:1] if record.search is None else ():
         with suppress(CorruptStateError, FileNotFoundError):
-            search = states.describe(trial.folder, states.step_file(step)).info.get("search")
-            return SearchState.from_json(search or {}).distributions
+            info = states.describe(trial.folder, states.step_file(step)).info
+            return (records.facts_in(info).search or SearchState()).distributions
     return record.search_state.distributions
 
 
@@ -66,8 +67,10 @@ def forks_params(parent: TrialDir, changed: Mapping[str, Any]) -> dict[str, Any]
             raise MisuseError(
                 f"Trial {parent.id} has no parameter {name!r}, only {', '.join(record.params)}."
             )
-        if name in spaces and not fields.is_of_its_kind(spaces[name], value):
-            wanted = fields.choices_of(spaces[name]) or f"such values as {record.params[name]!r}"
+        if name in spaces and not distributions.is_of_its_kind(spaces[name], value):
+            wanted = (
+                distributions.choices_of(spaces[name]) or f"such values as {record.params[name]!r}"
+            )
             raise MisuseError(f"A fork's {name!r} can't be {value!r}: it takes {wanted}.")
     return {**record.params, **changed}
 
@@ -75,7 +78,9 @@ def forks_params(parent: TrialDir, changed: Mapping[str, Any]) -> dict[str, Any]
 def _enrolled(trial: TrialDir, record: Record) -> SearchState:
     known = _distributions(trial, record)
     params = record.params
-    spaces = {k: v for k, v in known.items() if k in params and fields.can_take(v, params[k])}
+    spaces = {
+        k: v for k, v in known.items() if k in params and distributions.can_take(v, params[k])
+    }
     others = {name: value for name, value in params.items() if name not in spaces}
     return SearchState(spaces, proposed=others, since=record.parent[1] if record.parent else 0)
 
@@ -133,7 +138,7 @@ def delete(trial: TrialDir) -> None:
 
 
 def deleted_ids(experiment: ExperimentDir) -> list[str]:
-    return list(filter(fields.trial_id, experiment.bookkeeping.child(DELETED).names()))
+    return list(filter(is_name, experiment.bookkeeping.child(DELETED).names()))
 
 
 def mark_of(experiment: ExperimentDir, trial: str) -> Record | None:
@@ -145,7 +150,7 @@ def mark_of(experiment: ExperimentDir, trial: str) -> Record | None:
         return Record.from_json(stored, label)
     except FileNotFoundError:
         return None
-    except (CorruptStateError, RecursionError, *documents.MALFORMED) as error:
+    except (CorruptStateError, *documents.MALFORMED) as error:
         raise CorruptStateError(
             f"{label} is damaged. Delete it; that trial then no longer counts toward n_trials."
         ) from error

@@ -7,23 +7,25 @@ interrupted, whether or not anyone has written so yet.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from trialstore._backends import shared
 from trialstore._backends.base import Change, Delete, Fence, Folder, Lease, NewFolder, Put
 from trialstore._errors import CorruptStateError, StateNotFoundError, TrialStoreError, warn
-from trialstore._format import documents
-from trialstore._format.fields import are_params
+from trialstore._format import documents, records
 from trialstore._format.header import KEY
 from trialstore._storage import background, meta, states
 from trialstore._store import change_log, history
 from trialstore._store.experiment_dir import ExperimentDir, subfolders
 from trialstore._store.history import Progress
-from trialstore._store.record import OWNER_DIED, REBUILT, Record, SearchState, Status
+from trialstore._store.record import OWNER_DIED, Record, SearchState, Status
+from trialstore._store.repair import add_noted_params, catch_up, history_of, rebuild
 
 POST_MORTEM = "exception"
 DAMAGED = ".damaged"
@@ -34,24 +36,21 @@ LEASE_PARAMS = "params"
 
 
 def pin_file(step: int) -> str:
+    """The name of the empty file that pins a checkpoint."""
     return states.step_file(step).removesuffix(states.SUFFIX) + ".pin"
 
 
-def steps_in(names: Iterable[str]) -> list[int]:
-    return sorted(step for name in names if (step := states.step_of(name)) is not None)
-
-
 def is_trial(names: Iterable[str]) -> bool:
+    """Whether a folder with these entries is a trial's."""
     return any(name == meta.FILE or name.endswith(states.SUFFIX) for name in names)
 
 
 def has_post_mortem(folder: Folder) -> bool:
     """Whether the state of that name is a failed run's. The user may have saved one too."""
     try:
-        about = states.describe(folder, POST_MORTEM + states.SUFFIX)
+        return states.describe(folder, POST_MORTEM + states.SUFFIX).is_post_mortem
     except (TrialStoreError, OSError):
         return False
-    return '"entry_rng"' in about.tree and "step" not in about.info
 
 
 def trials_in(experiment: ExperimentDir) -> list[TrialDir]:
@@ -61,23 +60,32 @@ def trials_in(experiment: ExperimentDir) -> list[TrialDir]:
 
 
 def current_records(experiment: ExperimentDir) -> dict[str, Record]:
+    """Each trial's record by its id, as `TrialDir.current` gives it."""
     background.wait_for(experiment.folder)
     return {trial.id: trial.current() for trial in trials_in(experiment)}
 
 
 def trial_of_lease(experiment: ExperimentDir, token: str) -> str | None:
+    """The id of the trial that a lease was opened to run, if any."""
     note = experiment.leases.child(token).read_log(LEASE_TRIAL, 0) or b""
     return note.decode(errors="replace") or None
 
 
 @dataclass
 class _MetaFile:
+    """A trial's meta.json as it was read."""
+
     data: dict[str, Any]  # all of it, with the record as it is stored
     record: Record
     fault: str | None = None  # what was wrong, if the record had to be rebuilt
 
 
 class TrialDir:
+    """One trial's folder: its record, the user's metadata and its checkpoints.
+
+    Anyone may use it, and each change takes the guard. What only the owner writes is in `Claim`.
+    """
+
     def __init__(self, experiment: ExperimentDir, trial_id: str) -> None:
         self.experiment = experiment
         self.id = trial_id
@@ -86,7 +94,7 @@ class TrialDir:
 
     @property
     def fences(self) -> tuple[Fence, ...]:
-        """For the user's own writes, which an owner may not make once it is replaced."""
+        """The fences for the user's own writes, which an owner may not make once it is replaced."""
         return () if self.lease is None else (self.lease,)
 
     def at(self, *names: str) -> str:
@@ -99,7 +107,7 @@ class TrialDir:
     # The record
 
     def read(self) -> tuple[dict[str, Any], Record | None]:
-        """meta.json, and the record in it. Raises CorruptStateError."""
+        """Read meta.json, and the record in it. Raises CorruptStateError."""
         data = meta.read(self.folder)
         label = f"{self.folder.label}/{meta.FILE}"
         try:
@@ -117,7 +125,8 @@ class TrialDir:
                     lost = f"{self.folder.label} has lost its record."
                     return _MetaFile(data, self._rebuild(), lost)
             if record is not None and record.owner is not None and record.search is not None:
-                self._add_noted_params(record, record.owner)
+                note = self.experiment.leases.child(record.owner).read_log(LEASE_PARAMS, 0)
+                add_noted_params(record, note or b"")
             return _MetaFile(data, record or Record())
         except CorruptStateError as error:
             data = {}
@@ -126,23 +135,9 @@ class TrialDir:
             data.pop(KEY, None)
             return _MetaFile(data, self._rebuild(), str(error))
 
-    def _add_noted_params(self, record: Record, owner: str) -> None:
-        """A damaged note is passed over, since the checkpoints and the study have them too."""
-        note = self.experiment.leases.child(owner).read_log(LEASE_PARAMS, 0)
-        if note and (fields := documents.parse_line(note)) is not None and are_params(fields):
-            record.learn_params(fields["params"], fields["search"].get("distributions", {}))
-
     def _rebuild(self) -> Record:
-        record = Record(**vars(REBUILT))
-        info = self.catch_up(record)
-        if info is not None:
-            record.params = info["params"]
-            if info["trial"] == self.id:
-                search = info["search"]
-                record.search = None if search is None else SearchState.from_json(search)
-                record.parent = info["parent"] and tuple(info["parent"])
-            else:  # still the checkpoint that it was forked from
-                record.parent = info["trial"], record.progress.step
+        """A record in place of a lost one. If the trial has a live owner, it keeps that."""
+        record = rebuild(self.folder)
         leases = self.experiment.leases
         for token in leases.names():
             if trial_of_lease(self.experiment, token) == self.id and leases.is_held(token):
@@ -185,72 +180,20 @@ class TrialDir:
             dead = record.owner
             record = self.stored(repair)
             if record.owner == dead:
-                self.catch_up(record)
+                catch_up(self.folder, record)
                 record.become(OWNER_DIED)
         if record.owner is not None:
-            self.catch_up(record)
+            catch_up(self.folder, record)
         return record
 
-    def catch_up(
-        self,
-        record: Record,
-        saved: Mapping[int, float] | None = None,
-        info: dict[str, Any] | None = None,
-    ) -> dict[str, Any] | None:
-        """Bring `record` level with the checkpoints, and return the newest sound one's info.
-
-        An owner gives what it knows: when steps were `saved`, and its last checkpoint's `info`.
-        """
-        newest = None
-        record.saved = {}
-        vanished = False
-        for step in reversed(self.steps()):
-            if saved and step in saved and (newest or (info and info["step"] == step)):
-                newest = newest or info
-                record.saved[step] = saved[step]
-                continue
-            try:
-                about = states.describe(self.folder, states.step_file(step))
-            except FileNotFoundError:
-                vanished = self.folder.stat(states.step_file(step)) is None
-            except CorruptStateError:
-                pass
-            else:
-                if about.info.get("step") == step and about.saved is not None:
-                    newest = newest or about.info
-                    record.saved[step] = about.saved
-            if vanished and newest is None:  # retention has moved on, so there is a newer one
-                return self.catch_up(record)
-        if newest is not None:
-            record.progress = self.history_of(newest, record.progress)[0]
-            record.last_step = newest.get("last_step")
-            if record.owner and record.search and newest["search"] and newest["trial"] == self.id:
-                record.learn_params(newest["params"], newest["search"].get("distributions", {}))
-        return newest
-
-    def history_of(
-        self, info: dict[str, Any], known: Progress
-    ) -> tuple[Progress, list[history.Gap]]:
-        """Up to the checkpoint with that `info`. `known` is the record's, and fills any gap."""
-        progress, gaps = history.read(self.folder, info, known)
-        for after, last in gaps:
-            if last > known.step:
-                warn(
-                    f"{self.folder.label}/{history.FOLDER}/{history.segment_file(last)} is missing "
-                    f"or damaged, so what steps {max(after, known.step) + 1} to {last} reported is "
-                    "lost. The trial can still resume."
-                )
-        return progress, gaps
-
-    def _writes(self, file: _MetaFile, record_changed: bool) -> list[Change]:
+    def _writes(self, file: _MetaFile) -> list[Change]:
+        """The changes that store `file`. A damaged meta.json is set aside first."""
         changes: list[Change] = []
         if file.fault is not None:
             with suppress(FileNotFoundError):
                 changes.append(Put(self.at(meta.FILE + DAMAGED), self.folder.read(meta.FILE)))
-        # An unchanged one stays in its format, which a worker of an older release may need.
-        if record_changed or KEY not in file.data:
-            file.record.created = file.record.created or time.time()
-            file.data[KEY] = file.record.to_json()
+        file.record.created = file.record.created or time.time()
+        file.data[KEY] = file.record.to_json()
         return [*changes, Put(self.at(meta.FILE), documents.to_bytes(file.data))]
 
     def update(
@@ -259,8 +202,9 @@ class TrialDir:
         """Apply `change` to the record, under the guard. It may be called again, on another."""
 
         def write(guard: Fence, lock: Fence) -> _MetaFile:
-            change((file := self._read_or_rebuild()).record)
-            changes = *first, change_log.announcement(self.id), *self._writes(file, True)
+            file = self._read_or_rebuild()
+            change(file.record)
+            changes = [*first, change_log.announcement(self.id), *self._writes(file)]
             self.commit(changes, guard, lock, *fences)
             return file
 
@@ -288,7 +232,7 @@ class TrialDir:
         def note_death(record: Record) -> None:
             record.learn_params(*noted)
             had_saved = bool(record.saved)
-            if self.catch_up(record) is None and not had_saved:
+            if catch_up(self.folder, record) is None and not had_saved:
                 record.progress = Progress()  # a rung can be passed before the first checkpoint
             if record.status is Status.RUNNING:  # unless it has just had to be rebuilt
                 record.become(OWNER_DIED)
@@ -299,27 +243,32 @@ class TrialDir:
     # The user's metadata, which shares meta.json with the record
 
     def user_data(self) -> dict[str, Any]:
+        """The user's keys of meta.json."""
         self.folder.refresh()
-        self.stored()
+        self.stored()  # which mends a damaged file, and says so
         return _users_part(self._read_or_rebuild())
 
     @contextmanager
     def editing_user_data(self) -> Iterator[dict[str, Any]]:
+        """Yield the user's keys under the file's lock, and write them back."""
         with meta.editing(self.folder) as lock:
-            data = _users_part(file := self._read_or_rebuild())
+            file = self._read_or_rebuild()
+            data = _users_part(file)
             yield data
-            file.data = data | ({KEY: file.data[KEY]} if KEY in file.data else {})
-            self.commit(self._writes(file, False), lock, *self.fences)
+            file.data = dict(data)
+            self.commit(self._writes(file), lock, *self.fences)
         self._say_if_rebuilt(file)
 
     # Checkpoints
 
     def steps(self) -> list[int]:
-        return steps_in(self.folder.names())
+        """The steps of the checkpoints that are kept, in order."""
+        return states.steps_in(self.folder.names())
 
     def load(
         self, step: int, only: Iterable[str] | None = None, to_restore: bool = False
     ) -> states.Loaded:
+        """Load a checkpoint, with the arguments of `states.load`."""
         return states.load(
             self.folder,
             states.step_file(step),
@@ -329,6 +278,7 @@ class TrialDir:
         )
 
     def missing(self, step: int | None) -> StateNotFoundError:
+        """The error that says why there is no checkpoint of that step, or with None of any."""
         steps = self.steps()
         record = self.current()
         kept = f"Its checkpoints are at steps {steps}." if steps else "It has no checkpoints."
@@ -363,7 +313,7 @@ class TrialDir:
         self.commit([Delete(self.at(states.step_file(step)))], *fences)
 
     def delete_unused_segments(self, guard: Fence) -> None:
-        """Once no checkpoint counts on them, and the record has their values."""
+        """Delete the segments once no checkpoint counts on them. The record has their values."""
         segments = history.segments_of(self.folder)
         if segments and not self.steps() and self.stored(repair=False).owner is None:
             names = (self.at(history.FOLDER, history.segment_file(last)) for last in segments)
@@ -377,13 +327,16 @@ class TrialDir:
         now = time.time()
         states.verify(self.folder, file)
         info = states.describe(self.folder, file).info
-        progress, gaps = history.read(self.folder, info, Progress())
-        if gaps:
-            progress, gaps = self.history_of(info, self.stored().progress)
-        record = Record(Status.PAUSED, progress=progress, params=params, search=search)
-        record = replace(record, parent=(self.id, step), concluded=step, created=now)
-        record.saved = {step: now}
-        record.last_step = info.get("last_step")
+        parent = self.current()
+        progress, _ = history_of(self.folder, info, parent.progress)
+        record = Record(Status.PAUSED, progress=progress, saved={step: now}, concluded=step)
+        record.copy_fields(records.facts_in(info), records.TrialFacts)
+        record.created = now
+        record.params = params
+        record.parent = (self.id, step)
+        record.search = search and replace(search, told=record.search_state.told)
+        # Its model is this trial's until it trains, and a constraint may be set after the loop.
+        record.constraints = parent.constraints
         files = {meta.FILE: documents.to_bytes({KEY: record.to_json()})}
 
         def create(guard: Fence) -> None:

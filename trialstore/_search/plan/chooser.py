@@ -5,9 +5,10 @@ Each decision is one durable change to one record. All but `decide` runs under t
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from trialstore._errors import CorruptStateError, warn
 from trialstore._search.index import Index

@@ -8,10 +8,10 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import partial
 
 import optuna
+from msgspec.structs import replace
 from optuna.trial import FrozenTrial, TrialState
 
 from trialstore._backends.base import Fence, Lease

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
+from msgspec.structs import replace
 from optuna.distributions import BaseDistribution, distribution_to_json, json_to_distribution
 
 from trialstore._search.study.choices import member_of

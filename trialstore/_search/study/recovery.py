@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection
-from dataclasses import replace
 
+from msgspec.structs import replace
 from optuna.trial import FrozenTrial, TrialState
 
 from trialstore._search.index import Index

@@ -1,0 +1,118 @@
+"""Bring a record level with its trial's checkpoints, or make a lost one anew from them.
+
+A step writes only its checkpoint. So while a trial has an owner, and after that owner's death, the
+newest checkpoint is ahead of the record. Nothing here writes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from trialstore._backends.base import Folder
+from trialstore._errors import CorruptStateError, warn
+from trialstore._format import documents, records
+from trialstore._storage import states
+from trialstore._store import history
+from trialstore._store.history import Progress
+from trialstore._store.record import REBUILT, Record
+
+Info = dict[str, Any]
+
+
+class Written(NamedTuple):
+    """What an owner knows of its checkpoints, which spares it from reading their headers."""
+
+    saved: Mapping[int, float] = {}  # when each step was
+    last_info: Info | None = None  # of the last one that it wrote
+
+
+_NOTHING_KNOWN = Written()
+
+
+def _survey(trial: Folder, written: Written) -> tuple[dict[int, float], Info | None]:
+    """When each sound checkpoint was saved, and the newest one's `info`."""
+    saved: dict[int, float] = {}
+    newest = None
+    for step in reversed(states.steps_in(trial.names())):
+        if step in written.saved:
+            if newest is None and written.last_info and written.last_info["step"] == step:
+                newest = written.last_info
+            if newest is not None:
+                saved[step] = written.saved[step]
+                continue
+        try:
+            header = states.describe(trial, states.step_file(step))
+        except FileNotFoundError:
+            if newest is None and trial.stat(states.step_file(step)) is None:
+                return _survey(trial, _NOTHING_KNOWN)  # retention has moved on to a newer one
+            continue
+        except CorruptStateError:
+            continue
+        if header.info.get("step") == step and header.saved is not None:
+            saved[step] = header.saved
+            newest = newest or header.info
+    return saved, newest
+
+
+def catch_up(trial: Folder, record: Record, written: Written = _NOTHING_KNOWN) -> Info | None:
+    """Bring `record` level with the checkpoints, and return the newest sound one's `info`."""
+    saved_before = record.saved
+    record.saved, info = _survey(trial, written)
+    facts = records.facts_in(info or {})
+    if record.search is not None:
+        record.search = replace(record.search, told=facts.search.told if facts.search else None)
+    if info is None:
+        return None
+    record.progress, _ = history_of(trial, info, record.progress)
+    record.copy_fields(facts, records.LoopFacts)
+    if info["trial"] == trial.name:  # and not that of the trial that it was forked from
+        # Constraints may have been set since a checkpoint that the record already knew.
+        if saved_before.get(info["step"]) != record.saved[info["step"]]:
+            record.constraints = facts.constraints or record.constraints
+        if record.owner is not None and facts.search is not None:
+            record.learn_params(facts.params, facts.search.distributions)
+    return info
+
+
+def history_of(trial: Folder, info: Info, known: Progress) -> tuple[Progress, list[history.Gap]]:
+    """The history up to the checkpoint with that `info`. The record's, `known`, fills any gap."""
+    progress, gaps = history.read(trial, info, known)
+    for after, last in gaps:
+        if last > known.step:
+            warn(
+                f"{trial.label}/{history.FOLDER}/{history.segment_file(last)} is missing or "
+                f"damaged, so what steps {max(after, known.step) + 1} to {last} reported is lost. "
+                "The trial can still resume."
+            )
+    return progress, gaps
+
+
+def rebuild(trial: Folder) -> Record:
+    """A record in place of a lost one, from what the newest checkpoint carries."""
+    record = Record(REBUILT.status, REBUILT.cause, REBUILT.reason)
+    info = catch_up(trial, record)
+    if info is None:
+        return record
+    facts = records.facts_in(info)
+    record.copy_fields(facts, records.TrialFacts)
+    if info["trial"] != trial.name:  # it is still the checkpoint that it was forked from
+        record.parent = (info["trial"], record.progress.step)
+        record.search = None
+    return record
+
+
+def add_noted_params(record: Record, note: bytes) -> None:
+    """Add the parameters that the owner has noted in its lease.
+
+    A damaged note is passed over, since the checkpoints and the study have them too.
+    """
+    fields = documents.parse_line(note)
+    if fields is not None:
+        with suppress(ValueError):
+            facts = records.facts_in(fields)
+            facts.check()
+            record.learn_params(facts.params, facts.search.distributions if facts.search else {})
