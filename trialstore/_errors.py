@@ -67,6 +67,10 @@ class RestoreError(TrialStoreError, RuntimeError):
     """A saved state does not fit the object that it is loaded into."""
 
 
+class LostStateError(RestoreError):
+    """State that training changed can't be saved or put back. The trial stays as it was."""
+
+
 class TrialBusyError(TrialStoreError):
     """The trial has a live owner."""
 

@@ -19,13 +19,13 @@ from tests.helpers.stocked import flip
 from tests.helpers.training import assert_same, experiment_at, kept
 from tests.torture.harness import forked
 from trialstore._backends import tokens
+from trialstore._ranks import messages
 from trialstore._storage import states
-from trialstore._torch import distributed
 
 
 def _fall_back(root):
     # What an earlier attempt of torchrun's would have left.
-    distributed.world_store().set(f"trialstore/rank/{1 - dist.get_rank()}", tokens.new_token(0))
+    messages.world_store().set(f"trialstore/rank/{1 - dist.get_rank()}", tokens.new_token(0))
     dist.barrier()
     experiment, rank = experiment_at(root, keep_last=2), dist.get_rank()
     run_trial(experiment.trial("whole"), "zero", 3)

@@ -11,7 +11,7 @@ from torch import nn
 
 from tests.helpers.training import experiment_at, flip_last_byte
 from trialstore import CorruptStateError, RestoreError
-from trialstore._torch import in_place
+from trialstore._torch.objects import in_place
 
 WIDTH = 768  # two layers make over 4 MiB
 

@@ -26,7 +26,7 @@ from tests.helpers.training import assert_same, descend, experiment_at, seed
 from tests.torture.harness import ALLOCATING, Row, forked, generator, intercepting, require, scaled
 from trialstore._cli.paths import locate
 from trialstore._cli.verification import verify
-from trialstore._torch.distributed import Ranks
+from trialstore._ranks.messages import Ranks
 
 SIZE, STEPS = 3, 3
 CAUSE = "the injected fault"

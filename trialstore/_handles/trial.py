@@ -262,7 +262,7 @@ class Checkpoint:
         Raises:
             RestoreError: The checkpoint has no such name, or its state does not fit the object.
         """
-        from trialstore._torch import in_place, stateful
+        from trialstore._torch.objects import in_place, stateful
 
         for name, obj in objects.items():
             stateful.check_trackable(name, obj)

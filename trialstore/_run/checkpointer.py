@@ -20,7 +20,8 @@ from trialstore._store.claim import Claim
 from trialstore._store.history import Progress
 from trialstore._store.record import Status
 from trialstore._store.trial_dir import TrialDir
-from trialstore._torch import in_place, sharding, trees
+from trialstore._torch.base import sharding, trees
+from trialstore._torch.objects import in_place
 from trialstore._torch.tracker import RANKS_KEY, Tracker
 
 

@@ -10,7 +10,7 @@ from trialstore._store.record import Outcome, Record
 from trialstore._store.trial_dir import TrialDir
 
 if TYPE_CHECKING:
-    from trialstore._torch.distributed import Ranks
+    from trialstore._ranks.messages import Ranks
 
 
 class Hooks:

@@ -30,6 +30,7 @@ from trialstore._errors import (
 from trialstore._format import blocks, container, decode, shards
 from trialstore._format.container import Piece, Snapshot
 from trialstore._format.header import KEY
+from trialstore._ranks.messages import Ranks
 from trialstore._run import manifest
 from trialstore._run.checkpointer import Capture, Checkpointer, warn_if_other_ranks
 from trialstore._run.manifest import Chunk, Offer
@@ -37,8 +38,8 @@ from trialstore._storage import background, parts, states
 from trialstore._store.claim import Claim
 from trialstore._store.history import Progress
 from trialstore._store.trial_dir import TrialDir
-from trialstore._torch import rng, stateful
-from trialstore._torch.distributed import Ranks
+from trialstore._torch import rng
+from trialstore._torch.objects import stateful
 from trialstore._torch.tracker import RANKS_KEY, Tracker
 
 

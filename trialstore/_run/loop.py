@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from enum import Enum, auto
 
 from trialstore._errors import MisuseError, RemoteError
+from trialstore._ranks.messages import Ranks
 from trialstore._run.checkpointer import Capture, Checkpointer
 from trialstore._run.hooks import Hooks
 from trialstore._run.meeting import Place, meet
@@ -21,7 +22,6 @@ from trialstore._signals import Protected
 from trialstore._store.history import Progress
 from trialstore._store.record import PAUSED_ITSELF, Cause, Outcome, Status
 from trialstore._store.trial_dir import TrialDir
-from trialstore._torch.distributed import Ranks
 from trialstore._torch.tracker import Tracker
 
 PRUNED_ITSELF = Outcome(Status.PRUNED, Cause.OBJECTIVE, "it raised TrialPruned")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from trialstore._errors import UnsupportedStateError
 from trialstore._format.header import ITEM_SIZES
 from trialstore._format.shards import Region, Sharded
-from trialstore._torch.sharding import Layout
+from trialstore._torch.base.sharding import Layout
 
 
 class Chunk(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from trialstore._errors import MisuseError, RemoteError
-from trialstore._torch.distributed import Ranks
+from trialstore._ranks.messages import Ranks
 
 
 class Place(NamedTuple):

@@ -17,22 +17,30 @@ from trialstore._errors import (
     BucketError,
     JournalError,
     LockTimeoutError,
+    LostStateError,
     OwnershipLostError,
     RanksApartError,
     SearchSpaceError,
     warn,
 )
 from trialstore._format.devices import fault_of
+from trialstore._ranks.messages import Ranks, is_lost_contact
 from trialstore._run.hooks import Hooks
 from trialstore._signals import Protected, StopSignals
 from trialstore._store.claim import Claim
 from trialstore._store.record import FINISHED, Cause, Outcome, Status
 from trialstore._store.trial_dir import TrialDir
-from trialstore._torch.distributed import Ranks, is_lost_contact
 
 _log = logging.getLogger("trialstore")
 _SETTLED = FINISHED | {Status.PAUSED}
-_NO_TRIALS_FAULT = BucketError, JournalError, LockTimeoutError, RanksApartError, SearchSpaceError
+_NO_TRIALS_FAULT = (
+    BucketError,
+    JournalError,
+    LockTimeoutError,
+    LostStateError,
+    RanksApartError,
+    SearchSpaceError,
+)
 _threads: dict[Owner, int] = {}
 
 

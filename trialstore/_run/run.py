@@ -14,6 +14,7 @@ import torch
 
 from trialstore._errors import Interrupted, MisuseError, RemoteError, warn
 from trialstore._format.header import KEY
+from trialstore._ranks.messages import Ranks
 from trialstore._run.checkpointer import Checkpointer
 from trialstore._run.hooks import Hooks
 from trialstore._run.joint import JointCheckpointer
@@ -23,7 +24,6 @@ from trialstore._run.owner import Owner
 from trialstore._signals import Protected
 from trialstore._store.record import PAUSED_ITSELF, Cause, Outcome, Status
 from trialstore._store.trial_dir import TrialDir
-from trialstore._torch.distributed import Ranks
 
 _COMPLETE = Outcome(Status.COMPLETE)
 _NO_STEP_LEFT = (
@@ -63,6 +63,7 @@ class ActiveRun(Loop):
     ) -> None:
         super().__init__(trial, hooks)
         self.resumed = False
+        self._reported_step: int | None = None
         self.device = torch.device(hooks.device)
         self._distributed = distributed
         self._save_post_mortem = save_post_mortem
@@ -127,8 +128,15 @@ class ActiveRun(Loop):
         numbers = {name: _number(number, name) for name, number in metrics.items()}
         if value is not None:
             self.progress.history[self.progress.step] = _number(value, "the value")
+            self._reported_step = self.progress.step
         if numbers:
             self.progress.metrics.setdefault(self.progress.step, {}).update(numbers)
+
+    def offer_value(self, value: float) -> None:
+        """Give the step under way this value, unless `report` gives it one."""
+        step = self.progress.step
+        if self._phase is Phase.IN_STEP and self._reported_step != step:
+            self.progress.history[step] = value
 
     def pause(self) -> None:
         self._check_in_step("pause")

@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from trialstore._torch import rng
-from trialstore._torch.references import Scope
+from trialstore._torch.base.references import Scope
 
 
 def inexact_setups(

@@ -17,10 +17,11 @@ from torch.distributions import Distribution
 
 from trialstore._errors import warn
 from trialstore._format import encode
-from trialstore._torch import marks, ownership, references, trees, wrappers
+from trialstore._torch import marks, ownership
+from trialstore._torch.base import naming, references, trees
+from trialstore._torch.base.references import Scope
+from trialstore._torch.base.trees import LIVE, Path
 from trialstore._torch.marks import ABSENT, Mark
-from trialstore._torch.references import Scope
-from trialstore._torch.trees import LIVE, Path
 
 Doubt = Callable[[], str | None]  # asked after a fork's first step, for what is wrong
 
@@ -228,7 +229,7 @@ class Change:
 
 
 def _current(obj: Any, name: str) -> Any:
-    buffers = wrappers.unsaved_buffers(obj) if isinstance(obj, torch.nn.Module) else {}
+    buffers = naming.unsaved_buffers(obj) if isinstance(obj, torch.nn.Module) else {}
     return ownership.attributes(obj).get(name, buffers.get(name, ABSENT.value))
 
 

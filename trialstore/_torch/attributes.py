@@ -17,11 +17,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from trialstore._torch import attribute_changes, ownership, sharding, trees, wrappers
+from trialstore._torch import attribute_changes, ownership
 from trialstore._torch.attribute_changes import Change, Doubt
+from trialstore._torch.base import naming, sharding, trees
+from trialstore._torch.base.references import Scope
+from trialstore._torch.base.trees import Path
 from trialstore._torch.marks import ABSENT, GENERATORS, NESTED, Mark
-from trialstore._torch.references import Scope
-from trialstore._torch.trees import Path
 
 _SAVED_OTHERWISE: dict[type, tuple[str, ...]] = {
     Optimizer: ("state", "param_groups", "defaults"),
@@ -40,8 +41,8 @@ def resolve(obj: Any, path: Path) -> Any:
     """The object at `path`, or None if there is none."""
     for key in path:
         if isinstance(obj, nn.Module):
-            layer = wrappers.unwrapped(obj)
-            inside = wrappers.children(layer)
+            layer = naming.unwrapped(obj)
+            inside = naming.children(layer)
             obj = inside[key] if key in inside else vars(layer).get(key)
         elif isinstance(obj, dict):
             obj = obj.get(key)
@@ -80,7 +81,7 @@ class _Holder:
         self._first = first = self._state()
         self.objects = {k: Mark(v) for k, v in first.items() if type(v) not in trees.SCALARS}
         self._mutable = [mark for mark in self.objects.values() if mark.is_mutable]
-        self._now = wrappers.buffers(obj) if self.is_layer else {}
+        self._now = naming.buffers(obj) if self.is_layer else {}
         self._buffers = dict(self._now)
         is_own_layer = self.is_layer and not ownership.is_framework(type(obj))
         has_flag = is_own_layer and any(v is False or v is None for v in first.values())
@@ -106,10 +107,10 @@ class _Holder:
         }
         if self.is_layer:
             # Pruning, and the spectral and weight norms, compute these at each call.
-            for name, _ in wrappers.parameters(obj).items():  # a scripted layer has no more
+            for name, _ in naming.parameters(obj).items():  # a scripted layer has no more
                 if name.endswith(("_orig", "_v")):
                     found.pop(name.rpartition("_")[0], None)
-            found.update(wrappers.unsaved_buffers(obj) if wrappers.buffers(obj) else ())
+            found.update(naming.unsaved_buffers(obj) if naming.buffers(obj) else ())
         return found
 
     def changes(self) -> dict[str, Any]:
@@ -175,7 +176,7 @@ class Watch:
     def _consider(self, outer: Any, obj: Any, path: Path, depth: int, scope: Scope) -> None:
         if id(obj) in self._taken or not all(type(key) in (str, int) for key in path):
             return
-        if isinstance(outer, DataLoader) and has_state_dict(wrappers.base_loader(outer)):
+        if isinstance(outer, DataLoader) and has_state_dict(naming.base_loader(outer)):
             return  # its state has its sampler's and its data set's
         if isinstance(obj, NESTED) and type(obj) is not random.SystemRandom:
             self.nested[path] = obj
@@ -224,7 +225,7 @@ def prepare(
 
     def holder_at(path: Path) -> Any:
         holder = resolve(obj, path)
-        return wrappers.unwrapped(holder) if isinstance(holder, nn.Module) else holder
+        return naming.unwrapped(holder) if isinstance(holder, nn.Module) else holder
 
     changes = {p: Change(trees.label(name, *p), holder_at(p), entry) for p, entry in saved.items()}
 

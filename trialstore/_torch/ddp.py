@@ -21,8 +21,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trialstore._errors import RanksApartError, warn
-from trialstore._torch import distributed, sharding
-from trialstore._torch.references import Scope
+from trialstore._ranks import messages
+from trialstore._torch.base import sharding
+from trialstore._torch.base.references import Scope
 
 _APART = "trialstore/apart/{}"
 
@@ -52,7 +53,7 @@ class Wrappers:
         """`is_alone` says that no other rank takes part in the run."""
         self._is_alone = is_alone
         # A trainer may start the process group later, and a bare model may be what is tracked.
-        if distributed.is_distributed() or os.environ.get("WORLD_SIZE", "1") != "1":
+        if messages.is_distributed() or os.environ.get("WORLD_SIZE", "1") != "1":
             hook = nn.modules.module.register_module_module_registration_hook(self._see)
             self._watching.callback(hook.remove)
             self._tell()
@@ -63,8 +64,8 @@ class Wrappers:
             self._tell()  # before the wrapper's first collective, so no rank can look too early
 
     def _tell(self) -> None:
-        if self._is_alone and not self._has_told and distributed.is_distributed():
-            distributed.world_store().set(_APART.format(dist.get_rank()), "")
+        if self._is_alone and not self._has_told and messages.is_distributed():
+            messages.world_store().set(_APART.format(dist.get_rank()), "")
             self._has_told = True
 
     def _around(self, scope: Scope) -> Iterator[tuple[str, Any]]:
@@ -80,7 +81,7 @@ class Wrappers:
     def start(self, scope: Scope, saved: Mapping[str, list[str]]) -> None:
         """Before the restore, which undoes whatever the user's hooks make of the zeros."""
         self._watching.close()
-        if not distributed.is_distributed():
+        if not messages.is_distributed():
             return
         self._tell()
         if not self._is_alone and dist.get_world_size() > 2 and not any(self._around(scope)):
@@ -113,7 +114,7 @@ class Wrappers:
 
     def check_apart(self) -> None:
         for rank, name in self._peers.items():
-            if distributed.world_store().check([_APART.format(rank)]):
+            if messages.world_store().check([_APART.format(rank)]):
                 self._is_refused = True
                 raise RanksApartError(
                     f"DistributedDataParallel would average the gradients of {name} with those of "
@@ -151,9 +152,9 @@ class Wrappers:
         self._watching.close()
         self._hooks.close()
         # After a refusal it stays, for the ranks that have yet to look.
-        if self._has_told and not self._is_refused and distributed.is_distributed():
+        if self._has_told and not self._is_refused and messages.is_distributed():
             with suppress(RuntimeError):
-                distributed.world_store().delete_key(_APART.format(dist.get_rank()))
+                messages.world_store().delete_key(_APART.format(dist.get_rank()))
 
 
 def _rehearse(wrapper: Any, parameters: list[nn.Parameter]) -> None:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from trialstore._torch import sharding, trees
+from trialstore._torch.base import sharding, trees
 
 Check = Callable[[], bool]
 

@@ -9,24 +9,17 @@ import torch
 
 from trialstore._errors import MisuseError, warn
 from trialstore._format.header import KEY
-from trialstore._torch import (
-    addresses,
-    advice,
-    references,
-    resharding,
-    rng,
-    settings,
-    sharding,
-    stateful,
-    trees,
-)
+from trialstore._torch import advice, rng
 from trialstore._torch.attribute_changes import Doubt
+from trialstore._torch.base import references, sharding, trees
+from trialstore._torch.base.naming import Names
+from trialstore._torch.base.references import Scope
 from trialstore._torch.ddp import Wrappers
-from trialstore._torch.fork_overrides import Overrides
-from trialstore._torch.pace import Pace, Place
-from trialstore._torch.references import Scope
-from trialstore._torch.settings import RUN_STATE
-from trialstore._torch.wrappers import Names
+from trialstore._torch.forks import settings
+from trialstore._torch.forks.overrides import Overrides
+from trialstore._torch.forks.pace import Pace, Place
+from trialstore._torch.forks.settings import RUN_STATE
+from trialstore._torch.objects import resharding, stateful, trained
 
 RANKS_KEY = f"{KEY}.ranks"
 
@@ -261,7 +254,7 @@ class Tracker:
         return {name: Names(module).bare(module.state_dict()) for name, module in large.items()}
 
     def trained_addresses(self) -> set[int]:
-        return addresses.trained(self._members())
+        return trained.trained(self._members())
 
     def close(self) -> None:
         """Let go of everything that is the user's."""

@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from trialstore._errors import MisuseError, RestoreError
-from trialstore._torch import sharding, wrappers
-from trialstore._torch.wrappers import Names, uncompiled
+from trialstore._torch.base import naming, sharding
+from trialstore._torch.base.naming import Names, uncompiled
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ def _twins(own: Mapping[str, Any]) -> dict[str, list[str]]:
 
 
 def _adapts_weights(names: Names) -> bool:
-    return any(map(wrappers.has_own_loading, names.layers.values()))
+    return any(map(naming.has_own_loading, names.layers.values()))
 
 
 def _undoing(module: nn.Module) -> Callable[[], None]:
@@ -157,7 +157,7 @@ def _load_through_hooks(
         return list(names.bare(dict.fromkeys(keys)))
 
     def keep_what_fits(layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        for name, own in {**wrappers.parameters(layer), **wrappers.buffers(layer)}.items():
+        for name, own in {**naming.parameters(layer), **naming.buffers(layer)}.items():
             if own is not None and (key := prefix + name) in state:
                 is_skipped = bare([key])[0].startswith(skip)
                 if is_skipped or not _fits(state[key], own):

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 
 from trialstore._errors import warn
 from trialstore._format import encode
-from trialstore._torch import references, sharding, trees
-from trialstore._torch.references import Scope
+from trialstore._torch.base import references, sharding, trees
+from trialstore._torch.base.references import Scope
 
 # They choose kernels, so they belong to the machine.
 MACHINE_FLAGS = ("capturable", "foreach", "fused")

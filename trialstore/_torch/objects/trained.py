@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trialstore._torch import sharding, trees
+from trialstore._torch.base import sharding, trees
 
 
 def trained(objects: Mapping[str, Any]) -> set[int]:

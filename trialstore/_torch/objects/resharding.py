@@ -13,8 +13,10 @@ from torch.optim import Optimizer
 from trialstore._errors import RestoreError, UnsupportedStateError
 from trialstore._format.devices import map_tensors
 from trialstore._format.shards import SPREAD, Region
-from trialstore._torch import attributes, optimizers, ownership, sharding, trees
-from trialstore._torch.references import Scope
+from trialstore._torch import attributes, ownership
+from trialstore._torch.base import sharding, trees
+from trialstore._torch.base.references import Scope
+from trialstore._torch.objects import optimizers
 
 Member = tuple[Any, Any, Mapping[str, Any]]  # an object, its saved state, and its extras
 Dims = Sequence[int | None]

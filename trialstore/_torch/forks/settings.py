@@ -21,10 +21,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from trialstore._torch import ownership, wrappers
+from trialstore._torch import ownership
+from trialstore._torch.base import naming
+from trialstore._torch.base.references import Scope
 from trialstore._torch.marks import GENERATORS
-from trialstore._torch.optimizers import MACHINE_FLAGS
-from trialstore._torch.references import Scope
+from trialstore._torch.objects.optimizers import MACHINE_FLAGS
 
 BuiltSettings = dict[str, Any]  # JSON values by path, such as "param_groups/0/lr"
 
@@ -102,12 +103,12 @@ def as_built(objects: Mapping[str, Any], scope: Scope) -> dict[str, BuiltSetting
     return {name: settings for name, settings in built.items() if settings}
 
 
-def buffers(names: wrappers.Names) -> dict[str, tuple[torch.Tensor, bool]]:
+def buffers(names: naming.Names) -> dict[str, tuple[torch.Tensor, bool]]:
     """Those that may be settings: single floats, and those of a loss, which are marked True."""
     return {
         f"{path}.{name}" if path else name: (buffer, is_loss)
         for path, layer in names.layers.items()
-        for name, buffer in wrappers.buffers(layer).items()
+        for name, buffer in naming.buffers(layer).items()
         if type(buffer) is torch.Tensor and buffer.is_floating_point() and not buffer.is_meta
         if (is_loss := bool(_LOSS.search(type(layer).__name__))) or buffer.numel() == 1
         if buffer.layout is torch.strided and buffer.numel() <= _MOST_CLASSES

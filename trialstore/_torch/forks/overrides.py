@@ -15,10 +15,12 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from trialstore._torch import curves, optimizers, settings, trees
-from trialstore._torch.pace import Pace, Place, keep_pace
-from trialstore._torch.settings import ATTRIBUTE, BuiltSettings, is_number
-from trialstore._torch.wrappers import Names
+from trialstore._torch.base import trees
+from trialstore._torch.base.naming import Names
+from trialstore._torch.forks import curves, settings
+from trialstore._torch.forks.pace import Pace, Place, keep_pace
+from trialstore._torch.forks.settings import ATTRIBUTE, BuiltSettings, is_number
+from trialstore._torch.objects import optimizers
 
 _TORCHS = Optimizer, LRScheduler
 _CLOCK = re.compile("time|elapsed|second", re.IGNORECASE)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from trialstore._torch import stateful, wrappers
+from trialstore._torch.base import naming
+from trialstore._torch.objects import stateful
 
 
 def places(objects: Mapping[str, Any], states: Mapping[str, Any]) -> dict[int, torch.Tensor]:
@@ -25,9 +26,9 @@ def places(objects: Mapping[str, Any], states: Mapping[str, Any]) -> dict[int, t
         if isinstance(obj, nn.Module):
             is_plain &= getattr(obj.load_state_dict, "__func__", None) is nn.Module.load_state_dict
             for prefix, layer in nn.Module.named_modules(obj, remove_duplicate=False):
-                is_plain = is_plain and not wrappers.runs_code_on_load(layer)
+                is_plain = is_plain and not naming.runs_code_on_load(layer)
                 slots.update(_slots(layer, prefix and f"{prefix}.", is_plain))
-            state = wrappers.Names(obj).live(state)
+            state = naming.Names(obj).live(state)
         for key, saved in state.items():
             live, is_copied = slots.get(key, (None, False))
             if live is not None and (storage := _storage(live)) is not None:
@@ -49,8 +50,8 @@ def _slots(
     layer: nn.Module, prefix: str, is_plain: bool
 ) -> Iterator[tuple[str, tuple[torch.Tensor, bool]]]:
     """Each of its own tensors by key, and whether its loading is torch's own copy."""
-    is_plain = is_plain and not wrappers.has_own_loading(layer)
-    for name, tensor in (*wrappers.parameters(layer).items(), *wrappers.buffers(layer).items()):
+    is_plain = is_plain and not naming.has_own_loading(layer)
+    for name, tensor in (*naming.parameters(layer).items(), *naming.buffers(layer).items()):
         if tensor is not None:
             yield prefix + name, (tensor, is_plain and type(tensor) is nn.Parameter)
 

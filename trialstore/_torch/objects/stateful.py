@@ -19,22 +19,14 @@ from torch.utils.data import DataLoader
 
 from trialstore._errors import RestoreError, TrialStoreError, UnsupportedStateError, warn
 from trialstore._format.header import KEY
-from trialstore._torch import (
-    attributes,
-    modules,
-    optimizers,
-    references,
-    resharding,
-    rng,
-    sharding,
-    trees,
-    wrappers,
-)
+from trialstore._torch import attributes, rng
 from trialstore._torch.attribute_changes import Doubt
 from trialstore._torch.attributes import has_state_dict
+from trialstore._torch.base import naming, references, sharding, trees
+from trialstore._torch.base.references import Scope
+from trialstore._torch.base.trees import Path
 from trialstore._torch.marks import GENERATORS
-from trialstore._torch.references import Scope
-from trialstore._torch.trees import Path
+from trialstore._torch.objects import modules, optimizers, resharding
 
 # An optimizer's state follows its parameters, and a loader draws from generators as it loads.
 _ORDER: list[Any] = [nn.Module, Optimizer, LRScheduler, object, DataLoader, GENERATORS]
@@ -79,7 +71,7 @@ def in_order(objects: Mapping[Any, Any]) -> list[tuple[Any, Any]]:
 
 def state_of(obj: Any) -> Any:
     if isinstance(obj, DataLoader):
-        return obj.state_dict() if has_state_dict(wrappers.base_loader(obj)) else {}  # type: ignore[attr-defined]
+        return obj.state_dict() if has_state_dict(naming.base_loader(obj)) else {}  # type: ignore[attr-defined]
     if has_state_dict(obj):
         return sharding.zero_state(obj) if sharding.is_zero(obj) else obj.state_dict()
     if isinstance(obj, torch.Generator):
@@ -269,7 +261,7 @@ class Restore:
             if cast:
                 self.differences[label] = [f"{key} was {dtype}" for key, dtype in cast.items()]
         elif isinstance(obj, DataLoader):
-            if has_state_dict(wrappers.base_loader(obj)):
+            if has_state_dict(naming.base_loader(obj)):
                 _restore_loader(label, obj, state)
             saved = extra.get("generators", ())
             for generator, generator_state in zip(_loader_generators(obj), saved, strict=False):
@@ -341,7 +333,7 @@ def _lenient(state_dict: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def _restore_loader(name: str, loader: Any, state: Any) -> None:
-    base = wrappers.base_loader(loader)
+    base = naming.base_loader(loader)
     earlier = getattr(base, "_iterator", None)
     earlier = None if earlier is None else weakref.ref(earlier)
     loader.load_state_dict(state)

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from trialstore._torch import settings
-from trialstore._torch.settings import BuiltSettings
+from trialstore._torch.forks import settings
+from trialstore._torch.forks.settings import BuiltSettings
 
 
 class Place(NamedTuple):

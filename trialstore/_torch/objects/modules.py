@@ -9,9 +9,10 @@ from torch.nn.parameter import is_lazy
 
 from trialstore._errors import warn
 from trialstore._format import encode, tensors
-from trialstore._torch import marks, references, sharding, trees, wrappers
-from trialstore._torch.references import Scope
-from trialstore._torch.wrappers import Names
+from trialstore._torch import marks
+from trialstore._torch.base import naming, references, sharding, trees
+from trialstore._torch.base.naming import Names
+from trialstore._torch.base.references import Scope
 
 
 def _form(tensor: torch.Tensor | None) -> Any:
@@ -71,7 +72,7 @@ class Start:
         self._buffers = {
             (path, name): (buffer, _form(buffer))
             for path, layer in names.layers.items()
-            for name, buffer in wrappers.buffers(layer).items()
+            for name, buffer in naming.buffers(layer).items()
         }
 
     def changes(self, names: Names, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,7 +81,7 @@ class Start:
         for path, layer in names.layers.items():
             if names.layers is not self._layers and self._layers.get(path, layer) is not layer:
                 replaced[path] = _describe(layer)
-            for name, buffer in wrappers.buffers(layer).items():
+            for name, buffer in naming.buffers(layer).items():
                 first, form = self._buffers.get((path, name), (None, None))
                 key = f"{path}.{name}" if path else name
                 if buffer is not first and _form(buffer) != form and key in state:

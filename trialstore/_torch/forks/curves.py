@@ -15,8 +15,9 @@ from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, SequentialLR
 
 from trialstore._format import encode
-from trialstore._torch import ownership, settings
-from trialstore._torch.settings import ATTRIBUTE, BuiltSettings
+from trialstore._torch import ownership
+from trialstore._torch.forks import settings
+from trialstore._torch.forks.settings import ATTRIBUTE, BuiltSettings
 
 # Their get_lr does not depend on the present rate.
 _FORMULAS = (

@@ -18,9 +18,9 @@ from torch.nn.parameter import is_lazy
 
 from trialstore._errors import UnsupportedStateError
 from trialstore._format import encode
-from trialstore._torch import trees
-from trialstore._torch.trees import LIVE, Path
-from trialstore._torch.wrappers import Names
+from trialstore._torch.base import trees
+from trialstore._torch.base.naming import Names
+from trialstore._torch.base.trees import LIVE, Path
 
 
 class Scope:

@@ -1,0 +1,1 @@
+"""Messages between the ranks of a torch.distributed job."""

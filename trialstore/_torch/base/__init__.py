@@ -1,0 +1,1 @@
+"""What the rest of `_torch` builds on: nested states, names of weights, and sharded tensors."""

@@ -1,0 +1,1 @@
+"""Let a fork keep the settings that it was built with."""
