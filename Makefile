@@ -2,8 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+COMPAT ?= build/compat
+COMPAT_TESTS := -m pytest -q -n 2 --dist worksteal
+TRAINERS := tests/trainers tests/ranks/test_trainers.py
 
-.PHONY: demo test lint torture bench
+.PHONY: demo test lint torture bench compat
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -23,6 +26,20 @@ torture: $(VENV)/.test
 
 bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks
+
+# The whole suite at the lower bounds, then the trainers on a middle and on the newest release.
+compat: $(COMPAT)/oldest/.installed $(COMPAT)/middle/.installed $(VENV)/.test
+	$(COMPAT)/oldest/bin/python $(COMPAT_TESTS)
+	$(COMPAT)/middle/bin/python $(COMPAT_TESTS) $(TRAINERS)
+	$(BIN)/python $(COMPAT_TESTS) $(TRAINERS)
+
+# The folders oldest and middle are named for their groups in pyproject.toml.
+$(COMPAT)/middle/.installed: PINS := --constraint constraints.txt
+$(COMPAT)/%/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet "pip>=25.1"
+	$(@D)/bin/python -m pip install --quiet $(PINS) --editable . --group $*
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
