@@ -9,7 +9,7 @@ import typer
 import trialstore
 from trialstore._backends.addresses import absolute
 from trialstore._cli import listing, output, removal, selection
-from trialstore._cli.paths import Location, locate
+from trialstore._cli.paths import Location, alias_at, locate
 from trialstore._errors import MisuseError
 from trialstore._gc import collect, usage
 from trialstore._gc.policy import Policy
@@ -224,11 +224,15 @@ def rm(
     ] = False,
 ) -> None:
     """Delete trials. They still count toward n_trials."""
-    locations = _trials(paths)
-    for location, treasures in [] if force else removal.treasures(locations):
-        if not output.confirm(f"{location.label} holds {treasures}. Delete it?"):
-            raise MisuseError("Nothing was deleted. To delete without being asked, use --force.")
-    for location in locations:
+    aliases = {path: alias.to_change() for path in paths if (alias := alias_at(path))}
+    locations = _trials([path for path in paths if path not in aliases])
+    if not force:
+        for location, what in removal.worth_keeping(locations):
+            if not output.confirm(f"{location.label} holds {what}. Delete it?"):
+                raise MisuseError(
+                    "Nothing was deleted. To delete without being asked, use --force."
+                )
+    for location in [*aliases.values(), *locations]:
         steering.delete(location.trial())
         output.say(f"Deleted {location.label}.")
 

@@ -9,6 +9,7 @@ from trialstore._cli.listing import Report
 from trialstore._cli.paths import Location, kept_step
 from trialstore._errors import CorruptStateError, MisuseError, warn
 from trialstore._format.header import KEY, is_state, read_header
+from trialstore._handles import results
 from trialstore._storage import states
 from trialstore._store import history
 from trialstore._store.history import Progress
@@ -37,6 +38,7 @@ def describe(location: Location, step: int | None) -> Report:
         "history": record.progress.history,
         "metrics": record.progress.metrics,
         "traceback": record.traceback,
+        "runs": [{"after_step": run.step, **results.ran_columns(run)} for run in record.runs],
         "file": None,
         "tensors": [],
     }
@@ -131,6 +133,32 @@ def _say_tensors(file: str, tensors: list[Report]) -> None:
         output.table(["tensor", "dtype", "shape", "size", ""], rows, left=(0, 1, 2, 4))
 
 
+def _say_constraints(constraints: dict[str, float]) -> None:
+    rows = [
+        [name, output.number(value), "met" if value <= 0 else "not met"]
+        for name, value in constraints.items()
+    ]
+    output.say()
+    output.table(["constraint", "value", ""], rows, left=(0, 2))
+
+
+def _say_runs(runs: list[Report]) -> None:
+    """Say what ran the trial, with a row for each change of that."""
+    rows = [
+        [
+            str(run["after_step"] + 1),
+            (run["git_commit"] or "-") + (" (changed)" if run["git_changed"] else ""),
+            *(
+                run[name] or "-"
+                for name in ("objective_checksum", "python_version", "torch_version")
+            ),
+        ]
+        for run in runs
+    ]
+    output.say()
+    output.table(["from step", "commit", "objective", "Python", "torch"], rows, left=(1, 2, 3, 4))
+
+
 def say(report: Report) -> None:
     facts = [
         [name, output.number(report[name])]
@@ -145,6 +173,10 @@ def say(report: Report) -> None:
     if params := report.get("params"):
         output.say()
         output.table(["param", "value"], [[k, str(v)] for k, v in params.items()], left=(0, 1))
+    if constraints := report.get("constraints"):
+        _say_constraints(constraints)
+    if runs := report.get("runs"):
+        _say_runs(runs)
     if report.get("history") or report.get("metrics"):
         _say_curve(report["history"], report["metrics"])
     if "checkpoints" in report:

@@ -19,6 +19,7 @@ def _about(experiment: ExperimentScan) -> Report:
     statuses = Counter(trial.record.status for trial in experiment.trials)
     best = experiment.best
     path = experiment.dir.folder.label
+    is_feasible = best is None or experiment.records()[best[0].id].is_feasible
     return {
         "path": path,
         "task": experiment.dir.folder.parent().name,
@@ -26,6 +27,7 @@ def _about(experiment: ExperimentScan) -> Report:
         "direction": experiment.direction,
         "statuses": {status.value: statuses[status] for status in Status if status in statuses},
         "best": best and {"trial": best[0].id, "step": best[1], "value": best[2]},
+        "best_is_feasible": is_feasible,
         "disk_bytes": unique_bytes(experiment.all_items()),
     }
 
@@ -36,7 +38,10 @@ def _statuses(about: Report) -> str:
 
 def _best(about: Report) -> str:
     best = about["best"]
-    return f"{best['value']:.6g} (trial {best['trial']}, step {best['step']})" if best else "-"
+    if best is None:
+        return "-"
+    note = "" if about["best_is_feasible"] else ", infeasible"
+    return f"{best['value']:.6g} (trial {best['trial']}, step {best['step']}{note})"
 
 
 def experiments(tree: TreeScan) -> Report:
@@ -72,6 +77,8 @@ def summary(trial: TrialScan) -> Report:
         "step": record.progress.step,
         "value": record.value,
         "params": record.params,
+        "constraints": record.constraints,
+        "feasible": record.is_feasible,
         "disk_bytes": unique_bytes(trial.items),
     }
 
@@ -91,6 +98,11 @@ def worker_of(trial: Report) -> str:
     return f"process {trial['pid']} on {trial['host']}" if trial.get("pid") else ""
 
 
+def _status(trial: Report) -> str:
+    status = trial["status"] if trial["feasible"] else f"{trial['status']}, infeasible"
+    return f"{status} ({worker_of(trial)})" if trial["pid"] else str(status)
+
+
 def _kept(steps: list[int]) -> str:
     shown = steps if len(steps) <= 5 else [steps[0], "..", *steps[-2:]]
     return ",".join(map(str, shown)) or "-"
@@ -101,7 +113,7 @@ def say_trials(report: Report) -> None:
     rows = [
         [
             trial["id"],
-            f"{trial['status']} ({worker_of(trial)})" if trial["pid"] else trial["status"],
+            _status(trial),
             str(trial["step"]),
             output.number(trial["value"]),
             *(output.number(trial[name]) for name in extra),

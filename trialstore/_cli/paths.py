@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -13,7 +14,7 @@ from trialstore._gc import scan
 from trialstore._gc.scan import ExperimentScan, TreeScan, TrialScan
 from trialstore._storage import states
 from trialstore._store.experiment_dir import ExperimentDir, is_experiment
-from trialstore._store.trial_dir import TrialDir, is_trial
+from trialstore._store.trial_dir import TrialDir, is_trial, original_of
 
 # A copy is a folder of states in no experiment, such as a trial's that was copied out.
 Level = Literal["root", "task", "experiment", "trial", "copy"]
@@ -79,7 +80,7 @@ class Location:
             found = scan.scan_experiment(trial.experiment).narrow(trial.id)
         else:
             alone = scan.scan_trial(trial)
-            found = ExperimentScan(trial.experiment, None, [alone] if alone else [])
+            found = ExperimentScan(trial.experiment, (), [alone] if alone else [])
         if not found.trials:
             raise StateNotFoundError(f"{self.folder.label} holds no trial.")
         return found
@@ -146,8 +147,21 @@ def _level_of(folder: Folder, root: Folder | None) -> Level | None:
     return None
 
 
+def alias_at(given: str) -> Location | None:
+    """The symlink itself, if `given` is one that is only a second name for a trial."""
+    if addresses.in_bucket(given):
+        return None
+    above, name = os.path.split(given.rstrip(os.sep))
+    experiment = addresses.find(above or os.curdir)
+    if not is_experiment(experiment) or original_of(ExperimentDir(experiment), name) is None:
+        return None
+    return Location("trial", experiment.child(name), addresses.root_of(experiment))
+
+
 def locate(given: str) -> Location:
     named = addresses.find(given)
+    if is_experiment(named.parent()):  # an alias of a moved trial leaves the root too
+        named = original_of(ExperimentDir(named.parent()), named.name) or named
     if (found := named.resolve().stat()) is None:
         raise StateNotFoundError(f"{given} does not exist.")
     if not found.is_folder:

@@ -31,11 +31,17 @@ def _row(trial: TrialScan, sign: int) -> results.Row:
     return {**results.row(trial.dir.id, trial.record, sign), **worker}
 
 
-def _is_better_higher(experiment: ExperimentScan, column: str) -> bool:
-    if column.startswith("values_"):
-        directions = dict(enumerate(experiment.dir.settings().directions))
-        return directions.get(int(column.removeprefix("values_"))) == "maximize"
-    return column in ("value", "best_value") and experiment.sign < 0
+def _sorted(
+    experiment: ExperimentScan, rows: list[results.Row], column: str, is_reversed: bool
+) -> list[results.Row]:
+    """Values go best first, and anything else lowest first. Rows without one are always last."""
+    if column not in ("value", "best_value") and not column.startswith("values_"):
+        return results.ordered(rows, column, is_reversed)
+    rows = results.best_first(rows, experiment.records(), column, experiment.directions)
+    if not is_reversed:
+        return rows
+    rows.reverse()
+    return sorted(rows, key=lambda row: results.is_missing(row.get(column)))
 
 
 def select(
@@ -55,7 +61,6 @@ def select(
     if rows and (sort is not None or top is not None):
         key = "value" if sort is None else sort
         column = results.column_named(key.removeprefix("-"), columns)
-        descending = _is_better_higher(experiment, column) != key.startswith("-")
-        rows = results.ordered(rows, column, descending)
+        rows = _sorted(experiment, rows, column, is_reversed=key.startswith("-"))
     rows = [row for row in rows if row["status"] in wanted][:top]
     return Selection([trials[row["id"]] for row in rows], rows, columns, column)

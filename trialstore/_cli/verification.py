@@ -25,7 +25,7 @@ from trialstore._storage import meta, states
 from trialstore._store import history, steering
 from trialstore._store.experiment_dir import JOURNAL, SETTINGS, ExperimentDir, is_experiment
 from trialstore._store.journal_file import JournalFile
-from trialstore._store.trial_dir import DAMAGED, trials_in
+from trialstore._store.trial_dir import DAMAGED, symlinks_in, trials_in
 
 SoundFiles = set[tuple[str, Hashable, float]]
 
@@ -128,8 +128,11 @@ class _Finder:
                 yield from self.file(folder, name)
                 aliases.append(folder.child(name))
         # Last, so that a file is named by its own place.
+        moved = symlinks_in(ExperimentDir(folder)).moved if is_experiment(folder) else set()
         for alias in aliases:
-            if any(leads_to_trials(alias, as_task) for as_task in (False, True)):
+            if alias.name in moved or any(
+                leads_to_trials(alias, as_task) for as_task in (False, True)
+            ):
                 yield from self.folder(alias)
 
     def file(self, folder: Folder, name: str) -> Iterator[_Job]:
@@ -145,7 +148,7 @@ class _Finder:
         yield _Job(folder, JOURNAL, partial(_check_journal, folder))
         for trial in steering.deleted_ids(experiment):
             yield _Job(
-                folder.child(steering.DELETED), trial, partial(_check_mark, experiment, trial)
+                folder.child(steering.DELETED), trial, partial(_check_tombstone, experiment, trial)
             )
         yield from self._shared_files(experiment.pool)
 
@@ -205,8 +208,8 @@ def _check_settings(experiment: ExperimentDir) -> None:
         experiment.settings()
 
 
-def _check_mark(experiment: ExperimentDir, trial: str) -> None:
-    steering.mark_of(experiment, trial)
+def _check_tombstone(experiment: ExperimentDir, trial: str) -> None:
+    steering.tombstones_of(experiment, trial)
 
 
 def _check_meta(folder: Folder) -> None:

@@ -86,11 +86,13 @@ class Ledger:
 
 
 def _candidates(experiment: ExperimentScan, policy: Policy) -> Iterable[Candidate]:
-    def score(trial: TrialScan) -> float:
-        history = trial.record.progress.history
+    order_of = ranking.Ranking(experiment.records().values(), experiment.directions)
+
+    def score(trial: TrialScan) -> tuple[ranking.Tier, float]:
         best = own_best[trial]
-        value = trial.record.progress.value if best is None else history[best]
-        return ranking.score(value, experiment.sign)
+        if best is not None:
+            return order_of.key(trial.record, trial.record.progress.history[best])
+        return order_of.key(trial.record, next(iter(trial.record.values), None))
 
     own_best = {
         trial: next(iter(trial.record.progress.ranked(trial.steps, experiment.sign)), None)
@@ -134,9 +136,13 @@ def _candidates(experiment: ExperimentScan, policy: Policy) -> Iterable[Candidat
 def _finalist(experiment: ExperimentScan) -> str | None:
     standings = (
         ranking.Standing(
-            t.dir.id, t.record.status, max(t.steps, default=0), t.record.progress.value
+            trial.dir.id,
+            trial.record.status,
+            max(trial.steps, default=0),
+            trial.record.progress.value,
+            trial.record.is_feasible,
         )
-        for t in experiment.trials
+        for trial in experiment.trials
     )
     return ranking.finalist(standings, experiment.sign)
 

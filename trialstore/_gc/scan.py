@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
@@ -12,9 +11,10 @@ from trialstore._backends.base import Folder, Stat
 from trialstore._checks import OURS, is_name, natural
 from trialstore._errors import CorruptStateError, unless_unreadable, warn
 from trialstore._storage import meta, states
-from trialstore._store import history, trial_dir
+from trialstore._store import history, ranking, trial_dir
 from trialstore._store.experiment_dir import ExperimentDir, is_experiment
 from trialstore._store.record import RESUMABLE, Record, Status
+from trialstore._store.settings import sign_of
 from trialstore._store.trial_dir import TrialDir
 
 Blob = Hashable
@@ -35,6 +35,8 @@ class Protection(Enum):
     RUNNING = "its trial is running"
     PINNED = "pinned"
     BEST = "the experiment's best"
+    PARETO = "on the Pareto front"
+    MOVED = "its trial lies outside the store"
     RESUME_POINT = "a resume point"
     SAVED_BY_NAME = "saved by name"
     UNRANKED = "its experiment's direction is unknown"
@@ -70,7 +72,7 @@ class ExperimentScan:
     """An experiment, or the one trial of it that `narrow` chose."""
 
     dir: ExperimentDir
-    direction: str | None  # None if the settings are lost
+    directions: tuple[str, ...]  # none if the settings are lost
     trials: list[TrialScan] = field(default_factory=list)
     items: list[Item] = field(default_factory=list)  # what belongs to no trial
     pool: list[Item] = field(default_factory=list)  # entries that a checkpoint uses
@@ -78,8 +80,16 @@ class ExperimentScan:
     elsewhere: set[Blob] = field(default_factory=set)  # the files that `narrow` left out
 
     @property
+    def direction(self) -> str | None:
+        """The direction that reported values go by."""
+        return self.directions[0] if self.directions else None
+
+    @property
     def sign(self) -> int:
-        return -1 if self.direction == "maximize" else 1
+        return sign_of(self.direction)
+
+    def records(self) -> dict[str, Record]:
+        return {trial.dir.id: trial.record for trial in self.trials}
 
     def all_items(self) -> list[Item]:
         return [*self.items, *(item for trial in self.trials for item in trial.items)]
@@ -95,7 +105,9 @@ class ExperimentScan:
         trials = [trial for trial in self.trials if trial.dir.id == trial_id]
         own = {item for trial in trials for item in trial.items}
         elsewhere = blobs(item for item in self.all_items() if item not in own)
-        return ExperimentScan(self.dir, self.direction, trials, [], self.pool, self.best, elsewhere)
+        return ExperimentScan(
+            self.dir, self.directions, trials, [], self.pool, self.best, elsewhere
+        )
 
 
 @dataclass
@@ -153,21 +165,6 @@ def _strays(folder: Folder, name: str) -> Iterator[Item]:
                 yield from _strays(inner, entry)
 
 
-def best_of(
-    trials: Iterable[tuple[TrialDir, Record, list[int]]], sign: int
-) -> tuple[TrialDir, int, float] | None:
-    """The best kept checkpoint. Of equals, the earliest step of the oldest trial."""
-    best = None
-    best_key = (math.inf, math.inf, math.inf)
-    for directory, record, steps in trials:
-        for step in record.progress.ranked(steps, sign)[:1]:
-            value = record.progress.history[step]
-            if (key := (sign * value, record.created, step)) < best_key:
-                best = (directory, step, value)
-                best_key = key
-    return best
-
-
 def scan_tree(folder: Folder, is_root: bool, seen: list[str] | None = None) -> TreeScan:
     """Unlike du it follows a symlink to experiments, unless that is an alias such as "latest"."""
     found = TreeScan(folder, [], [_itself(folder)])
@@ -201,17 +198,21 @@ def leads_to_trials(folder: Folder, as_task: bool) -> bool:
 
 def scan_experiment(directory: ExperimentDir) -> ExperimentScan:
     directory.folder.refresh()
-    experiment = ExperimentScan(directory, None, items=[_itself(directory.folder)])
+    experiment = ExperimentScan(directory, (), items=[_itself(directory.folder)])
     names = [name for name in sorted(directory.folder.names(), key=natural) if name != OURS]
     for start in range(0, len(names), _BATCH):
         batch = names[start : start + _BATCH]
         trials = _scan_trials([TrialDir(directory, name) for name in batch if is_name(name)])
         experiment.trials += trials
-        for name in sorted(set(batch).difference(t.dir.id for t in trials), key=natural):
-            experiment.items += _strays(directory.folder, name)
+    others = sorted(set(names).difference(experiment.records()), key=natural)
+    for name in others:
+        experiment.items += _strays(directory.folder, name)
+    if moved := trial_dir.symlinks_in(directory, others).moved:
+        experiment.trials += filter(None, (_scan_moved(TrialDir(directory, n)) for n in moved))
+        experiment.trials.sort(key=lambda trial: natural(trial.dir.id))
     # Read after the trials: a first run fixes the direction before it saves anything.
     try:
-        experiment.direction = directory.settings().directions[0]
+        experiment.directions = directory.settings().directions
     except CorruptStateError as error:
         if experiment.trials:  # otherwise the experiment is only being made
             warn(f"{error} Until then none of its checkpoints is collected.")
@@ -227,22 +228,43 @@ def _protect_best(experiment: ExperimentScan) -> None:
                 Protection.UNRANKED if item.kind is Kind.CHECKPOINT else item.protection
             )
         return
-    experiment.best = best_of(
-        ((t.dir, t.record, t.steps) for t in experiment.trials), experiment.sign
-    )
-    for trial in experiment.trials:
-        if experiment.best and trial.dir is experiment.best[0]:
-            for item in trial.items:
-                if item.step == experiment.best[1] and item.protection in (
-                    None,
-                    Protection.RESUME_POINT,
-                ):
-                    item.protection = Protection.BEST
+    trials = {trial.dir.id: trial for trial in experiment.trials}
+    steps = {trial.dir.id: trial.steps for trial in experiment.trials}
+    best = ranking.best_checkpoint(experiment.records(), steps, experiment.directions)
+    if best is not None:
+        experiment.best = (trials[best.trial].dir, best.step, best.value)
+        _protect(trials[best.trial], [best.step], Protection.BEST)
+    if len(experiment.directions) > 1:
+        for name in ranking.pareto_front(experiment.records(), experiment.directions):
+            # What a trial returned may be of its last step, or of its best.
+            own_best = trials[name].record.progress.ranked(steps[name], experiment.sign)[:1]
+            _protect(trials[name], [*steps[name][-1:], *own_best], Protection.PARETO)
+
+
+def _protect(trial: TrialScan, steps: list[int], protection: Protection) -> None:
+    """Give these checkpoints that protection, unless they have a stronger one."""
+    for item in trial.items:
+        if item.step in steps and item.protection in (None, Protection.RESUME_POINT):
+            item.protection = protection
 
 
 def scan_trial(directory: TrialDir) -> TrialScan | None:
-    """None if the folder is no trial's."""
+    """Scan one trial. None if the folder is no trial's."""
     return next(iter(_scan_trials([directory])), None)
+
+
+def _scan_moved(directory: TrialDir) -> TrialScan | None:
+    """Scan a trial behind a symlink. It takes no room in the store, so none of it is collected."""
+    stats = _stats_of_a_trial(directory.folder.resolve())
+    if stats is None:
+        return None
+    trial = _sort_out(directory, stats, directory.current(repair=False))
+    for item in trial.items:
+        item.files = [stat._replace(occupied=0, blob=None) for stat in item.files]
+        item.protection = Protection.MOVED
+        if item.kind is Kind.LITTER:
+            item.kind = Kind.OTHER
+    return trial
 
 
 def _scan_trials(directories: list[TrialDir]) -> list[TrialScan]:

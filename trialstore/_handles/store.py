@@ -21,7 +21,8 @@ from trialstore._handles.trial import Checkpoint, Trial
 from trialstore._storage import background
 from trialstore._store import steering
 from trialstore._store.experiment_dir import ExperimentDir, experiment_folders, workers_in
-from trialstore._store.trial_dir import TrialDir, current_records, trials_in
+from trialstore._store.record import Record
+from trialstore._store.trial_dir import TrialDir, best_of, current_records, original_of, trials_in
 from trialstore._units import Duration, Size
 
 if TYPE_CHECKING:
@@ -78,7 +79,8 @@ class Experiment:
 
         Args:
             id: Its folder's name, as a string or an int, or one of its Optuna trials. An Optuna
-                trial's number is not an id.
+                trial's number is not an id. A symlink to a trial gives that trial, but deleting
+                it takes only the symlink.
 
         Raises:
             MisuseError: No folder can have that name, or the Optuna trial was not run here.
@@ -91,29 +93,35 @@ class Experiment:
                     f"Optuna trial {optuna_trial.number} was not run in {self._dir.folder.label} "
                     "by optimize or resumable, so it has no folder there."
                 )
-        return Trial(TrialDir(self._dir, check_name(id, "trial's id")))
+        named = TrialDir(self._dir, check_name(id, "trial's id"))
+        original = original_of(self._dir, named.id)
+        if original is None:
+            return Trial(named)
+        if original.parent().label == self._dir.folder.label:
+            return Trial(TrialDir(self._dir, original.name), alias=named)
+        other = ExperimentDir(original.parent(), self._dir.allow_pickle)
+        return Trial(TrialDir(other, original.name), alias=named)
 
     def trials(self) -> list[Trial]:
         """All of them, ordered by id, with 9 before 10."""
         return [Trial(trial) for trial in trials_in(self._dir)]
 
     def best(self) -> Checkpoint:
-        """The kept checkpoint with the best reported value.
+        """The kept checkpoint with the best reported value, and of a feasible trial if any is.
+
+        If no trial reports, each complete trial's last checkpoint has the value that it returned.
 
         Raises:
             StateNotFoundError: No kept checkpoint has a value.
         """
         background.wait_for(self._dir.folder)
-        # The steps are listed first, so that the record covers them all.
-        listed = ((trial, trial.steps()) for trial in trials_in(self._dir))
-        trials = ((trial, trial.current(), steps) for trial, steps in listed)
-        if (best := scan.best_of(trials, self._dir.settings().sign)) is None:
+        best = best_of(trials_in(self._dir), self._dir.settings().directions)
+        if best is None:
             raise StateNotFoundError(
                 f"{self._dir.folder.label} has no best yet: no kept checkpoint has a value from "
                 "run.report."
             )
-        trial, step, value = best
-        return Checkpoint(Trial(trial), step, value)
+        return Checkpoint(Trial(TrialDir(self._dir, best.trial)), best.step, best.value)
 
     def stop(self) -> None:
         """Ask every worker, on any host, to end its step and save. It does not wait for them.
@@ -122,28 +130,30 @@ class Experiment:
         """
         steering.request_stop(self._dir)
 
-    def _rows(self) -> list[results.Row]:
+    def _rows(self, records: dict[str, Record]) -> list[results.Row]:
         sign = self._dir.settings().sign
-        return [results.row(*each, sign) for each in current_records(self._dir).items()]
+        return [results.row(trial, record, sign) for trial, record in records.items()]
 
     def top(self, k: int) -> list[Trial]:
         """The best `k` trials by `Trial.value`, best first, however far each has come.
 
-        Those without a value, or with NaN, are left out.
+        Feasible trials come first. Those without a value, or with NaN, are left out.
 
         Raises:
             MisuseError: There are several objectives, and so no one order.
         """
         k = check_count(k, "k", 0)
         settings = self._dir.settings()
-        rows = self._rows()
+        records = current_records(self._dir)
+        rows = self._rows(records)
         if len(settings.directions) > 1 or any("values_0" in row for row in rows):
             raise MisuseError(
                 f"{self._dir.folder.label} has several objectives. Use study.best_trials, or sort "
                 "dataframe() by one of them."
             )
-        best = results.ordered(rows, "value", descending=settings.sign < 0)[:k]
-        return [self.trial(row["id"]) for row in best if not results.is_missing(row["value"])]
+        best = results.best_first(rows, records, "value", settings.directions)[:k]
+        ids = [row["id"] for row in best if not results.is_missing(row["value"])]
+        return [Trial(TrialDir(self._dir, each)) for each in ids]
 
     def dataframe(self) -> pandas.DataFrame:
         """A row for each trial. It needs pandas.
@@ -151,13 +161,16 @@ class Experiment:
         Returns:
             The columns ``id``, ``status``, ``step``, ``value``, ``best_step``, ``best_value``,
             ``parent``, ``created`` and ``reason``; ``values_<n>`` for several objectives;
-            ``params_<name>``; and ``metrics_<name>``, each as it was last reported.
+            ``params_<name>``; ``metrics_<name>``, each as it was last reported;
+            ``constraints_<name>`` and ``feasible``, if there are constraints; and what last ran the
+            trial: ``git_commit``, ``git_changed``, ``objective_checksum``, ``python_version`` and
+            ``torch_version``.
         """
         try:
             import pandas
         except ImportError as error:
             raise ImportError(f"{error}. Install it with: pip install pandas") from None
-        rows = self._rows()
+        rows = self._rows(current_records(self._dir))
         frame = pandas.DataFrame(rows, columns=results.columns(rows))
         numbers: Any = {
             "step": "int",
@@ -287,7 +300,8 @@ class Store:
     ) -> CollectionReport:
         """Delete litter, and checkpoints by age or by budget. It is safe beside running workers.
 
-        A running trial's files, a pinned checkpoint and an experiment's best always stay.
+        A running trial's files, a pinned checkpoint, an experiment's best and its Pareto front
+        always stay.
 
         Args:
             ttl: Checkpoints older than this go.

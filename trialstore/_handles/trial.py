@@ -60,8 +60,9 @@ class Trial:
         storage: Its folder as a storage, for your own states and metadata.
     """
 
-    def __init__(self, directory: TrialDir) -> None:
+    def __init__(self, directory: TrialDir, alias: TrialDir | None = None) -> None:
         self._dir = directory
+        self._alias = alias  # the symlink by which it was named
         self.id = directory.id
         self.storage: BaseStorage = TrialStorage(directory)
 
@@ -193,10 +194,10 @@ class Trial:
 
         It is paused until then, unless it is running already. One that was complete or pruned runs
         to its end whatever the scheduler says. One that was complete also takes the settings that
-        it is now built with, as a fork does.
+        it is now built with, as a fork does, and keeps its value until it has trained on.
 
         Raises:
-            StateNotFoundError: There is no such trial.
+            StateNotFoundError: There is no such trial, or its newest checkpoint was collected.
         """
         steering.enqueue(self._dir)
 
@@ -209,7 +210,7 @@ class Trial:
             TrialBusyError: It is running.
             StateNotFoundError: There is no such trial.
         """
-        steering.delete(self._dir)
+        steering.delete(self._alias or self._dir)
 
     def run(self, *, distributed: bool = True) -> Run:
         """Own the trial in a ``with`` block, and continue it whatever its status.

@@ -10,17 +10,16 @@ from typing import Any
 from trialstore._backends.base import Fence, Put
 from trialstore._errors import MisuseError
 from trialstore._format.header import KEY
-from trialstore._gc import scan
 from trialstore._signals import Protected
 from trialstore._storage import background, states
 from trialstore._storage.base import BaseStorage, Name, file_name
 from trialstore._storage.meta import BaseMetaStorage, plain_json
 from trialstore._storage.storages import FolderStorage
-from trialstore._store.trial_dir import POST_MORTEM, TrialDir, has_post_mortem, trials_in
+from trialstore._store.trial_dir import POST_MORTEM, TrialDir, best_of, has_post_mortem, trials_in
 
 
 class TrialStorage(FolderStorage):
-    """Its checkpoints can be read, but only a run writes them."""
+    """A trial's folder as a storage. Its checkpoints can be read, but only a run writes them."""
 
     def __init__(self, trial: TrialDir) -> None:
         super().__init__(trial.folder, trial.experiment.allow_pickle)
@@ -72,13 +71,14 @@ class TrialStorage(FolderStorage):
 
 
 def _is_best(trial: TrialDir, step: int) -> bool:
-    def leads(trials: list[TrialDir]) -> bool:
-        listed = [(each, each.steps()) for each in trials]
-        standings = ((each, each.current(), steps) for each, steps in listed)
-        best = scan.best_of(standings, trial.experiment.settings().sign)
-        return best is not None and (best[0].id, best[1]) == (trial.id, step)
+    """Whether that checkpoint is the experiment's best."""
 
-    return leads([trial]) and leads(trials_in(trial.experiment))
+    def is_best_among(trials: list[TrialDir]) -> bool:
+        best = best_of(trials, trial.experiment.settings().directions)
+        return best is not None and (best.trial, best.step) == (trial.id, step)
+
+    # Most are not even their own trial's best, which is quicker to see.
+    return is_best_among([trial]) and is_best_among(trials_in(trial.experiment))
 
 
 def save_post_mortem(storage: BaseStorage, trial: TrialDir, state: Any) -> None:

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from trialstore._store import steering
 from trialstore._store.change_log import ChangeReader
-from trialstore._store.experiment_dir import ExperimentDir, subfolders
+from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.history import Progress
 from trialstore._store.record import FINISHED, Record, Status
-from trialstore._store.trial_dir import TrialDir, is_trial
+from trialstore._store.trial_dir import TrialDir, is_trial, possible_trials
 
 
 class _Stale(Exception):
@@ -24,6 +24,11 @@ def _cut(record: Record) -> Record:
         return record
     progress = record.progress
     return replace(record, progress=Progress(progress.step, dict([*progress.history.items()][-1:])))
+
+
+def _numbered(place: str | None, trial: str, namesakes: int) -> str | None:
+    """Tell a trial's own configuration from those of the earlier trials that had its id."""
+    return f"{trial}/{namesakes}" if namesakes and place == trial else place
 
 
 class Index:
@@ -56,7 +61,7 @@ class Index:
         """`again` rereads the last refresh's trials, whose change may then have been under way."""
         changed, is_all = self._changes.read()
         if not is_all:
-            folders = (each.name for each in subfolders(self._experiment.folder))
+            folders = possible_trials(self._experiment)
             changed.update(self.records, folders, steering.deleted_ids(self._experiment))
         self._unread |= changed
         for trial in sorted(self._unread | self.running | (self._recent if again else set())):
@@ -108,25 +113,37 @@ class Index:
     def note(self, trial: str, record: Record) -> None:
         self.saw_id(trial)
         member = record.search is not None
-        mark = None if member else steering.mark_of(self._experiment, trial)
-        if not (member or mark or trial in self.records or trial in self.deleted):
+        tombstones = steering.tombstones_of(self._experiment, trial, record if member else None)
+        tombstone = tombstones.pop() if tombstones and not member else None
+        self._note_namesakes(trial, tombstones)
+        if not (member or tombstone or trial in self.records or trial in self.deleted):
             return
         for group, belongs in (
             (self.running, record.status is Status.RUNNING),
             (self.ready, record.is_ready),
         ):
             (group.add if member and belongs else group.discard)(trial)
-        counted = record if member else mark
-        self._note_place(trial, self._place_of(trial, counted) if counted else None)
+        counted = record if member else tombstone
+        place = self._place_of(trial, counted) if counted else None
+        self._note_place(trial, _numbered(place, trial, len(tombstones)))
         for records, entry in (
             (self.records, _cut(record) if member else None),
-            (self.deleted, mark),
+            (self.deleted, tombstone),
         ):
             if entry is None:
                 records.pop(trial, None)
             else:
                 records[trial] = entry
         self._observe(trial, record if member else None)
+
+    def _note_namesakes(self, trial: str, tombstones: list[Record]) -> None:
+        """Count the deleted trials whose id is used again, each under a key that is no id."""
+        for count, tombstone in enumerate(tombstones):
+            key = f"{trial}/{count}"
+            if key not in self.deleted:
+                self.deleted[key] = tombstone
+                self._note_place(key, _numbered(self._place_of(trial, tombstone), trial, count))
+                self._observe(key, None)
 
     def _place_of(self, trial: str, record: Record) -> str | None:
         """A fork of format 1 names only the trial that it replaced, so that is followed back."""

@@ -85,6 +85,7 @@ class Claim:
         self._experiment = trial.experiment
         self.was_replaced = False
         self._folded = 0  # the steps whose values are safe in segments
+        self._lost_checkpoints = False  # it has come some way, but has none left
         self._settings = self._experiment.fix_direction()
         running = ran or provenance.of_this_process()
 
@@ -155,6 +156,7 @@ class Claim:
         """Load the newest sound checkpoint, and set aside the damaged ones on the way to it."""
         label = self.trial.folder.label
         steps = self.trial.steps()
+        self._lost_checkpoints = not steps and self.before.progress.step > 0
         loaded = None
         for step in reversed(steps):
             file = states.step_file(step)
@@ -265,7 +267,8 @@ class Claim:
         def conclude(record: Record) -> None:
             written = repair.Written(self._saved, self._info)
             if repair.catch_up(self.trial.folder, record, written) is None:
-                record.progress = Progress()
+                # A collected trial keeps its curve until a new checkpoint replaces it.
+                record.progress = self.before.progress if self._lost_checkpoints else Progress()
             record.become(outcome)
             if outcome.cause in (Cause.DEVICE, Cause.DEATH):
                 record.count_death()

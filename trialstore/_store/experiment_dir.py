@@ -41,16 +41,22 @@ def is_experiment(folder: Folder) -> bool:
 
 
 def experiment_folders(root: Folder) -> list[Folder]:
-    """A root's experiments, without folders that we may not read, such as a disk's lost+found."""
-    found = []
+    """A root's experiments, without folders that we may not read, such as a disk's lost+found.
+
+    A symlink to an experiment on another disk counts, but not a second name, such as "latest".
+    """
+    top = f"{root.resolve().label}/"
+    found: dict[str, Folder] = {}
     for task in subfolders(root):
-        with unless_unreadable():
+        with unless_unreadable(OSError):  # or a symlink that loops
             for folder in subfolders(task):
                 folder.refresh()
-                with unless_unreadable():
-                    if is_experiment(folder):
-                        found.append(folder)
-    return found
+                real = folder.resolve().label
+                is_alias = real.startswith(top) and real != f"{top}{task.name}/{folder.name}"
+                with unless_unreadable(OSError):
+                    if not is_alias and is_experiment(folder):
+                        found.setdefault(real, folder)
+    return list(found.values())
 
 
 def workers_in(root: Folder) -> Iterator[str]:

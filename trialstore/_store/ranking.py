@@ -42,14 +42,14 @@ class Ranking:
     """
 
     def __init__(self, records: Iterable[Record], directions: Sequence[str]) -> None:
-        self.sign = sign_of(directions[0])
+        self.sign = sign_of(directions[0] if directions else None)
         self._has_feasible = any(each.constraints and each.is_feasible for each in records)
 
     def tier(self, record: Record) -> Tier:
         """As in Optuna, a complete trial that has set no constraint is feasible."""
         if not record.is_feasible:
             return Tier.INFEASIBLE
-        if self._has_feasible and not record.constraints and record.status is not Status.COMPLETE:
+        if self._has_feasible and not record.constraints and not record.counts_as_complete:
             return Tier.UNKNOWN
         return Tier.FEASIBLE
 
@@ -59,7 +59,7 @@ class Ranking:
 
 
 class Kept(NamedTuple):
-    """One kept checkpoint, and what was reported in its step."""
+    """One kept checkpoint, and its value."""
 
     trial: str
     step: int
@@ -69,12 +69,20 @@ class Kept(NamedTuple):
 def best_checkpoint(
     records: Mapping[str, Record], steps: Mapping[str, Sequence[int]], directions: Sequence[str]
 ) -> Kept | None:
-    """The best of the trials' kept `steps`. Of equals, the earliest step of the oldest trial."""
+    """The best of the trials' kept `steps`. Of equals, the earliest step of the oldest trial.
+
+    If nothing was reported, each complete trial's last checkpoint has the value that it returned.
+    """
     ranking = Ranking(records.values(), directions)
     own_bests = [
         Kept(trial, step, record.progress.history[step])
         for trial, record in records.items()
         for step in record.progress.ranked(steps[trial], ranking.sign)[:1]
+    ]
+    own_bests = own_bests or [
+        Kept(trial, record.progress.step, record.values[0])
+        for trial, record in records.items()
+        if record.counts_as_complete and record.result and record.progress.step in steps[trial]
     ]
 
     def key(kept: Kept) -> tuple[object, ...]:
@@ -86,7 +94,7 @@ def best_checkpoint(
 
 def _scores(record: Record, directions: Sequence[str]) -> tuple[float, ...] | None:
     """A complete trial's score in each objective; None for any other trial."""
-    if record.status is not Status.COMPLETE or len(record.values) != len(directions):
+    if not record.counts_as_complete or len(record.values) != len(directions):
         return None
     return tuple(map(score, record.values, map(sign_of, directions)))
 
@@ -112,6 +120,15 @@ def pareto_front(records: Mapping[str, Record], directions: Sequence[str]) -> li
         if not any(_dominates(scored[other], scored[trial]) for other in reversed(front)):
             front.append(trial)
     return front
+
+
+def beats(record: Record, other: Record, directions: Sequence[str]) -> bool:
+    """Whether `record` is complete and feasible, and keeps `other` off the Pareto front."""
+    scores = _scores(record, directions)
+    others = _scores(other, directions)
+    if scores is None or others is None or not record.is_feasible:
+        return False
+    return not other.is_feasible or _dominates(scores, others)
 
 
 class Standing(NamedTuple):

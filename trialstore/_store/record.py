@@ -116,15 +116,29 @@ class Record(TrialFacts):
     @property
     def value(self) -> Any:
         """What the objective returned, or else the last value reported. Several are a tuple."""
-        if self.result is None:
-            return self.progress.value
-        return self.result[0] if len(self.result) == 1 else tuple(self.result)
+        values = self.values
+        if len(values) > 1:
+            return tuple(values)
+        return values[0] if values else None
 
     @property
     def values(self) -> list[float]:
         """As `value`, but always a list."""
+        if self.result and self.counts_as_complete:
+            return self.result
         last = self.progress.value
-        return self.result or ([] if last is None else [last])
+        return [] if last is None else [last]
+
+    @property
+    def counts_as_complete(self) -> bool:
+        """Whether it is complete, or was when it was enqueued and has not trained on since."""
+        return self.status is Status.COMPLETE or self._is_as_it_completed
+
+    @property
+    def _is_as_it_completed(self) -> bool:
+        if self.search is None or self.search.extended != self.progress.step:
+            return False
+        return self.progress.step > 0 or self.result is not None  # 0 is also the default
 
     @property
     def is_feasible(self) -> bool:
@@ -162,11 +176,15 @@ class Record(TrialFacts):
         return self.status is Status.PAUSED and self.cause is Cause.OBJECTIVE
 
     def become(self, outcome: Outcome) -> None:
-        """Take a new status, and be without an owner."""
+        """Take a new status, and lose the owner. An enqueued trial's result may stay."""
         if outcome.status not in TRANSITIONS[self.status]:
             raise AssertionError(f"A trial that is {self.status} can't become {outcome.status}.")
-        for name, value in vars(outcome).items():
-            setattr(self, name, value)
+        if outcome.result is not None or not self._is_as_it_completed:
+            self.result = outcome.result
+        self.status = outcome.status
+        self.cause = outcome.cause
+        self.reason = outcome.reason
+        self.traceback = outcome.traceback
         self.owner = None
         self.supervisor = None
 

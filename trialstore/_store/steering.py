@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from trialstore._backends import tokens
-from trialstore._backends.base import Change, Delete, Fence, Put
+from trialstore._backends.base import Change, Delete, Fence, Folder, Put
 from trialstore._checks import OURS, is_name
 from trialstore._errors import (
     CorruptStateError,
@@ -28,7 +28,7 @@ from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.history import Progress
 from trialstore._store.journal_file import JournalFile
 from trialstore._store.record import EVERY_RUNG, Cause, Outcome, Record, SearchState, Status
-from trialstore._store.trial_dir import TrialDir, is_trial
+from trialstore._store.trial_dir import TrialDir, is_trial, original_of
 
 DELETED = "deleted"  # in the bookkeeping: what a search still counts of each deleted trial
 _STOP = "stop"
@@ -36,27 +36,28 @@ _ENQUEUED = Outcome(Status.PAUSED, Cause.ENQUEUED, "it is enqueued")
 
 
 def _settled(trial: TrialDir, verb: str) -> Record:
+    """Under the guard: the record of a trial that exists, with any dead owner fenced."""
     if not is_trial(trial.folder.names()):
         raise StateNotFoundError(f"Cannot {verb} {trial.folder.label}: there is no such trial.")
     return trial.settle()
 
 
 def _distributions(trial: TrialDir, record: Record) -> Mapping[str, str]:
-    """Its own, or those of the search's trial that it descends from."""
+    """A trial's own distributions, or those of the search's trial that it descends from."""
     seen = {trial.id}
     while record.search is None and record.parent and record.parent[0] not in seen:
         seen.add(record.parent[0])
         record = TrialDir(trial.experiment, record.parent[0]).stored()
     # A fork's first checkpoint is its parent's, who may be gone.
-    for step in trial.steps()[:1] if record.search is None else ():
+    if record.search is None and (steps := trial.steps()):
         with suppress(CorruptStateError, FileNotFoundError):
-            info = states.describe(trial.folder, states.step_file(step)).info
+            info = states.describe(trial.folder, states.step_file(steps[0])).info
             return (records.facts_in(info).search or SearchState()).distributions
     return record.search_state.distributions
 
 
 def forks_params(parent: TrialDir, changed: Mapping[str, Any]) -> dict[str, Any]:
-    """The parent's, with those that are `changed`. A mistake would otherwise fail a trial later."""
+    """A fork's parameters: its parent's, and those `changed`. A mistake is refused here, early."""
     if not isinstance(changed, Mapping):
         raise MisuseError(f"params is a dict of values by their names, not {changed!r}.")
     record = parent.current()
@@ -76,6 +77,7 @@ def forks_params(parent: TrialDir, changed: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _enrolled(trial: TrialDir, record: Record) -> SearchState:
+    """The search state with which a trial that was no part of the search joins it."""
     known = _distributions(trial, record)
     params = record.params
     spaces = {
@@ -86,7 +88,7 @@ def _enrolled(trial: TrialDir, record: Record) -> SearchState:
 
 
 def enqueue(trial: TrialDir) -> bool:
-    """False if it is running already."""
+    """Have the search take a trial up next. Returns False if it is running already."""
 
     def change(record: Record) -> None:
         search = record.search or _enrolled(trial, record)
@@ -100,68 +102,118 @@ def enqueue(trial: TrialDir) -> bool:
         record.deaths = 0
 
     def write(guard: Fence) -> bool:
-        if is_free := _settled(trial, "enqueue").owner is None:
-            trial.update(change)
-        return is_free
+        record = _settled(trial, "enqueue")
+        if record.owner is not None:
+            return False
+        if not trial.can_go_on(record):
+            raise _was_collected(trial, record)
+        trial.update(change)
+        return True
 
     background.wait_for(trial.folder)
     return trial.experiment.transact(write)
 
 
+def _was_collected(trial: TrialDir, record: Record) -> StateNotFoundError:
+    if steps := trial.steps():
+        way_out = f"To go on from step {steps[-1]}, enqueue trial.fork(new_id)."
+    else:
+        way_out = "To train it again from the start, use study.enqueue_trial(trial.params)."
+    return StateNotFoundError(
+        f"Cannot enqueue {trial.folder.label}: its checkpoint of step {record.progress.step} was "
+        f"collected or removed, so it would lose what it reported. {way_out}"
+    )
+
+
 def delete(trial: TrialDir) -> None:
+    """Delete a trial's folder, and keep what its search still counts. Of an alias, the symlink."""
     experiment = trial.experiment
 
-    def write(guard: Fence) -> None:
-        if (record := _settled(trial, "delete")).owner is not None:
+    def write(guard: Fence) -> tuple[Record, Folder | None]:
+        if original_of(experiment, trial.id) is not None:
+            trial.commit([Delete(trial.id, durable=True)], guard, lease)
+            return Record(), None
+        record = _settled(trial, "delete")
+        if record.owner is not None:
             raise TrialBusyError(
                 f"Cannot delete {trial.folder.label}: it is being run by "
                 f"{tokens.holder_of(record.owner)}. Stop that first."
             )
         changes: list[Change] = [change_log.announcement(trial.id)]
         if record.search is not None:
-            mark = Record(Status.PRUNED, progress=Progress(record.progress.step))
-            mark.parent = record.parent
-            mark.search = SearchState(place=record.search.place)
-            changes.append(Put(f"{OURS}/{DELETED}/{trial.id}", documents.to_bytes(mark.to_json())))
-        # Out of the search first, so that no worker takes up what a crash leaves of it.
-        emptied = Record(Status.PRUNED, reason="its deletion was cut short")
-        changes.append(Put(trial.at(meta.FILE), documents.to_bytes({KEY: emptied.to_json()})))
-        # One by one, since that also frees the tensors that only they shared.
-        changes += [Delete(trial.at(states.step_file(step))) for step in trial.steps()]
+            changes.append(_tombstone_write(trial, record))
+        found = trial.folder.stat()
+        moved_to = trial.folder.resolve() if found and not found.is_folder else None
+        if moved_to is None:
+            # Out of the search first, so that no worker takes up what a crash leaves of it.
+            emptied = Record(Status.PRUNED, reason="its deletion was cut short")
+            changes.append(Put(trial.at(meta.FILE), documents.to_bytes({KEY: emptied.to_json()})))
+            # One by one, since that also frees the tensors that only they shared.
+            changes += [Delete(trial.at(states.step_file(step))) for step in trial.steps()]
         trial.commit([*changes, Delete(trial.id, durable=True)], guard, lease)
+        return record, moved_to
 
     background.wait_for(trial.folder)
     with closing(experiment.leases.lease()) as lease:
-        experiment.transact(write)
-    with suppress(JournalError):  # the remedy for that is a new journal, which won't have it
-        JournalFile(experiment.bookkeeping).withdraw({trial.id: None})
+        deleted, moved_to = experiment.transact(write)
+    if moved_to is not None:  # a lease fences only what is on its own disk
+        with closing(moved_to.parent().lease()) as lease:
+            moved_to.parent().commit([Delete(moved_to.name, durable=True)], lease)
+    if deleted.search is not None:
+        with suppress(JournalError):  # the remedy for that is a new journal, which won't have it
+            JournalFile(experiment.bookkeeping).withdraw({trial.id: None})
+
+
+def _tombstone_write(trial: TrialDir, record: Record) -> Put:
+    """The change that keeps what a search counts of a trial: its steps and its configuration."""
+    tombstone = Record(Status.PRUNED, progress=Progress(record.progress.step))
+    tombstone.created = record.created
+    tombstone.parent = record.parent
+    tombstone.search = SearchState(place=record.search_state.place)
+    earlier = [each.to_json() for each in tombstones_of(trial.experiment, trial.id, record)]
+    fields = documents.with_checksum({**tombstone.to_json(), "earlier": earlier})
+    return Put(f"{OURS}/{DELETED}/{trial.id}", documents.to_bytes(fields))
 
 
 def deleted_ids(experiment: ExperimentDir) -> list[str]:
+    """The ids that have tombstones."""
     return list(filter(is_name, experiment.bookkeeping.child(DELETED).names()))
 
 
-def mark_of(experiment: ExperimentDir, trial: str) -> Record | None:
-    """What is left of the record of a search's trial that `delete` took."""
+def tombstones_of(
+    experiment: ExperimentDir, trial: str, living: Record | None = None
+) -> list[Record]:
+    """What is left of each of a search's trials that was deleted under that id, oldest first.
+
+    `living` is the record of the trial that has the id now. A tombstone of its own is left out:
+    that deletion was cut short before it began.
+    """
     folder = experiment.bookkeeping.child(DELETED)
     label = f"{folder.label}/{trial}"
     try:
         stored = json.loads(folder.read(trial))
-        return Record.from_json(stored, label)
+        found = [Record.from_json(each, label) for each in (*stored.get("earlier", ()), stored)]
     except FileNotFoundError:
-        return None
+        return []
     except (CorruptStateError, *documents.MALFORMED) as error:
         raise CorruptStateError(
             f"{label} is damaged. Delete it; that trial then no longer counts toward n_trials."
         ) from error
+    return [each for each in found if living is None or each.created != living.created]
+
+
+def mark_of(experiment: ExperimentDir, trial: str) -> Record | None:
+    """The newest of the tombstones that have that id."""
+    return next(reversed(tombstones_of(experiment, trial)), None)
 
 
 def request_stop(experiment: ExperimentDir) -> None:
+    """Ask the workers of every call that is under way to stop."""
     experiment.bookkeeping.commit([Put(_STOP, os.urandom(8).hex().encode() + b"\n")])
 
 
 class StopRequests:
-    """Sees the requests to stop that are made after it. So none has to be taken back."""
+    """Watches for the requests to stop that are made from now on. So none has to be taken back."""
 
     def __init__(self, experiment: ExperimentDir) -> None:
         self._folder = experiment.bookkeeping

@@ -11,18 +11,25 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from trialstore._backends import shared
 from trialstore._backends.base import Change, Delete, Fence, Folder, Lease, NewFolder, Put
-from trialstore._errors import CorruptStateError, StateNotFoundError, TrialStoreError, warn
+from trialstore._checks import is_name, natural
+from trialstore._errors import (
+    CorruptStateError,
+    StateNotFoundError,
+    TrialStoreError,
+    unless_unreadable,
+    warn,
+)
 from trialstore._format import documents, records
 from trialstore._format.header import KEY
 from trialstore._storage import background, meta, states
-from trialstore._store import change_log, history
-from trialstore._store.experiment_dir import ExperimentDir, subfolders
+from trialstore._store import change_log, history, ranking
+from trialstore._store.experiment_dir import ExperimentDir, is_experiment, subfolders
 from trialstore._store.history import Progress
 from trialstore._store.record import OWNER_DIED, Record, SearchState, Status
 from trialstore._store.repair import add_noted_params, catch_up, history_of, rebuild
@@ -53,16 +60,92 @@ def has_post_mortem(folder: Folder) -> bool:
         return False
 
 
+class Symlinks(NamedTuple):
+    """The symlinks among an experiment's entries that lead to trials."""
+
+    moved: set[str]  # each stands for a trial of this experiment that lies elsewhere
+    aliases: dict[str, Folder]  # each is only a second name for that trial
+
+
+def symlinks_in(experiment: ExperimentDir, names: Iterable[str] | None = None) -> Symlinks:
+    """Tell what each symlink is. `names` may leave out the entries that are known to be folders."""
+    folder = experiment.folder
+    names_by_target: dict[str, list[str]] = {}
+    for name in folder.names() if names is None else names:
+        found = folder.stat(name)
+        if is_name(name) and found is not None and not found.is_folder:
+            target = folder.child(name).resolve()
+            with unless_unreadable(OSError):  # such as a symlink that loops
+                if is_trial(target.names()):
+                    names_by_target.setdefault(target.label, []).append(name)
+    links = Symlinks(set(), {})
+    for twins in names_by_target.values():
+        original = folder.child(twins[0]).resolve()
+        if original.parent().label == folder.resolve().label:
+            original = folder.child(original.name)
+        elif not _is_in_an_experiment(original, experiment.root):
+            original = folder.child(_own_name(original, twins))
+            links.moved.add(original.name)
+        links.aliases.update({name: original for name in twins if name not in links.moved})
+    return links
+
+
+def _is_in_an_experiment(trial: Folder, root: Folder) -> bool:
+    return is_experiment(trial.parent()) and trial.label.startswith(f"{root.resolve().label}/")
+
+
+def _own_name(trial: Folder, names: list[str]) -> str:
+    """Of several symlinks to one moved trial, the one that has its id."""
+    for step in states.steps_in(trial.names())[-1:]:
+        with suppress(TrialStoreError, OSError):
+            written_by = states.describe(trial, states.step_file(step)).info.get("trial")
+            if written_by in names:
+                return str(written_by)
+    return min(names, key=natural)
+
+
+def original_of(experiment: ExperimentDir, name: str) -> Folder | None:
+    """The trial for which that entry is only a second name, if it is."""
+    found = experiment.folder.stat(name)
+    if found is None or found.is_folder:
+        return None
+    return symlinks_in(experiment).aliases.get(name)
+
+
+def possible_trials(experiment: ExperimentDir) -> list[str]:
+    """The names of an experiment's folders and of its moved trials, with 9 before 10."""
+    names = [each.name for each in subfolders(experiment.folder)]
+    others = {name for name in names if not _is_folder(experiment.folder, name)}
+    others -= symlinks_in(experiment, others).moved
+    return [name for name in names if name not in others]
+
+
+def _is_folder(parent: Folder, name: str) -> bool:
+    found = parent.stat(name)
+    return found is not None and found.is_folder
+
+
 def trials_in(experiment: ExperimentDir) -> list[TrialDir]:
+    """An experiment's trials, each once."""
     experiment.folder.refresh()
-    folders = subfolders(experiment.folder)
-    return [TrialDir(experiment, each.name) for each in folders if is_trial(each.names())]
+    trials = (TrialDir(experiment, name) for name in possible_trials(experiment))
+    return [trial for trial in trials if is_trial(trial.folder.names())]
 
 
 def current_records(experiment: ExperimentDir) -> dict[str, Record]:
     """Each trial's record by its id, as `TrialDir.current` gives it."""
     background.wait_for(experiment.folder)
     return {trial.id: trial.current() for trial in trials_in(experiment)}
+
+
+def best_of(trials: Iterable[TrialDir], directions: Sequence[str]) -> ranking.Kept | None:
+    """The best checkpoint that these trials keep now."""
+    steps = {}
+    current = {}
+    for trial in trials:
+        steps[trial.id] = trial.steps()  # first, so that the record covers them all
+        current[trial.id] = trial.current()
+    return ranking.best_checkpoint(current, steps, directions)
 
 
 def trial_of_lease(experiment: ExperimentDir, token: str) -> str | None:
@@ -264,6 +347,10 @@ class TrialDir:
     def steps(self) -> list[int]:
         """The steps of the checkpoints that are kept, in order."""
         return states.steps_in(self.folder.names())
+
+    def can_go_on(self, record: Record) -> bool:
+        """Whether it still has the checkpoint of the step that it has reached, or needs none."""
+        return not record.progress.step or record.progress.step in self.steps()
 
     def load(
         self, step: int, only: Iterable[str] | None = None, to_restore: bool = False
