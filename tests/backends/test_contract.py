@@ -66,7 +66,7 @@ def test_a_batch_is_made_in_order_and_creates_its_folders(folder):
     folder.commit(changes)
     assert tree(folder) == {"a": {"b": {"c": b"1"}}, "d": b"33"}
     assert (folder.stat("d").size, folder.stat("a").is_folder) == (2, True)
-    assert not any(map(folder.is_litter, folder.names()))
+    assert not any(map(folder.maintenance.is_litter, folder.names()))
 
 
 def test_a_file_that_is_open_stays_whole_while_it_is_replaced(folder):

@@ -36,11 +36,11 @@ class Conflicting(MemoryFolder):
         is_nested = getattr(_inside, "depth", 0)
         with self.lock(name) as fence:
             if not is_nested:
-                with self._volume.mutex:
-                    before = _copy_of(self._volume.root)
+                with self._memory.mutex:
+                    before = _copy_of(self._memory.root)
                     with suppress(Exception):
                         body(fence)
-                    self._volume.root = before
+                    self._memory.root = before
             return body(fence)
 
 

@@ -66,6 +66,20 @@ def pass_on(request):
     request.answer(*request.forward())
 
 
+def pass_on_without(request, names):
+    """Take those headers out, and sign the request anew."""
+    from botocore.auth import S3SigV4Auth
+    from botocore.awsrequest import AWSRequest
+    from botocore.credentials import Credentials
+
+    left_out = {*names, "authorization", "expect", "host", "x-amz-date"}
+    headers = {k: v for k, v in request.headers.items() if k.lower() not in left_out}
+    signed = AWSRequest(request.command, buckets.endpoint() + request.path, headers, request.body)
+    S3SigV4Auth(Credentials(buckets.KEY, buckets.SECRET), "s3", "us-east-1").add_auth(signed)
+    request.headers = signed.headers
+    request.answer(*request._forwarder()())
+
+
 def drop(request):
     request.hang_up()
 

@@ -6,10 +6,12 @@ to these docstrings.
 
 from __future__ import annotations
 
+import errno
 import json
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -24,9 +26,25 @@ T = TypeVar("T")
 Content = bytes | Snapshot | Source  # the last is an open file, of any folder, which is streamed
 
 MARKER = f"{OURS}.json"  # the file that makes a folder a root
+MOST_REREADS = 10  # of a file that is replaced each time
+
+
+def error_at(number: int, label: str) -> OSError:
+    """Return the OSError that the system would raise for this errno and file."""
+    return OSError(number, os.strerror(number), label)
+
+
+class Replaced(OSError):
+    """A file was replaced while it was being read. It is not missing, and can be read again."""
+
+    @classmethod
+    def at(cls, label: str) -> Replaced:
+        return cls(errno.ESTALE, "It was replaced while it was being read", label)
 
 
 class Stat(NamedTuple):
+    """What a folder knows of one entry without reading it."""
+
     is_folder: bool
     size: int
     occupied: int  # as du counts it
@@ -42,13 +60,16 @@ class Fence:
 
 
 class Lease(Fence, ABC):
-    """Shows that its maker is alive. The folder named `token` holds its notes, and goes with it."""
+    """Proof that the process which made it is alive.
+
+    The folder named `token` holds the lease's notes, and goes with it.
+    """
 
     token: str
 
     @abstractmethod
     def close(self) -> None:
-        """It may be called twice, and from a signal handler."""
+        """End the lease. This may be called twice, and from a signal handler."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +135,7 @@ Change = Put | Append | Delete | Move | NewFolder
 
 
 def write_content(content: Content, put: blocks.Sink) -> None:
+    """Stream any kind of content to `put`, in blocks."""
     if isinstance(content, Snapshot):
         container.write(content, put)
     elif isinstance(content, bytes | bytearray):
@@ -121,8 +143,43 @@ def write_content(content: Content, put: blocks.Sink) -> None:
     else:
         buffer = memoryview(bytearray(min(blocks.BLOCK, content.size)))
         for offset in range(0, content.size, blocks.BLOCK):
-            fill(content, block := buffer[: content.size - offset], offset)
+            block = buffer[: content.size - offset]
+            fill(content, block, offset)
             put(block, offset)
+
+
+class Maintenance:
+    """What only collection, `copy` and `verify` need to know of a folder.
+
+    These defaults suit a back end whose files are plain files, and whose writes strand nothing.
+    Other back ends keep an experiment's files in a *backing*, such as a bucket's log.
+    """
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+
+    def is_litter(self, name: str) -> bool:
+        """Whether the entry is what a dead writer left of an unfinished commit."""
+        return False
+
+    def stranded(self) -> list[tuple[Folder, str, Stat]]:
+        """List an experiment's litter that lies in none of its folders, and where it does lie."""
+        return []
+
+    def as_addressed(self) -> Folder:
+        """Return the folder as its address gives it: a write to that begins no experiment."""
+        return self._folder
+
+    def foreign_files(self) -> list[str]:
+        """List what other tools put under an experiment's address, which `names` does not show."""
+        return []
+
+    def backing(self) -> list[Stat]:
+        """Measure what an experiment's backing occupies beyond the experiment's files."""
+        return []
+
+    def check_backing(self) -> None:
+        """Raise CorruptStateError if an experiment's backing is damaged."""
 
 
 class Folder(ABC):
@@ -135,7 +192,7 @@ class Folder(ABC):
 
     @property
     def path(self) -> Path | None:
-        """Only to hand to users."""
+        """The folder's path on this machine, if it has one. It is only for handing to users."""
         return None
 
     @abstractmethod
@@ -143,22 +200,27 @@ class Folder(ABC):
 
     @abstractmethod
     def parent(self) -> Folder:
-        """The topmost folder is its own parent."""
+        """Return the folder above. The topmost folder is its own parent."""
 
     @abstractmethod
     def names(self) -> list[str]: ...
 
     @abstractmethod
     def stat(self, name: str = "") -> Stat | None:
-        """Of an entry, or of the folder itself. An alias is not followed."""
+        """Describe an entry, or the folder itself. An alias is not followed."""
 
     @abstractmethod
     def open(self, name: str) -> AbstractContextManager[Source]:
-        """Raises FileNotFoundError."""
+        """Open a file for reading.
+
+        Raises:
+            FileNotFoundError: There is no such file, or it was deleted while being read.
+            Replaced: It was replaced while being read, and its old bytes are gone.
+        """
 
     @abstractmethod
     def read_log(self, name: str, offset: int) -> bytes | None:
-        """What follows `offset`, or None if the log has become shorter than that."""
+        """Return what follows `offset`, or None if the log has become shorter than that."""
 
     @abstractmethod
     def commit(self, changes: Sequence[Change], *fences: Fence, lock: str | None = None) -> None:
@@ -179,16 +241,21 @@ class Folder(ABC):
 
     @abstractmethod
     def fence_of(self, token: str) -> Fence:
-        """The right to commit under another process's lease, for as long as that is open."""
+        """Return the right to commit under another process's lease, while that is open."""
 
     @abstractmethod
-    def is_held(self, token: str) -> bool: ...
+    def is_held(self, token: str) -> bool:
+        """Whether that lease is open, and its holder alive."""
 
     @abstractmethod
     def revoke(self, token: str) -> None:
-        """After this, nothing that the lease fences can land."""
+        """End another's lease. After this, nothing that the lease fences can land."""
 
     # The rest has defaults.
+
+    @property
+    def maintenance(self) -> Maintenance:
+        return Maintenance(self)
 
     def transact(self, name: str, body: Callable[[Fence], T]) -> T:
         """Run `body` as if under ``lock(name)``.
@@ -208,14 +275,18 @@ class Folder(ABC):
         then()
 
     def stats(self) -> dict[str, Stat]:
-        """Of each entry, and under "" of the folder itself. An alias of a folder has no entries."""
+        """Describe each entry, and under "" the folder itself. An alias has no entries."""
         own = self.stat()
-        found = {name: self.stat(name) for name in (self.names() if own and own.is_folder else ())}
-        return {name: stat for name, stat in {"": own, **found}.items() if stat is not None}
+        found = {"": own}
+        if own is not None and own.is_folder:
+            found.update({name: self.stat(name) for name in self.names()})
+        return {name: stat for name, stat in found.items() if stat is not None}
 
     def append_later(self, name: str, data: bytes) -> bool:
-        """Offer whole lines that can wait for this process's next commit, and may be lost with it
-        or with any of its leases. False if they are not taken, as an `Append` costs no more.
+        """Offer whole lines for a log, which can wait for this process's next commit.
+
+        They may be lost with the process, or with any of its leases. Returns False if they are not
+        taken, because an `Append` costs no more.
         """
         return False
 
@@ -227,50 +298,51 @@ class Folder(ABC):
 
     def read_consistently(self, lock: str, read: Callable[[], T]) -> T:
         """Call `read`, which reads files that holders of `lock` may be replacing."""
+        for _ in range(MOST_REREADS):
+            with suppress(Replaced):
+                return read()
         return read()
 
     def snapshot(self, name: str) -> Snapshot | None:
-        """The entry, if it is a state that was never turned into bytes."""
+        """Return the entry, if it is a state that was never turned into bytes."""
         return None
-
-    def is_litter(self, name: str) -> bool:
-        """Whether the entry is what a dead writer left of an unfinished commit."""
-        return False
-
-    def stranded(self) -> list[tuple[Folder, str, Stat]]:
-        """Of an experiment: the litter that lies in none of its folders, and where it does."""
-        return []
-
-    def for_files(self) -> Folder:
-        """This folder as its address gives it. Where no experiment is, none is begun by a write."""
-        return self
-
-    def bystanders(self) -> list[str]:
-        """What other tools put under its address, and `names` does not show."""
-        return []
-
-    def check_keeping(self) -> None:  # noqa: B027
-        """Of an experiment: raise CorruptStateError for damage to what holds its files."""
 
     def is_abandoned(self, token: str) -> bool:
         """Whether a lease is known to be of no more use to its maker, so that it can be revoked."""
         return not self.is_held(token)
 
     def resolve(self) -> Folder:
-        """This folder by its real address, if it was reached through an alias."""
+        """Return this folder by its real address, if it was reached through an alias."""
         return self
 
     def check_root(self) -> None:  # noqa: B027
-        """Of a root: raise MisuseError unless this process can safely work in it."""
+        """Raise MisuseError unless this process can safely work in this root."""
+
+    def is_litter(self, name: str) -> bool:
+        return self.maintenance.is_litter(name)
+
+    def stranded(self) -> list[tuple[Folder, str, Stat]]:
+        return self.maintenance.stranded()
+
+    def for_files(self) -> Folder:
+        return self.maintenance.as_addressed()
+
+    def check_keeping(self) -> None:
+        self.maintenance.check_backing()
 
     # For callers.
+
+    def lost_while_reading(self, name: str) -> OSError:
+        """Return the error for a file whose bytes went from under its reader."""
+        label = f"{self.label}/{name}"
+        return error_at(errno.ENOENT, label) if self.stat(name) is None else Replaced.at(label)
 
     def read(self, name: str) -> bytes:
         with self.open(name) as source:
             return bytes(read_bytes(source, 0, source.size))
 
     def read_json(self, name: str, lock: str) -> dict[str, Any] | None:
-        """A JSON object that is written under `lock`, or None if the file is missing."""
+        """Read a JSON object that is written under `lock`, or None if the file is missing."""
 
         def parse() -> dict[str, Any]:
             raw = self.read(name)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import itertools
-import os
 import threading
 import time
 import weakref
@@ -26,6 +25,7 @@ from trialstore._backends.base import (
     NewFolder,
     Put,
     Stat,
+    error_at,
 )
 from trialstore._errors import MisuseError, OwnershipLostError
 from trialstore._format import container, header
@@ -34,14 +34,18 @@ _numbers = itertools.count(1)
 
 
 @dataclass
-class _File:
+class _MemoryFile:
+    """One file. Its `number` tells which names share it."""
+
     content: Any  # a frozen Snapshot, or bytes that only a log ever changes
     size: int
     modified: float = field(default_factory=time.time)
     number: int = field(default_factory=lambda: next(_numbers))
 
 
-class _Volume:
+class _Memory:
+    """All the files and locks of one in-memory store. A folder is a dict of its entries."""
+
     def __init__(self, format: str) -> None:
         if format not in ("dict", "bytes"):
             raise MisuseError(f"format is 'dict' or 'bytes', not {format!r}.")
@@ -59,6 +63,8 @@ class _Volume:
 
 
 class _MemoryLease(Lease):
+    """A lease in memory, which is held for as long as its folder exists."""
+
     def __init__(self, folder: Folder, token: str) -> None:
         self._folder = folder
         self.token = token
@@ -72,59 +78,63 @@ class _MemoryLease(Lease):
 
 
 class MemoryFolder(Folder):
+    """A folder of an in-memory store."""
+
     in_memory = True
     medium = "in memory"
 
-    def __init__(self, volume: _Volume, parts: tuple[str, ...] = ()) -> None:
-        self._volume = volume
+    def __init__(self, memory: _Memory, parts: tuple[str, ...] = ()) -> None:
+        self._memory = memory
         self._parts = parts
         self.name = parts[-1] if parts else ""
-        self.label = "/".join((volume.label, *parts))
+        self.label = "/".join((memory.label, *parts))
 
     @classmethod
     def new(cls, format: str = "bytes") -> MemoryFolder:
-        return cls(_Volume(format))
+        """Return the top folder of a new, empty store."""
+        return cls(_Memory(format))
 
     def _entries(self, *below: str, create: bool = False) -> dict[str, Any]:
-        entries = self._volume.root
+        """Return the entries of this folder, or of one that lies `below` it."""
+        entries = self._memory.root
         for part in (*self._parts, *below):
             entries = entries.setdefault(part, {}) if create else entries.get(part, {})
-            if isinstance(entries, _File):
+            if isinstance(entries, _MemoryFile):
                 return {}
         return entries
 
-    def _place(self, path: str, create: bool = False) -> tuple[dict[str, Any], str]:
+    def _parent_and_name(self, path: str, create: bool = False) -> tuple[dict[str, Any], str]:
         *below, name = path.split("/")
         return self._entries(*below, create=create), name
 
-    def _missing(self, path: str) -> FileNotFoundError:
-        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), f"{self.label}/{path}")
+    def _missing(self, path: str) -> OSError:
+        return error_at(errno.ENOENT, f"{self.label}/{path}")
 
     def _entry(self, path: str) -> Any:
-        entries, name = self._place(path)
-        if (entry := entries.get(name)) is None:
+        entries, name = self._parent_and_name(path)
+        if name not in entries:
             raise self._missing(path)
-        return entry
+        return entries[name]
 
     def _set(self, path: str, entry: Any) -> None:
-        entries, name = self._place(path, create=True)
+        entries, name = self._parent_and_name(path, create=True)
         entries[name] = entry
 
     def child(self, name: str) -> MemoryFolder:
-        return type(self)(self._volume, (*self._parts, name))
+        return type(self)(self._memory, (*self._parts, name))
 
     def parent(self) -> MemoryFolder:
-        return type(self)(self._volume, self._parts[:-1])
+        return type(self)(self._memory, self._parts[:-1])
 
     def names(self) -> list[str]:
-        with self._volume.mutex:
+        with self._memory.mutex:
             return list(self._entries())
 
     def stat(self, name: str = "") -> Stat | None:
         if not name and self._parts:
             return self.parent().stat(self.name)
-        entry = self._entries().get(name) if name else self._volume.root
-        if isinstance(entry, _File):
+        entry = self._entries().get(name) if name else self._memory.root
+        if isinstance(entry, _MemoryFile):
             return Stat(False, entry.size, entry.size, (0, entry.number), entry.modified)
         return None if entry is None else Stat(True, 0, 0, (1, id(entry)), 0)
 
@@ -139,40 +149,42 @@ class MemoryFolder(Folder):
         return content if isinstance(content, container.Snapshot) else None
 
     def read_log(self, name: str, offset: int) -> bytes | None:
-        with self._volume.mutex:
-            content = file.content if (file := self._entries().get(name)) else b""
+        with self._memory.mutex:
+            file = self._entries().get(name)
+            content = b"" if file is None else file.content
             return bytes(content[offset:]) if offset <= len(content) else None
 
     def commit(self, changes: Sequence[Change], *fences: Fence, lock: str | None = None) -> None:
         for change in changes:
             file = self._file_of(change.content) if isinstance(change, Put) else None
-            with self.lock(lock) if lock else nullcontext(), self._volume.mutex:
+            with self.lock(lock) if lock else nullcontext(), self._memory.mutex:
                 for fence in fences:
                     fence.check(f"{self.label}/{change.name}")
                 self._make(change, file)
 
-    def _file_of(self, content: Content) -> _File:
+    def _file_of(self, content: Content) -> _MemoryFile:
         if isinstance(content, bytes | bytearray):
-            return _File(content, len(content))
+            return _MemoryFile(content, len(content))
         if not isinstance(content, container.Snapshot):
-            return _File(bytes(header.read_bytes(content, 0, content.size)), content.size)
-        if not self._volume.keeps_snapshots:
-            return _File(data := container.to_bytes(content), len(data))
+            return _MemoryFile(bytes(header.read_bytes(content, 0, content.size)), content.size)
+        if not self._memory.keeps_snapshots:
+            data = container.to_bytes(content)
+            return _MemoryFile(data, len(data))
         from trialstore._format import tensors
 
         size = tensors.room_for(content.pieces) + len(content.tree)
-        return _File(tensors.freeze(content), size + len(header.dumps(content.info)))
+        return _MemoryFile(tensors.freeze(content), size + len(header.dumps(content.info)))
 
-    def _make(self, change: Change, file: _File | None) -> None:
-        entries, name = self._place(change.name)
+    def _make(self, change: Change, file: _MemoryFile | None) -> None:
+        entries, name = self._parent_and_name(change.name)
         match change:
             case Put():
                 self._set(change.name, file)
             case Append():
                 if folder := change.name.rpartition("/")[0]:
                     self._entry(folder)  # a note must not bring a revoked lease back
-                entries, _ = self._place(change.name, create=True)
-                log = entries.setdefault(name, _File(bytearray(), 0))
+                entries, _ = self._parent_and_name(change.name, create=True)
+                log = entries.setdefault(name, _MemoryFile(bytearray(), 0))
                 if not isinstance(log.content, bytearray):  # it was put whole
                     log.content = bytearray(log.content)
                 log.content[log.size if change.end is None else change.end :] = change.data
@@ -195,14 +207,15 @@ class MemoryFolder(Folder):
 
     @contextmanager
     def lock(self, name: str) -> Iterator[Fence]:
-        with self._volume.mutex:
-            lock = self._volume.locks.setdefault(f"{self.label}/{name}", threading.RLock())
+        with self._memory.mutex:
+            lock = self._memory.locks.setdefault(f"{self.label}/{name}", threading.RLock())
         with lock:
             yield Fence()
 
     def lease(self) -> Lease:
-        with self._volume.mutex:
-            self._set(token := tokens.new_token(0), {})
+        with self._memory.mutex:
+            token = tokens.new_token(0)
+            self._set(token, {})
         return _MemoryLease(self, token)
 
     def fence_of(self, token: str) -> Fence:
@@ -212,5 +225,5 @@ class MemoryFolder(Folder):
         return token in self._entries()
 
     def revoke(self, token: str) -> None:
-        with self._volume.mutex:
+        with self._memory.mutex:
             self._entries().pop(token, None)

@@ -13,6 +13,8 @@ _TOKEN = re.compile(
 
 
 class Holder(NamedTuple):
+    """The process that made a token, and the seconds for which it may be silent."""
+
     host: str
     space: str  # the boot and the pid namespace within which `pid` means something
     pid: int
@@ -28,7 +30,7 @@ class Holder(NamedTuple):
 
     @property
     def is_running(self) -> bool | None:
-        """None if this host has no way to know."""
+        """Whether the process lives, or None if this host has no way to know."""
         if self.space != _identity(os.getpid())[1]:
             return None
         try:
@@ -45,6 +47,7 @@ class Holder(NamedTuple):
 
 
 def _state_and_start(pid: int) -> tuple[str, int]:
+    """Return a process's state letter, and its start time in clock ticks."""
     with open(f"/proc/{pid}/stat", errors="replace") as file:
         fields = file.read().rpartition(")")[2].split()
     if len(fields) < 20:
@@ -54,6 +57,7 @@ def _state_and_start(pid: int) -> tuple[str, int]:
 
 @lru_cache(maxsize=1)
 def _identity(pid: int) -> tuple[str, str, int, int]:
+    """Return the first four fields of this process's tokens."""
     host = re.sub("[^A-Za-z0-9.-]", "-", os.uname().nodename)[:40] or "unnamed"
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id", "rb") as boot:
         if os.readlink("/proc/self") == str(pid):
@@ -70,6 +74,9 @@ def new_token(lease: float) -> str:
 
 
 def holder_of(token: str) -> Holder | None:
-    if not (match := _TOKEN.fullmatch(token)):
+    """Return the process that made `token`, or None if it is no token."""
+    match = _TOKEN.fullmatch(token)
+    if match is None:
         return None
-    return Holder(match[1], match[2], int(match[3]), int(match[4]), int(match[5]) / 1000)
+    host, space, pid, started, milliseconds = match.groups()
+    return Holder(host, space, int(pid), int(started), int(milliseconds) / 1000)

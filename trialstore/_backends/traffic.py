@@ -19,5 +19,6 @@ def watching(watcher: Watcher) -> Iterator[None]:
 
 
 def note(sent: int = 0, received: int = 0) -> None:
+    """Tell the watchers of one request's bytes."""
     for watcher in _watchers[:]:
         watcher(sent, received)

@@ -12,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from trialstore._backends import shared
-from trialstore._backends.addresses import absolute, folder_at, in_bucket, place_of
+from trialstore._backends.addresses import absolute, folder_and_name, folder_at, in_bucket
 from trialstore._backends.base import Change, Delete, Fence, Folder, Move, Put
 from trialstore._backends.memory import MemoryFolder
 from trialstore._backends.posix import atomic
@@ -240,7 +240,7 @@ class FolderStorage(BaseStorage):
                     continue
                 with Protected():
                     freed += folder.transact(_LOCK, partial(self._expire_one, file, saved))
-        for name in filter(folder.is_litter, folder.names()):
+        for name in filter(folder.maintenance.is_litter, folder.names()):
             if status := folder.stat(name):
                 folder.commit([Delete(name)])
                 freed += status.size
@@ -316,7 +316,7 @@ def save(state: Any, path: str | os.PathLike[str], *, allow_pickle: bool = False
     """
     from trialstore._format import container, encode
 
-    folder, file = place_of(path)
+    folder, file = folder_and_name(path)
     with Protected():
         snapshot = encode.encode(state, allow_pickle=allow_pickle)
         background.wait_for(folder)
@@ -342,7 +342,7 @@ def load(
         CorruptStateError: It is damaged, or of none of these formats.
         UnsupportedStateError: It holds a pickled value, and `allow_pickle` is False.
     """
-    folder, file = place_of(path)
+    folder, file = folder_and_name(path)
     background.wait_for(folder)
     try:
         return folder.read_consistently(

@@ -1,10 +1,13 @@
 """Which locks a root gets, and what becomes of their holders."""
 
+import errno
 import fcntl
 import json
 import os
 import shutil
 import signal
+from contextlib import nullcontext
+from unittest import mock
 
 import filelock
 import pytest
@@ -252,6 +255,69 @@ def test_the_kind_of_locks_changes_only_once_nobody_works(tmp_path, holding, old
     assert marker(tmp_path)["locks"] == new
 
 
+def _edit_and_lose_the_lock(folder, lost, go):
+    """As a host does that is cut off from its NFS server: it is not told."""
+    mounts.mount_of = lambda _: mounts.Mount("nfs4")
+    try:
+        with trialstore.FileMetaStorage(folder).edit() as data:
+            data["first"] = True
+            for fd in os.listdir("/proc/self/fd"):
+                if os.path.realpath(f"/proc/self/fd/{fd}").endswith(".lock"):
+                    fcntl.flock(int(fd), fcntl.LOCK_UN)
+            lost.set()
+            wait_until(go.exists)
+    except trialstore.OwnershipLostError:
+        return 7
+    return 0
+
+
+@pytest.mark.parametrize("successors_mount", ["nfs4", "ext4"])
+def test_an_edit_that_lost_its_native_lock_does_not_land(tmp_path, remount, successors_mount):
+    remount(successors_mount)
+    folder = tmp_path / "meta"
+    lost = context.Event()
+    with child(_edit_and_lose_the_lock, folder, lost, tmp_path / "go") as first:
+        wait_until(lost.is_set)
+        with trialstore.FileMetaStorage(folder).edit() as data:
+            data["second"] = True
+            (tmp_path / "go").touch()
+            assert finish(first) == 7
+            assert (folder / ".trialstore-meta.lock").exists()
+    assert trialstore.FileMetaStorage(folder).load() == {"second": True}
+    assert not list(folder.glob("*.tmp"))
+
+
+@pytest.mark.parametrize("call", ["pread", "preadv", "close", "open"])
+@pytest.mark.parametrize("times", [1, 10**6])
+def test_a_stale_handle_is_never_taken_for_a_missing_file(tmp_path, remount, call, times):
+    storage = trialstore.FileStateStorage(tmp_path)
+    storage.save("a", 1)
+    storage.meta.save({"a": 1})
+    remount("nfs4")
+    real = getattr(os, call)
+    failures = []
+
+    def stale(target, *arguments):
+        path = target if call == "open" else os.path.realpath(f"/proc/self/fd/{target}")
+        if not str(path).endswith((".state", ".json")) or len(failures) == times:
+            return real(target, *arguments)
+        failures.append(path)
+        if call == "close":  # it frees the descriptor even when it fails
+            real(target)
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+    def is_stale(error):
+        return error.errno == errno.ESTALE
+
+    reads = {"pread": [storage.meta.load], "preadv": [lambda: {"a": storage.safe_load("a")}]}
+    for read in reads.get(call, [*reads["pread"], *reads["preadv"]]):
+        failures.clear()
+        expected = pytest.raises(OSError, check=is_stale) if times > 1 else nullcontext()
+        with mock.patch.object(os, call, stale), expected:
+            assert read() == {"a": 1}
+        assert failures
+
+
 def test_a_reader_that_meets_damage_leaves_the_locks_as_it_found_them(tmp_path):
     experiment = experiment_at(tmp_path)
     search(bowl, experiment, n_trials=1)
@@ -267,13 +333,10 @@ def test_a_reader_that_meets_damage_leaves_the_locks_as_it_found_them(tmp_path):
     )
 
 
-def test_a_fuse_mount_that_wants_direct_reads_aligned_is_read_through_its_cache(
-    tmp_path, monkeypatch
-):
+def test_a_fuse_mount_that_wants_direct_reads_aligned_is_read_through_its_cache(tmp_path, remount):
     trialstore.save({"a": 1}, tmp_path / "a.state")
     # A local disk is such a mount, where it takes O_DIRECT at all.
-    monkeypatch.setattr(mounts, "is_remote", lambda path, status: True)
-    monkeypatch.setattr(mounts, "is_fuse", lambda path, status: True)
+    remount("fuse")
     assert trialstore.load(tmp_path / "a.state") == {"a": 1}
 
 

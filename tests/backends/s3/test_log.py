@@ -13,7 +13,7 @@ from tests.helpers.training import count, counted, experiment_at
 from trialstore import CorruptStateError, TrialStoreWarning
 from trialstore._backends.s3 import log
 from trialstore._backends.s3.client import Bucket
-from trialstore._backends.s3.state import State
+from trialstore._backends.s3.state import LogState
 from trialstore._format import documents
 
 
@@ -43,14 +43,32 @@ def test_a_snapshot_only_saves_time(address, proxy):
     assert costs[0] < 25 < min(costs[1:])
 
 
+def test_a_large_state_is_summarised_between_rare_snapshots(address, proxy):
+    meta = experiment_at(address).trial(0).storage.meta
+    meta.save({"large": "x" * 100_000})  # so that a snapshot is due every 128 entries
+    notes = experiment_at(address).trial(1).storage.meta
+    for turn in range(80):
+        notes.save({"turn": turn})  # three entries
+    assert sum("snapshot" in path for method, path, _ in proxy.seen if method == "PUT") == 2
+    summaries = buckets.keys(address, "/summaries/")
+    assert [int(key[-20:-8]) for key in summaries] == [160, 192, 224]
+    costs = []
+    for key, harm in [(summaries[0], bytes), (summaries[0], None), (summaries[1], flipped)]:
+        buckets.change(key, harm)
+        proxy.seen.clear()
+        assert reopened(address).trial(1).storage.meta.load() == {"turn": 79}
+        costs.append(len(proxy.seen))
+    assert costs[0] < 45 and costs == sorted(set(costs))
+
+
 def test_a_state_is_made_again_by_its_own_operations(address):
     experiment = experiment_at(address)
     train(experiment.trial(0), [3, 2, 1], frozen=True).fork("é ü")
     with experiment.trial(1).run():
         state = experiment._dir.folder._volume.state()
-    again = State().after(json.loads(json.dumps(state.ops())))
-    assert (again.ops(), again.blobs, again.holds) == (state.ops(), state.blobs, state.holds)
-    assert again.pool.keys() == state.pool.keys() and state.pool and state.holds
+    again = LogState().after(json.loads(json.dumps(state.ops())))
+    assert (again.ops(), again.blobs, again.grants) == (state.ops(), state.blobs, state.grants)
+    assert again.pool.keys() == state.pool.keys() and state.pool and state.grants
 
 
 @pytest.mark.parametrize(

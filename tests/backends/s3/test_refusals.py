@@ -6,6 +6,7 @@ import pickle
 import random
 import socket
 import sys
+import threading
 import traceback
 from pathlib import Path
 
@@ -203,6 +204,22 @@ def test_a_server_without_conditional_writes_is_refused(address, proxy, status):
         with pytest.raises(MisuseError, match="does not honour conditional writes"):
             write()
     assert buckets.objects(address + "2") == {}
+
+
+def test_a_server_whose_conditional_writes_are_not_atomic_is_refused(address, proxy):
+    both_have_looked = threading.Barrier(2, timeout=60)
+
+    def look_and_then_write(request):
+        if "If-None-Match" in request.headers and "-probe-" in request.path:
+            both_have_looked.wait()
+            proxies.pass_on_without(request, ["if-none-match"])
+        else:
+            proxies.pass_on(request)
+
+    proxy.rule = look_and_then_write
+    with pytest.raises(MisuseError, match="are not atomic"):
+        trialstore.Store(address)
+    assert buckets.keys(address, ".trialstore.json") == []
 
 
 def test_a_root_that_another_tool_moved_is_not_taken_for_an_empty_one(address, tmp_path):

@@ -269,7 +269,7 @@ def test_a_step_is_one_entry_and_three_requests(address, proxy, monkeypatch):
 
 
 def test_an_idle_worker_writes_nothing(address, proxy, monkeypatch):
-    from trialstore._search.coordinator import Coordinator
+    from trialstore._search.plan.coordinator import Coordinator
 
     experiment, looks, real = experiment_at(address), [], Coordinator.has_news
     monkeypatch.setattr(Coordinator, "has_news", lambda c: looks.append(len(proxy.seen)) or real(c))
@@ -293,7 +293,7 @@ def test_threads_that_look_at_once_share_a_request(address, proxy):
             thread.start()
         proxies.pass_on(request)
 
-    volume.log.lag, volume.log.is_doubted, proxy.rule = log.LONGEST_LAG, True, rule
+    volume.log.lag, volume.log.must_look, proxy.rule = log.LONGEST_LAG, True, rule
     proxy.seen.clear(), volume.state()
     for thread in others:
         thread.join()

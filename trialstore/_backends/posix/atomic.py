@@ -15,8 +15,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import lru_cache
 
 from trialstore._backends import tokens
-from trialstore._backends.base import Fence
-from trialstore._backends.posix import liveness, mounts, nfs_cache
+from trialstore._backends.base import Fence, error_at
+from trialstore._backends.posix import liveness, mounts
 from trialstore._checks import OURS, Bytes, as_bytes
 from trialstore._errors import MisuseError, OwnershipLostError
 from trialstore._format.blocks import BLOCK, Sink
@@ -28,7 +28,10 @@ _WRITE_BACK_EVERY = 8 * BLOCK
 
 
 class FolderFence(Fence):
-    """`folder` is what to rename through; a native lock can't be taken over, and has none."""
+    """A fence that is a folder to rename through.
+
+    A native lock on a local disk can't be taken over, so its `folder` is None.
+    """
 
     def __init__(self, folder: str | None) -> None:
         self.folder = folder
@@ -68,9 +71,11 @@ def make_folder(path: str) -> None:
     make_folder(parent)
     try:
         os.mkdir(path)
-    except FileExistsError:
-        if not nfs_cache.retry(path, lambda: stat.S_ISDIR(os.stat(path).st_mode)):
-            raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path) from None
+    except (FileExistsError, PermissionError) as error:  # sshfs says EPERM if it exists
+        if isinstance(error, PermissionError) and mounts.stat(path) is None:
+            raise
+        if not stat.S_ISDIR(mounts.retry(path, os.stat, path).st_mode):
+            raise error_at(errno.ENOTDIR, path) from None
     sync_folder(parent)
 
 
@@ -82,20 +87,8 @@ def write_all(fd: int, data: Bytes, offset: int) -> None:
         offset = offset + written
 
 
-def read_and_close(fd: int, start: int, end: int) -> bytes:
-    try:
-        data = os.pread(fd, max(0, end - start), start)
-        while start + len(data) < end:
-            if not (more := os.pread(fd, end - start - len(data), start + len(data))):
-                break
-            data += more
-        return data
-    finally:
-        os.close(fd)
-
-
 def sink(fd: int) -> Sink:
-    """Writes a large file, and starts the disk on it instead of leaving it all to the fsync."""
+    """Return a writer of a large file, which starts the disk on it long before the fsync."""
     flushed = 0
 
     def put(block: memoryview, offset: int) -> None:
@@ -110,11 +103,16 @@ def sink(fd: int) -> Sink:
 
 
 def staging_path(folder: str, lease: float) -> str:
-    return f"{folder}/{_STAGING_PREFIX}{tokens.new_token(lease)}{_STAGING_SUFFIX}"
+    """Make up a name in `folder` for a write under way. It is litter once this process is dead."""
+    return staging_path_of(folder, tokens.new_token(lease))
+
+
+def staging_path_of(folder: str, token: str) -> str:
+    return f"{folder}/{_STAGING_PREFIX}{token}{_STAGING_SUFFIX}"
 
 
 def stager_of(name: str) -> tokens.Holder | None:
-    """The process that made the staging file `name`, or None for any other file."""
+    """Return the process that made the staging file `name`, or None for any other file."""
     if name.startswith(_STAGING_PREFIX) and name.endswith(_STAGING_SUFFIX):
         return tokens.holder_of(name[len(_STAGING_PREFIX) : -len(_STAGING_SUFFIX)])
     return None
@@ -135,8 +133,12 @@ def _clear_stranded_once(folder: str) -> None:
                 discard(f"{folder}/{name}")
 
 
-class blaming:  # a class, as contextlib.suppress is: a generator costs as much as the call within
-    """Make an OSError name `path`, not a staging file or nothing."""
+class errors_naming:
+    """A context in which an OSError names `path`, and not a staging file or nothing.
+
+    If the error came of losing `fence`, it says that instead. This is a class, as
+    contextlib.suppress is, because a generator costs as much as the call within.
+    """
 
     def __init__(self, path: str, fence: str | None = None) -> None:
         self._path = path
@@ -147,17 +149,17 @@ class blaming:  # a class, as contextlib.suppress is: a generator costs as much 
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, OSError) and error.errno is not None:
-            if self._fence is not None and nfs_cache.is_missing(error):
+            if self._fence is not None and mounts.may_be_gone(error):
                 check_fence(self._fence, self._path)
             raise OSError(error.errno, error.strerror, self._path) from error
 
 
 def check_fence(fence: str, path: str) -> None:
+    """Raise OwnershipLostError, naming `path`, if the folder `fence` has been taken away."""
     with suppress(OSError):
         if not mounts.is_remote(fence, os.stat(fence)):
             return
-    # By listing, because NFS can still reach a renamed folder under its old name.
-    if os.path.basename(fence) not in nfs_cache.listdir(os.path.dirname(fence)):
+    if not mounts.is_listed(fence):
         raise OwnershipLostError(
             f"Cannot change {path}: this process lost its claim. It was silent for longer than its "
             "lease and another took over, or the folder was deleted."
@@ -165,7 +167,7 @@ def check_fence(fence: str, path: str) -> None:
 
 
 def _check_remote_fence(fence: str | None, path: str) -> None:
-    if fence is not None and mounts.is_remote(*mounts.nearest_existing(fence)):
+    if fence is not None and mounts.is_remote(fence):
         check_fence(fence, path)
 
 
@@ -178,7 +180,7 @@ def publishing(
     `lock` is held for the rename alone.
     """
     folder = os.path.dirname(path)
-    with blaming(path, fence):
+    with errors_naming(path, fence):
         make_folder(folder)
         if fence is None:
             _clear_stranded_once(folder)
@@ -208,9 +210,9 @@ def publishing(
 
 def rename(source: str, target: str, fence: str | None = None) -> None:
     """Rename durably. To fence the rename, `fence` must hold `source` or `target`."""
-    with blaming(target, fence):
+    with errors_naming(target, fence):
         _check_remote_fence(fence, target)
-        nfs_cache.retry(source, lambda: os.replace(source, target))
+        mounts.retry(source, os.replace, source, target)
         sync_folder(os.path.dirname(target))
 
 
@@ -218,12 +220,12 @@ def remove(path: str, fence: str | None = None) -> bool:
     """Delete a file. False if it was not there."""
     try:
         if fence is None:
-            nfs_cache.retry(path, lambda: os.unlink(path))
+            mounts.retry(path, os.unlink, path)
         else:
             _check_remote_fence(fence, path)
             doomed = staging_path(fence, 0)
             try:
-                nfs_cache.retry(path, lambda: os.rename(path, doomed))
+                mounts.retry(path, os.rename, path, doomed)
             except OSError as error:
                 # Deleting must work on a full disk, where even a rename may need room.
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -232,10 +234,10 @@ def remove(path: str, fence: str | None = None) -> bool:
                 os.unlink(path)
             discard(doomed)
     except OSError as error:
-        if not nfs_cache.is_missing(error):
-            raise
-        if fence is not None:
+        if fence is not None and mounts.may_be_gone(error):
             check_fence(fence, path)
+        if not mounts.is_missing(error):
+            raise
         return False
     return True
 
@@ -252,13 +254,14 @@ def discard(path: str) -> None:
 
 
 def link_or_copy(source: str, target: str) -> None:
+    """Give a file a second name, or where there are no hard links, a copy."""
     try:
-        nfs_cache.retry(source, lambda: os.link(source, target))
+        mounts.retry(source, os.link, source, target)
     except OSError as error:
-        if nfs_cache.is_missing(error):
+        if mounts.is_missing(error):
             raise
         with (
-            open(nfs_cache.open_fd(source)[0], "rb") as original,
+            open(mounts.open_fd(source)[0], "rb") as original,
             publishing(target) as fd,
             open(fd, "wb", closefd=False) as copy,
         ):
@@ -267,11 +270,11 @@ def link_or_copy(source: str, target: str) -> None:
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[int]:
-    """`publishing`, for a path of the user's choice: it keeps a symlink and a file's mode."""
+    """As `publishing`, for a path of the user's choice. It keeps a symlink and a file's mode."""
     target = os.path.realpath(path)
-    old = nfs_cache.stat(target)
+    old = mounts.stat(target)
     if old is not None and stat.S_ISDIR(old.st_mode):
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), target)
+        raise error_at(errno.EISDIR, target)
     if old is not None and not stat.S_ISREG(old.st_mode):
         raise MisuseError(f"Cannot write {target} atomically: it is not a regular file.")
     with Protected(), publishing(target) as fd:

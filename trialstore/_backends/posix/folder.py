@@ -20,22 +20,23 @@ from trialstore._backends.base import (
     Fence,
     Folder,
     Lease,
+    Maintenance,
     Move,
     NewFolder,
     Put,
+    Replaced,
     Stat,
+    error_at,
     write_content,
 )
 from trialstore._backends.posix import (
     atomic,
     dedup,
-    leases,
     liveness,
     locks,
     logs,
     marker,
     mounts,
-    nfs_cache,
 )
 from trialstore._checks import OURS
 from trialstore._errors import CorruptStateError
@@ -48,27 +49,29 @@ T = TypeVar("T")
 _SLOW_TO_FREE = 1024 * 1024
 
 
-def _stat(s: os.stat_result) -> Stat:
-    is_folder = stat.S_ISDIR(s.st_mode)
-    return Stat(is_folder, s.st_size, s.st_blocks * 512, (s.st_dev, s.st_ino), s.st_mtime)
-
-
-def _naming(error: OSError, path: str) -> OSError:
-    if error.errno in (errno.ESTALE, errno.ENOTDIR):
-        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-    if error.errno is not None and error.filename is None:
-        error.filename = path
-    return error
+def _stat(status: os.stat_result) -> Stat:
+    is_folder = stat.S_ISDIR(status.st_mode)
+    inode = status.st_dev, status.st_ino
+    return Stat(is_folder, status.st_size, status.st_blocks * 512, inode, status.st_mtime)
 
 
 class PosixFolder(Folder):
-    """`lease` is the seconds that soft locks last, 0 for native locks, None to go by the mount."""
+    """A folder on a local disk or a shared mount.
+
+    Args:
+        path: It is absolute.
+        lease: The seconds that soft locks last, 0 for native locks, or None to go by the mount.
+    """
 
     def __init__(self, path: str, lease: float | None = None) -> None:
         self.label = path
         self.name = path.rpartition("/")[2]
         self._lease = lease
         self._prefix = path.rstrip("/") + "/"
+
+    @property
+    def maintenance(self) -> Maintenance:
+        return _PosixMaintenance(self)
 
     @property
     def path(self) -> Path:
@@ -93,17 +96,19 @@ class PosixFolder(Folder):
         marker.check_mount(self.label, marker.read(self))
 
     def names(self) -> list[str]:
-        return nfs_cache.listdir(self.label)
+        return mounts.listdir(self.label)
 
     def stat(self, name: str = "") -> Stat | None:
-        return None if (found := nfs_cache.stat(self._at(name))) is None else _stat(found)
+        status = mounts.stat(self._at(name))
+        return None if status is None else _stat(status)
 
     def stats(self) -> dict[str, Stat]:
-        """On a local disk, by the plain calls."""
+        """Where one listing shows what is there now, this takes only the plain calls."""
         with suppress(OSError):  # such as an entry that has just gone, which the other way skips
             own = os.lstat(self.label)
-            if stat.S_ISDIR(own.st_mode) and not mounts.is_remote(self.label, own):
-                found = {n: _stat(os.lstat(self._prefix + n)) for n in os.listdir(self.label)}
+            if stat.S_ISDIR(own.st_mode) and mounts.is_listing_fresh(self.label, own):
+                names = os.listdir(self.label)
+                found = {name: _stat(os.lstat(self._prefix + name)) for name in names}
                 return {"": _stat(own), **found}
         return super().stats()
 
@@ -111,35 +116,44 @@ class PosixFolder(Folder):
     def open(self, name: str) -> Iterator[Source]:
         path = self._at(name)
         try:
-            fd, status = nfs_cache.open_fd(path)
+            fd, status = mounts.open_fd(path)
+        except NotADirectoryError:
+            raise error_at(errno.ENOENT, path) from None
+        except OSError as error:
+            error.filename = path
+            raise
+        try:
             try:
                 if stat.S_ISDIR(status.st_mode):
-                    raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+                    raise error_at(errno.EISDIR, path)
                 yield FileSource(path, fd, status.st_size)
             finally:
                 os.close(fd)
         except OSError as error:
-            if (named := _naming(error, path)) is not error:
-                raise named from error
+            # Only the errors of our own descriptor come without a file's name.
+            if error.errno is None or error.filename is not None:
+                raise
+            if mounts.may_be_gone(error):
+                raise self.lost_while_reading(name) from error
+            error.filename = path
             raise
 
     def read(self, name: str) -> bytes:
-        """Without a Source, which costs more than a small file's reading."""
+        """This needs no Source, which costs more than reading a small file."""
         path = self._prefix + name
         try:
-            fd, status = nfs_cache.open_fd(path)
-            return atomic.read_and_close(fd, 0, status.st_size)
-        except OSError as error:
-            raise _naming(error, path) from None
+            return mounts.read_from(path, 0) or b""
+        except NotADirectoryError:
+            raise error_at(errno.ENOENT, path) from None
 
     def read_log(self, name: str, offset: int) -> bytes | None:
         return logs.read_from(self._at(name), offset)
 
     def read_consistently(self, lock: str, read: Callable[[], T]) -> T:
-        # On FUSE, a file that is replaced while it is open can seem missing or damaged.
+        # On FUSE, a file that is replaced while it is open can also seem missing or damaged.
         try:
-            return read()
-        except (FileNotFoundError, CorruptStateError):
+            return super().read_consistently(lock, read)
+        except (FileNotFoundError, CorruptStateError, Replaced):
             if self.stat(lock) is None:
                 raise
         with ExitStack() as stack:
@@ -147,11 +161,8 @@ class PosixFolder(Folder):
                 stack.enter_context(self.lock(lock))
             return read()
 
-    def is_litter(self, name: str) -> bool:
-        return atomic.stager_of(name) is not None and atomic.is_stranded(self._at(name))
-
     def commit(self, changes: Sequence[Change], *fences: Fence, lock: str | None = None) -> None:
-        batch = _Batch(self, fences, lock)
+        batch = _PosixBatch(self, fences, lock)
         with protected_once():
             for change in changes:
                 batch.make(change)
@@ -160,23 +171,34 @@ class PosixFolder(Folder):
         return locks.locked(self._at(name), self._lease_seconds())
 
     def lease(self) -> Lease:
-        return leases.PosixLease(self.label, self._lease_seconds())
+        return locks.PosixLease(self.label, self._lease_seconds())
 
     def fence_of(self, token: str) -> Fence:
         return atomic.FolderFence(self._at(token))
 
     def is_held(self, token: str) -> bool:
-        return leases.is_held(self._at(token))
+        return locks.is_lease_held(self._at(token))
 
     def is_abandoned(self, token: str) -> bool:
-        return leases.is_abandoned(self._at(token))
+        return locks.is_lease_abandoned(self._at(token))
 
     def revoke(self, token: str) -> None:
-        leases.revoke(self._at(token))
+        locks.revoke_lease(self._at(token))
 
 
-class _Batch:
-    """A rename can go through one fence only: the first. The others are checked just before it."""
+class _PosixMaintenance(Maintenance):
+    """On a file system, a crash strands staging files."""
+
+    def is_litter(self, name: str) -> bool:
+        is_staged = atomic.stager_of(name) is not None
+        return is_staged and atomic.is_stranded(self._folder.child(name).label)
+
+
+class _PosixBatch:
+    """The changes of one commit, made one by one under its fences.
+
+    A rename can go through one fence only: the first. The others are checked just before it.
+    """
 
     def __init__(self, folder: Folder, fences: Sequence[Fence], lock: str | None) -> None:
         self._folder = folder
@@ -211,6 +233,7 @@ class _Batch:
 
     @contextmanager
     def _landing(self, path: str) -> Iterator[None]:
+        """Take the commit's lock and check its other fences, for the moment of a change."""
         with self._folder.lock(self._lock) if self._lock else nullcontext():
             for fence in self._others:
                 atomic.check_fence(fence, path)
@@ -226,7 +249,7 @@ class _Batch:
         links = shared.folder_for(file)
         staged = PosixFolder(atomic.staging_path(self._fence, 0))
         try:
-            with atomic.blaming(file.label, self._fence):
+            with atomic.errors_naming(file.label, self._fence):
                 snapshot = dedup.share(snapshot, put.unchanging, self._pool, staged)
                 atomic.make_folder(file.parent().label)
             with self._landing(file.label):
@@ -241,9 +264,9 @@ class _Batch:
         self._put(file.label, replace(snapshot, shared_folder=links.name))
 
     def _add_links(self, staged: Folder, links: Folder) -> None:
-        """To a folder that has other files, with one sync for all."""
+        """Move staged links into a folder that has other files, with one sync for all."""
         assert self._fence is not None
-        with atomic.blaming(links.label, self._fence):
+        with atomic.errors_naming(links.label, self._fence):
             atomic.check_fence(self._fence, links.label)
             for name in shared.names_in(staged):
                 os.replace(f"{staged.label}/{name}", f"{links.label}/{name}")
@@ -261,20 +284,23 @@ class _Batch:
         has_links = file.name.endswith(shared.STATE_SUFFIX) and links.stat() is not None
         # Synced first, or a power cut could bring the state back without its links.
         if has_links or (existed and delete.durable):
-            with atomic.blaming(folder.label):
+            with atomic.errors_naming(folder.label):
                 atomic.sync_folder(folder.label)
         if has_links:
             dedup.unlink(links, self._pool, self._fence)
         if delete.must_exist and not existed:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), file.label)
+            raise error_at(errno.ENOENT, file.label)
 
     def _free_after_the_lock(self, folder: Folder, name: str) -> None:
-        """Freeing a large file is slow, and happens at its last close."""
+        """Keep a large file open until the lock is free: its last close frees it, slowly."""
         held = next((f for f in self._fences if isinstance(f, locks.HeldLock)), None)
-        if held is None or (found := folder.stat(name)) is None or found.size < _SLOW_TO_FREE:
+        if held is None:
+            return
+        found = folder.stat(name)
+        if found is None or found.size < _SLOW_TO_FREE:
             return
         # Shared mounts hide an open file under another name instead of deleting it.
-        if not mounts.is_remote(*mounts.nearest_existing(folder.label)):
+        if not mounts.is_remote(folder.label):
             with suppress(FileNotFoundError):
                 held.after_release.enter_context(folder.open(name))
 
@@ -286,7 +312,7 @@ class _Batch:
         # By a second link, so that a crash leaves the file under one name or both.
         staging = atomic.staging_path(self._fence, 0)
         try:
-            with atomic.blaming(source, self._fence):
+            with atomic.errors_naming(source, self._fence):
                 atomic.link_or_copy(source, staging)
             with self._landing(target):
                 atomic.rename(staging, target, self._fence)
@@ -297,12 +323,12 @@ class _Batch:
     def _make_folder(self, target: Folder, new: NewFolder) -> None:
         assert self._fence is not None, "only the holder of a lease makes a whole folder"
         if target.names() or os.path.isfile(target.label):
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target.label)
+            raise error_at(errno.EEXIST, target.label)
         staged = atomic.staging_path(self._fence, 0)
         inner = {f"{staged}/{p}" for name in new.copies for p in Path(name).parents[:-1]}
         folders = sorted(inner | {staged})
         try:
-            with atomic.blaming(target.label, self._fence):
+            with atomic.errors_naming(target.label, self._fence):
                 for folder in folders:
                     os.mkdir(folder)
                 for name, source in new.copies.items():

@@ -3,21 +3,18 @@
 import os
 from contextlib import suppress
 
-from trialstore._backends.posix import atomic, locks, nfs_cache
+from trialstore._backends.posix import atomic, locks, mounts
 from trialstore._format import documents
 
 
 def read_from(path: str, offset: int) -> bytes | None:
-    """Everything after `offset`, or None if the file has lost bytes that came before it."""
+    """Return all that follows `offset`, or None if the file has lost bytes before that."""
     try:
-        fd, status = nfs_cache.open_fd(path)
+        return mounts.read_from(path, offset)
     except OSError as error:
-        if not nfs_cache.is_missing(error):
+        if not mounts.is_missing(error):
             raise
         return None if offset else b""
-    with atomic.blaming(path):
-        data = atomic.read_and_close(fd, offset, status.st_size)
-    return None if status.st_size < offset else data
 
 
 def _has_whole_record(path: str, offset: int) -> bool:
@@ -27,15 +24,16 @@ def _has_whole_record(path: str, offset: int) -> bool:
 
 def append(path: str, data: bytes, *, end: int | None, durable: bool) -> None:
     """Add `data`, after cutting off the torn record that follows `end`, if that is given."""
-    with atomic.blaming(path):
-        fd, status = nfs_cache.open_fd(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    with atomic.errors_naming(path):
+        fd, status = mounts.open_fd(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         try:
             size = status.st_size
             if end is not None:  # an append can't go through a fence, so look last thing
-                locks.check_holds(path)
+                locks.check_held_locks(path)
             # A whole record there is another's, written just as its lock was taken over.
             if end is not None and size > end and not _has_whole_record(path, end):
-                os.ftruncate(fd, size := end)
+                os.ftruncate(fd, end)
+                size = end
             written = 0
             try:
                 while written < len(data):

@@ -20,9 +20,11 @@ _LOCK = f"{OURS}-root.lock"
 
 
 def read(root: Folder) -> dict[str, Any] | None:
+    """Return the root's marker, checked, or None if it has none."""
     label = f"{root.label}/{MARKER}"
     try:
-        if (marker := root.read_json(MARKER, _LOCK)) is not None:
+        marker = root.read_json(MARKER, _LOCK)
+        if marker is not None:
             if marker.get("locks") == "log":
                 raise MisuseError(
                     f"{root.label} holds the objects of a store in a bucket. Open it by its s3:// "
@@ -88,6 +90,7 @@ def settle_locks(
 def _wanted(
     path: str, recorded: dict[str, Any] | None, locks: str | None, seconds: float | None
 ) -> dict[str, Any]:
+    """Return the marker that the caller's choice calls for."""
     if recorded is not None and locks is None:
         return recorded
     safe = mounts.flock_excludes(path)
@@ -97,13 +100,17 @@ def _wanted(
         return {**marker, "locks": "soft", "lease": seconds}
     # The caller vouches for this kind of mount, so that later opens need not repeat it.
     trusted = (recorded or {}).get("trusted", [])
-    if not safe and (kind := mounts.mount_of(path).kind) not in trusted:
+    kind = mounts.mount_of(path).kind
+    if not safe and kind not in trusted:
         trusted = [*trusted, kind]
     return {**marker, "trusted": trusted} if trusted else marker
 
 
 def check_mount(path: str, marker: dict[str, Any] | None) -> None:
-    """Each worker checks for itself: the same root may be local to one host and not to another."""
+    """Raise MisuseError unless this host's mount can honour the root's locks.
+
+    Each worker checks for itself: the same root may be local to one host and not to another.
+    """
     if marker is None:
         raise MisuseError(f"There is no store at {path} on this host. Workers must share the root.")
     if marker["locks"] == "native" and not mounts.flock_excludes(path):

@@ -1,8 +1,15 @@
-"""A bucket's folders. An experiment's lie in its log, and all others hold ordinary objects."""
+"""A bucket's folders, and the way to one from an ``s3://`` address.
+
+An experiment's folders lie in its log, and all others hold ordinary objects. The marker of the root
+that an address lies in tells which is which.
+"""
 
 from __future__ import annotations
 
 import errno
+import json
+import re
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from functools import partial
@@ -15,24 +22,35 @@ from trialstore._backends.base import (
     Fence,
     Folder,
     Lease,
+    Maintenance,
     Move,
     Put,
+    Replaced,
     Stat,
+    error_at,
 )
-from trialstore._backends.s3 import batches, uploads
-from trialstore._backends.s3.batches import error_at
+from trialstore._backends.s3 import transfers
 from trialstore._backends.s3.client import Bucket, Object
-from trialstore._backends.s3.downloads import ObjectSource
+from trialstore._backends.s3.commit import Batch, opened
 from trialstore._backends.s3.state import File
-from trialstore._backends.s3.volume import FOLDER, LogLease, Volume, volume_at
-from trialstore._errors import BucketAccessError, MisuseError
+from trialstore._backends.s3.transfers import ObjectSource
+from trialstore._backends.s3.volume import FOLDER, LogLease, Volume, forget_headers, volume_at
+from trialstore._errors import BucketAccessError, CorruptStateError, MisuseError
+from trialstore._format import documents
 from trialstore._format.header import Source
 from trialstore._signals import protected_once
+from trialstore._units import Duration, parse_duration
 
 T = TypeVar("T")
 Parts = tuple[str, ...]
 
-_MOST_REREADS = 10
+_VERSION = 2
+_LOCKS = "log"
+# seconds
+_LEASE = 30.0
+_SHORTEST_LEASE = 1.0
+_LONGEST_LEASE = 1e9
+_LONGEST_PREFIX = 800  # of a key's 1,024 bytes; a log's own names take the rest
 
 
 class Site(NamedTuple):
@@ -58,7 +76,10 @@ def _stat_of(found: Object) -> Stat:
 
 
 class _BucketFolder(Folder):
-    """Its locks and leases are in the log of the folder that is its first `depth` parts."""
+    """A folder in a bucket, of either kind.
+
+    Its locks and leases are in the log of the folder that is its first `depth` parts.
+    """
 
     medium = "in the bucket"
 
@@ -88,14 +109,21 @@ class _BucketFolder(Folder):
         return self.site.folder(self.parts[:-1])
 
     def refresh(self) -> None:
-        self._volume.log.is_doubted = True
+        self._volume.log.must_look = True
 
-    def read_consistently(self, lock: str, read: Callable[[], T]) -> T:
-        # A file that is replaced while it is being read is gone from under its reader.
-        for _ in range(_MOST_REREADS):
-            with suppress(batches.Replaced):
-                return read()
-        return read()
+    @abstractmethod
+    def _open(self, name: str) -> AbstractContextManager[Source]:
+        """As `open`, but a read raises `Replaced` for a file that was deleted too."""
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[Source]:
+        try:
+            with self._open(name) as source:
+                yield source
+        except Replaced as error:
+            if error.filename != f"{self.label}/{name}":
+                raise
+            raise self.lost_while_reading(name) from None
 
     def lock(self, name: str) -> AbstractContextManager[Fence]:
         return self._volume.lock(self._at(name), self.site.lease)
@@ -115,18 +143,17 @@ class _BucketFolder(Folder):
 
 
 def _unpickled(site: Site, parts: Parts) -> Folder:
-    """The process that sent it may have committed what this one has not read."""
-    (folder := site.folder(parts)).refresh()
+    folder = site.folder(parts)
+    folder.refresh()  # the process that sent it may have committed what this one has not read
     return folder
 
 
 class LogFolder(_BucketFolder):
-    def _plain(self) -> Folder:
-        return self.site._replace(root=None).folder(self.parts)
+    """An experiment, or a folder in one. Its files are what the experiment's log adds up to."""
 
-    def for_files(self) -> Folder:
-        # A log without files may be that of an ordinary folder's lock.
-        return self if self._volume.state().tree else self._plain()
+    @property
+    def maintenance(self) -> Maintenance:
+        return _LogMaintenance(self, self._volume)
 
     def names(self) -> list[str]:
         found = self._volume.state().find(self._at(""))
@@ -139,12 +166,12 @@ class LogFolder(_BucketFolder):
             return Stat(False, found.size, found.size, found.blob or label, found.modified)
         return None if found is None or not (path or found) else Stat(True, 0, 0, label, 0)
 
-    def open(self, name: str) -> AbstractContextManager[Source]:
+    def _open(self, name: str) -> AbstractContextManager[Source]:
         found = self._volume.state().find(self._at(name))
         label = f"{self.label}/{name}"
         if not isinstance(found, File):
             raise error_at(errno.ENOENT if found is None else errno.EISDIR, label)
-        return batches.opened(self._volume, found, label)
+        return opened(self._volume, found, label)
 
     def read_log(self, name: str, offset: int) -> bytes | None:
         found = self._volume.state().find(self._at(name))
@@ -154,8 +181,8 @@ class LogFolder(_BucketFolder):
             return None
         return found.after(offset) if found.blob is None else self.read(name)[offset:]
 
-    def _batch(self, fences: Sequence[Fence]) -> batches.Batch:
-        return batches.Batch(self._volume, self._inner, self.label, self.site.lease, fences)
+    def _batch(self, fences: Sequence[Fence]) -> Batch:
+        return Batch(self._volume, self._inner, self.label, self.site.lease, fences)
 
     def commit(self, changes: Sequence[Change], *fences: Fence, lock: str | None = None) -> None:
         with protected_once():
@@ -173,29 +200,52 @@ class LogFolder(_BucketFolder):
     def transact(self, name: str, body: Callable[[Fence], T]) -> T:
         return self._volume.under(self._at(name), self.site.lease, body)
 
-    def check_keeping(self) -> None:
+
+class _LogMaintenance(Maintenance):
+    """An experiment's backing is its log, and a crash strands blobs."""
+
+    def __init__(self, folder: LogFolder, volume: Volume) -> None:
+        super().__init__(folder)
+        self._volume = volume
+        self._plain = folder.site._replace(root=None).folder(folder.parts)
+
+    def as_addressed(self) -> Folder:
+        # A log without files may be that of an ordinary folder's lock.
+        return self._folder if self._volume.state().tree else self._plain
+
+    def backing(self) -> list[Stat]:
+        if not self._volume.state().tree:
+            return []
+        # The small files are counted already, and lie in the entries.
+        size = max(0, self._volume.log.stored_bytes() - self._volume.state().inline_bytes)
+        return [Stat(False, size, size, f"{self._folder.label}/{FOLDER}", 0)]
+
+    def check_backing(self) -> None:
         self._volume.log.check()
 
-    def bystanders(self) -> list[str]:
-        return [f"{self.label}/{name}" for name in self._plain().names()]
+    def foreign_files(self) -> list[str]:
+        return [f"{self._plain.label}/{name}" for name in self._plain.names()]
 
     def stranded(self) -> list[tuple[Folder, str, Stat]]:
         volume = self._volume
-        found = {o.key.removeprefix(volume.blobs): o for o in self._bucket.objects(volume.blobs)}
+        found = {o.key.removeprefix(volume.blobs): o for o in volume.bucket.objects(volume.blobs)}
         if not found.keys() - volume.state().blobs.keys():
             return []
         state = volume.log.newest().state  # after the listing, so it has each uploader's lease
-        uploading = {hold.token for hold in state.holds.values()}
-        parts = tuple(volume.blobs.split("/")[:-1])
+        uploading = {grant.token for grant in state.grants.values()}
+        folder = self._plain.site.folder(tuple(volume.blobs.split("/")[:-1]))
         return [
-            (PlainFolder(self.site._replace(root=None), parts, len(parts)), blob, _stat_of(each))
+            (folder, blob, _stat_of(each))
             for blob, each in found.items()
             if blob not in state.blobs and blob.rpartition(".")[0] not in uploading
         ]
 
 
 class PlainFolder(_BucketFolder):
-    """Each file is an object that any tool can read. A fence is checked just before a write."""
+    """A folder outside any experiment, in which each file is an object that any tool can read.
+
+    A fence is checked just before a write.
+    """
 
     def check_root(self) -> None:
         if self.stat(MARKER) is None:
@@ -224,7 +274,10 @@ class PlainFolder(_BucketFolder):
         return None if next(inside, None) is None else Stat(True, 0, 0, f"{key}/", 0)
 
     def _object(self, key: str) -> Object | None:
-        """A permission for ``runs/*`` covers neither the key ``runs`` nor a marker above it."""
+        """Describe an object, or return None if it is absent or may not even be listed.
+
+        A permission for ``runs/*`` covers neither the key ``runs`` nor a marker above it.
+        """
         try:
             return self._bucket.head(key)
         except BucketAccessError:
@@ -235,15 +288,12 @@ class PlainFolder(_BucketFolder):
                 raise
             return None
 
-    @contextmanager
-    def open(self, name: str) -> Iterator[Source]:
+    def _open(self, name: str) -> AbstractContextManager[Source]:
         label = f"{self.label}/{name}"
-        if (found := self._bucket.head(self._home + name)) is None:
+        found = self._bucket.head(self._home + name)
+        if found is None:
             raise error_at(errno.ENOENT, label)
-        with closing(
-            ObjectSource(self._bucket, found, label, partial(batches.replaced, label))
-        ) as s:
-            yield s
+        return closing(ObjectSource(self._bucket, found, label, partial(Replaced.at, label)))
 
     def read_log(self, name: str, offset: int) -> bytes | None:
         data = (self._bucket.get(self._home + name) or (b"", ""))[0]
@@ -264,7 +314,7 @@ class PlainFolder(_BucketFolder):
             raise MisuseError(f"{above.label} is in an experiment: commit through that.")
         match change:
             case Put():
-                uploads.upload(self._bucket, key, change.content)
+                transfers.upload(self._bucket, key, change.content)
             case Delete():
                 if change.must_exist and self._bucket.head(key) is None:
                     raise error_at(errno.ENOENT, f"{self.label}/{change.name}")
@@ -275,3 +325,104 @@ class PlainFolder(_BucketFolder):
                 self._bucket.delete(key)
             case _:
                 raise MisuseError(f"{self.label} is in no experiment, so it holds only files.")
+
+
+# From an address to a folder
+
+
+def _parse(text: str) -> tuple[str, Parts]:
+    """Split an address into its bucket and the names of its prefix."""
+    rest = text.partition(":/")[2].removeprefix("/")  # a Path has dropped one slash
+    bucket, *parts = rest.split("/")
+    if "@" in bucket or (":" in bucket and "@" in rest):  # not quoted, as it may hold a secret
+        raise MisuseError("An address takes no credentials. Give them as boto3 takes them.")
+    if not re.fullmatch(r"[A-Za-z0-9._-]{3,255}", bucket):
+        raise MisuseError(
+            f"{text!r} names no bucket. Write s3://bucket/prefix, and put a server in "
+            "AWS_ENDPOINT_URL."
+        )
+    if bucket.endswith("--x-s3"):
+        raise MisuseError(f"{bucket} is a directory bucket, which can't list a log in order.")
+    if ".." in parts or not rest.isprintable() or len(rest.encode()) > _LONGEST_PREFIX:
+        raise MisuseError(
+            f"Cannot use {text!r:.200}: a prefix is printable text of at most {_LONGEST_PREFIX} "
+            "bytes, without '..'."
+        )
+    return bucket, tuple(part for part in parts if part not in ("", "."))
+
+
+def _site(bucket: str, root: Parts | None, lease: float = _LEASE) -> Site:
+    return Site(Bucket(bucket, patience=2 * lease), root, lease)
+
+
+def _key(root: Parts) -> str:
+    return "/".join((*root, MARKER))
+
+
+def _lease_of(bucket: Bucket, root: Parts) -> float | None:
+    """Return the lease that a root's marker records, or None if that is no root."""
+    found = bucket.get(_key(root))
+    if found is None:
+        return None
+    label = bucket.address(_key(root))
+    locks = lease = None
+    with suppress(RecursionError, *documents.MALFORMED):
+        marker = json.loads(found[0])
+        documents.check_version(marker, label, _VERSION)
+        locks = marker["locks"]
+        lease = float(marker["lease"])
+    if locks in ("native", "soft"):
+        raise MisuseError(
+            f"{bucket.address('/'.join(root))} is a folder's root that was uploaded file by "
+            "file. Download it, and bring it to another prefix with trialstore copy."
+        )
+    if locks != _LOCKS or lease is None or not _SHORTEST_LEASE <= lease <= _LONGEST_LEASE:
+        raise CorruptStateError(f"{label} is damaged. Delete it; it is made anew.")
+    return lease
+
+
+def folder_at(address: str, may_be_new: bool = False) -> Folder:
+    """Return the folder at an address.
+
+    Where an experiment could be and is not, it is a folder of ordinary objects. With `may_be_new`,
+    that holds only if there is such an object, or folder, at `address`.
+    """
+    name, parts = _parse(address)
+    site = _site(name, None)
+    for depth in range(len(parts), -1, -1):
+        try:
+            if (lease := _lease_of(site.bucket, parts[:depth])) is not None:
+                site = _site(name, parts[:depth], lease)
+                break
+        except BucketAccessError as error:
+            # A permission may be for one prefix alone. If not for this, its first use says so.
+            if error.errno != errno.EACCES:
+                raise
+    forget_headers()
+    folder = site.folder(parts)
+    folder.refresh()
+    found = folder.maintenance.as_addressed()
+    return folder if may_be_new and found is not folder and found.stat() is None else found
+
+
+def open_root(address: str, locks: str | None, lease: Duration | None) -> Folder:
+    """Open a root. Before one is made, its server's conditional writes are tried."""
+    if locks not in (None, "soft"):
+        raise MisuseError(f"A bucket's locks are always soft, so leave out locks={locks!r}.")
+    seconds = None if lease is None else parse_duration(lease)
+    if seconds is not None and not _SHORTEST_LEASE <= seconds <= _LONGEST_LEASE:
+        raise MisuseError("In a bucket, lease is at least 1 second, and at most 1e9.")
+    name, root = _parse(address)
+    bucket = _site(name, root).bucket
+    recorded = _lease_of(bucket, root)
+    marker = documents.to_bytes({"format": _VERSION, "locks": _LOCKS, "lease": seconds or _LEASE})
+    if recorded is None:
+        probe = "/".join((*root, f"{FOLDER}-probe"))
+        bucket.check_writes(probe)
+        bucket.race_writes(probe)
+        recorded = seconds or _LEASE
+        if bucket.create(_key(root), marker) is None:
+            recorded = _lease_of(bucket, root) or recorded
+    if seconds not in (None, recorded):
+        bucket.put(_key(root), marker)  # each token says its own lease, so workers may differ
+    return _site(name, root, seconds or recorded).folder(root)

@@ -14,7 +14,7 @@ from contextlib import suppress
 from trialstore._backends import tokens
 from trialstore._backends.s3.client import Bucket
 from trialstore._backends.s3.log import LONGEST_LAG, Log
-from trialstore._backends.s3.state import Hold, State
+from trialstore._backends.s3.state import Grant, LogState
 from trialstore._errors import TrialStoreError
 from trialstore._signals import protected_once
 
@@ -23,11 +23,15 @@ _ROUNDING = 1.0  # the server's times are in whole seconds
 
 
 def process_of(token: str) -> str:
+    """Return the part of a token that all its process's tokens share."""
     return token.rsplit("_", 2)[0]
 
 
 class Heartbeats:
-    """`tidy` is called now and then, and closes the leases in `unclosed`."""
+    """This process's heartbeat in one log, and what it has seen of the others'.
+
+    One thread beats. Another follows the log, and calls `tidy` to close the leases in `unclosed`.
+    """
 
     def __init__(self, bucket: Bucket, prefix: str, log: Log, tidy: Callable[[], object]) -> None:
         self._bucket = bucket
@@ -45,6 +49,7 @@ class Heartbeats:
         self._dead: set[str] = set()
 
     def start(self, token: str, seconds: float) -> None:
+        """Keep a lease of `seconds` alive, for as long as its token is in `own`."""
         with self._changed:
             if seconds / _BEATS_PER_LEASE < self._pace:
                 self._pace = seconds / _BEATS_PER_LEASE
@@ -60,6 +65,7 @@ class Heartbeats:
                         self._threads.add(job.__name__)
 
     def _keep(self, job: Callable[[], float]) -> None:
+        """Repeat `job` while we hold anything. It returns its next pause, or 0 for a beat's."""
         pause = 0.0
         while True:
             with self._changed:
@@ -80,27 +86,27 @@ class Heartbeats:
         return 0
 
     def _follow(self) -> float:
-        """So that the end of a step does not wait for all that others wrote during it."""
+        """Read a busy log, so that a step's end need not wait for all that others wrote."""
         self._tidy()
         if self.own and self._log.lag < LONGEST_LAG:
             self._log.recent()
         return max(self._log.due_in, 0.01) if self._log.lag < LONGEST_LAG else LONGEST_LAG
 
-    def is_alive(self, hold: Hold) -> bool:
-        """After a False, the log has been read to its end, with any last words of the holder."""
-        holder = tokens.holder_of(hold.token)
+    def is_alive(self, grant: Grant) -> bool:
+        """Whether a grant's holder lives. After a False, the log has been read to its end."""
+        holder = tokens.holder_of(grant.token)
         assert holder is not None, "the log has checked it"
         if holder.is_this_process:
-            return hold.token not in self.unclosed
+            return grant.token not in self.unclosed
         if holder.is_running is False:
-            if hold.token not in self._dead:
+            if grant.token not in self._dead:
                 self._log.newest()
-                self._dead.add(hold.token)
+                self._dead.add(grant.token)
             return False
 
         def deadline() -> float:
-            beat = self._beats.get(process_of(hold.token), 0)
-            return max(hold.since, beat) + holder.lease + _ROUNDING
+            beat = self._beats.get(process_of(grant.token), 0)
+            return max(grant.since, beat) + holder.lease + _ROUNDING
 
         if (now := self._bucket.now()) <= deadline():
             return True
@@ -115,15 +121,15 @@ class Heartbeats:
                     self._log.newest()
             return self._listed <= deadline()
 
-    def left_by(self, before: State, after: State) -> list[str]:
-        """The heartbeats of the other processes that no longer hold anything."""
-        tokens_before = (token for token, _ in before.holds.values() if token not in self.unclosed)
+    def left_by(self, before: LogState, after: LogState) -> list[str]:
+        """List the heartbeats of the other processes that no longer hold anything."""
+        tokens_before = (token for token, _ in before.grants.values() if token not in self.unclosed)
         left = set(map(process_of, tokens_before))
-        left -= {process_of(token) for token, _ in after.holds.values()}
+        left -= {process_of(token) for token, _ in after.grants.values()}
         return [self._prefix + process for process in left]
 
     def left_by_us(self) -> list[str]:
-        """Our own, once, if we no longer hold anything."""
+        """List our own heartbeat, once, if we no longer hold anything."""
         if self.own or self._last_beat is None:
             return []
         key = self._last_beat

@@ -16,16 +16,20 @@ Op = list[Any]
 Tree = dict[str, Any]  # of Files and Trees
 
 _CHUNK = 64 << 10  # an append copies no more than this
+_OP_BYTES = 64  # roughly what an operation takes, besides its path and its text
 _is_blob = re.compile(r"[\w.-]+\.[0-9a-f]{16}", re.ASCII).fullmatch
 
 
 class File(NamedTuple):
+    """One file of an experiment: its bytes, or the blob that has them."""
+
     size: int
     modified: float
     chunks: tuple[bytes, ...] = ()
     blob: str | None = None  # the object that holds its bytes, unless they are in `chunks`
 
     def after(self, offset: int) -> bytes:
+        """Return the bytes from `offset` on, of a file that is no blob."""
         start = self.size
         first = len(self.chunks)
         while start > offset:
@@ -34,14 +38,14 @@ class File(NamedTuple):
         return b"".join(self.chunks[first:])[offset - start :]
 
     def op(self, path: str) -> Op:
-        """The one that puts this file at `path`."""
+        """Return the operation that puts this file at `path`."""
         if self.blob is None:
             return ["put", path, self.modified, text_of(self.after(0))]
         return ["blob", path, self.modified, self.blob, self.size]
 
 
-class Hold(NamedTuple):
-    """A lease, whose path ends in its token, or a lock."""
+class Grant(NamedTuple):
+    """An open lease, whose path ends in its token, or an open lock."""
 
     token: str
     since: float
@@ -59,13 +63,22 @@ def files_in(entry: Tree | File | None, path: str) -> Iterator[tuple[str, File]]
             yield from files_in(inner, f"{path}/{name}")
 
 
-class State:
+class LogState:
+    """The files, folders, leases and locks after some entry of a log."""
+
     def __init__(self) -> None:
         self.tree: Tree = {}
-        self.holds: dict[str, Hold] = {}
+        self.grants: dict[str, Grant] = {}
         self.blobs: dict[str, int] = {}  # how many names each has
         self.pool: dict[str, File] = {}  # the shared files, by the names that are their checksums
+        self.inline_bytes = 0  # of the files that are no blobs
+        self._path_bytes = 0
         self._own: dict[int, Any] = {}  # while it is being made: the dicts that no other state has
+
+    @property
+    def size(self) -> int:
+        """Roughly the bytes that `ops` take."""
+        return self.inline_bytes + self._path_bytes
 
     def find(self, path: str) -> Tree | File | None:
         entry: Any = self.tree
@@ -73,9 +86,12 @@ class State:
             entry = entry.get(name) if isinstance(entry, dict) else None
         return entry  # type: ignore[no-any-return]
 
-    def after(self, ops: Iterable[Op]) -> State:
-        """Raises one of `documents.MALFORMED` for an operation that makes no sense."""
-        new = State()
+    def after(self, ops: Iterable[Op]) -> LogState:
+        """Return the state that `ops` lead to.
+
+        Raises one of `documents.MALFORMED` for an operation that makes no sense.
+        """
+        new = LogState()
         vars(new).update(vars(self), _own={})
         for op in ops:
             new._apply(op)
@@ -83,21 +99,22 @@ class State:
         return new
 
     def ops(self) -> list[Op]:
-        """Those that make it from nothing."""
+        """Return the operations that make this state from nothing."""
 
         def walk(tree: Tree, prefix: str) -> Iterator[Op]:
             for name, entry in tree.items():
                 if isinstance(entry, File):
                     yield entry.op(prefix + name)
+                elif entry:
+                    yield from walk(entry, f"{prefix}{name}/")
                 else:
-                    yield from (
-                        walk(entry, f"{prefix}{name}/") if entry else [["folder", prefix + name]]
-                    )
+                    yield ["folder", prefix + name]
 
-        holds = (["open", path, hold.since, hold.token] for path, hold in self.holds.items())
-        return [*holds, *walk(self.tree, "")]
+        grants = (["open", path, grant.since, grant.token] for path, grant in self.grants.items())
+        return [*grants, *walk(self.tree, "")]
 
     def _to_change(self, found: dict[str, Any]) -> dict[str, Any]:
+        """Return a copy of `found` that no other state has, made at most once."""
         if id(found) not in self._own:
             found = dict(found)
             self._own[id(found)] = found
@@ -118,11 +135,11 @@ class State:
             case ["delete", str(path)]:
                 self._set(path, None)
             case ["open", str(path), float(time), str(token)] if tokens.holder_of(token):
-                self.holds = self._to_change(self.holds)
-                self.holds[path] = Hold(token, time)
+                self.grants = self._to_change(self.grants)
+                self.grants[path] = Grant(token, time)
             case ["close", str(path)]:
-                self.holds = self._to_change(self.holds)
-                del self.holds[path]
+                self.grants = self._to_change(self.grants)
+                del self.grants[path]
             case _:
                 raise ValueError(f"it holds an operation that is not valid, {op!r:.100}")
 
@@ -150,8 +167,11 @@ class State:
             tree[name] = entry
 
     def _count(self, entry: Tree | File | None, path: str, change: int) -> None:
+        """Add the files of `entry` to the totals, or with a `change` of -1 take them out."""
         for where, file in files_in(entry, path):
+            self._path_bytes += change * (_OP_BYTES + len(where))
             if file.blob is None:
+                self.inline_bytes += change * file.size
                 continue
             self.blobs = self._to_change(self.blobs)
             if count := self.blobs.pop(file.blob, 0) + change:

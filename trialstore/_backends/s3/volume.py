@@ -22,7 +22,7 @@ from trialstore._backends.s3 import client
 from trialstore._backends.s3.client import Bucket
 from trialstore._backends.s3.heartbeats import Heartbeats
 from trialstore._backends.s3.log import Head, Log
-from trialstore._backends.s3.state import File, Op, State, text_of
+from trialstore._backends.s3.state import File, LogState, Op, text_of
 from trialstore._checks import OURS
 from trialstore._errors import LockTimeoutError, OwnershipLostError, TrialStoreError
 from trialstore._signals import protected_once
@@ -48,24 +48,30 @@ class _CannotRepeat(BaseException):
 
 @dataclass
 class _Transaction:
-    base: State
-    state: State
+    """The operations that a thread has gathered on `base`, and the `state` that they lead to."""
+
+    base: LogState
+    state: LogState
     ops: list[Op] = field(default_factory=list)
 
 
-class _Line(NamedTuple):
-    """It waits for the next entry."""
+class _WaitingLine(NamedTuple):
+    """An append that waits for this process's next entry, while its `leases` stay open."""
 
     op: Op
     leases: set[str]
     since: float
 
-    def fits(self, state: State) -> bool:
-        is_log = isinstance(file := state.find(self.op[1]), File) and file.blob is None
-        return is_log and self.leases <= {hold.token for hold in state.holds.values()}
+    def fits(self, state: LogState) -> bool:
+        """Whether it can still be made in `state`."""
+        file = state.find(self.op[1])
+        is_log = isinstance(file, File) and file.blob is None
+        return is_log and self.leases <= {grant.token for grant in state.grants.values()}
 
 
-class _OfThread(threading.local):
+class _ThreadsOwn(threading.local):
+    """One thread's transaction, and the locks that it holds."""
+
     def __init__(self) -> None:
         self.transaction: _Transaction | None = None
         self.locks: dict[str, LogLease] = {}
@@ -82,7 +88,7 @@ class LogLease(Lease):
 
     @property
     def volume(self) -> Volume:
-        """A forked child has its own."""
+        """This process's volume for the lease's log. A forked child has its own."""
         own = self._volume
         return own if self._pid == os.getpid() else volume_at(own.bucket, own.folder)
 
@@ -103,18 +109,20 @@ os.register_at_fork(after_in_child=_volumes.clear)
 
 
 def volume_at(bucket: Bucket, folder: str) -> Volume:
-    """`folder` is a key's prefix, with its last slash."""
+    """Return this process's volume for `folder`, which is a key's prefix with its last slash."""
     key = bucket.settings, bucket.name, folder
     return _volumes.get(key) or _volumes.setdefault(key, Volume(bucket, folder))
 
 
 def forget_headers() -> None:
-    """So that a check of what is in a bucket reads all of it from there."""
+    """Drop the remembered headers, so that a check of a bucket reads all of it from there."""
     for volume in list(_volumes.values()):
         volume.starts.clear()
 
 
 class Volume:
+    """The files, locks and leases of one log, as this process reads and changes them."""
+
     def __init__(self, bucket: Bucket, folder: str) -> None:
         self.bucket = bucket
         self.folder = folder
@@ -125,11 +133,11 @@ class Volume:
         self.starts: dict[str, bytes] = {}  # the headers of the blobs that were last used
         self.sound: set[str] = set()  # the shared blobs that this process has written or checked
         self._ended: set[str] = set()
-        self._waiting: list[_Line] = []
+        self._waiting: list[_WaitingLine] = []
         self._deleting: set[Future[None]] = set()
-        self._thread = _OfThread()
+        self._thread = _ThreadsOwn()
 
-    def state(self) -> State:
+    def state(self) -> LogState:
         return (self._thread.transaction or self.log.recent()).state
 
     def now(self) -> float:
@@ -138,20 +146,23 @@ class Volume:
     # Transactions
 
     def add(self, *ops: Op) -> None:
-        """To this thread's transaction."""
+        """Add operations to this thread's transaction."""
         transaction = self._thread.transaction
         assert transaction is not None
         transaction.state = transaction.state.after(ops)
         transaction.ops += ops
 
     def had_blob(self, blob: str) -> bool:
-        """Whether it has a name in this thread's transaction, or had one as that began."""
+        """Whether a blob has a name in this thread's transaction, or had one as that began."""
         transaction = self._thread.transaction
         assert transaction is not None
         return blob in transaction.base.blobs or blob in transaction.state.blobs
 
     def transact(self, body: Callable[[], T], waits: bool = True) -> T:
-        """Without `waits`, `Busy` is raised."""
+        """Run `body` until its operations land as one entry.
+
+        If it needs a lock that another holds, wait for that, or without `waits` raise `Busy`.
+        """
         if self._thread.transaction is not None:
             return body()
         # The first try goes by what is known: if its entry is taken, that was all there was.
@@ -173,13 +184,18 @@ class Volume:
                 is_newest = True
             elif self._commit(base, transaction.ops, transaction.state):
                 return outcome()
-            elif (conflicts := conflicts + 1) > 1:
-                time.sleep(client.jitter(0, min(0.005 * (conflicts - 2), _LONGEST_PAUSE)))
-                self.log.newest()
+            else:
+                conflicts += 1
+                if conflicts > 1:
+                    time.sleep(client.jitter(0, min(0.005 * (conflicts - 2), _LONGEST_PAUSE)))
+                    self.log.newest()
             base = self.log.head
 
     def _gather(self, base: Head, body: Callable[[], T]) -> tuple[Callable[[], T], _Transaction]:
-        """As on a disk, what a body committed before it raised stays."""
+        """Run `body` on `base`. Returns a function that gives its result, and its transaction.
+
+        As on a disk, what a body committed before it raised stays.
+        """
         with protected_once():  # or a handler's own commit would be taken for a part of this
             self._thread.transaction = transaction = _Transaction(base.state, base.state)
             try:
@@ -190,7 +206,8 @@ class Volume:
                 self._thread.transaction = None
         return lambda: result, transaction
 
-    def _commit(self, base: Head, ops: list[Op], after: State) -> bool:
+    def _commit(self, base: Head, ops: list[Op], after: LogState) -> bool:
+        """Try to write `ops` after `base`, with any waiting lines. False after a conflict."""
         before = base.state
         with protected_once():
             with self.log.mutex:
@@ -201,49 +218,57 @@ class Volume:
                     return False
                 del self._waiting[: len(waiting)]
                 head = self.log.head
-            self.log.snapshot_if_due(head)
-            gone = [] if after.holds is before.holds else self.heartbeats.left_by(before, after)
+            gone = self.log.cache_if_due(head) if ops else []
+            if after.grants is not before.grants:
+                gone += self.heartbeats.left_by(before, after)
             if after.blobs is not before.blobs:
                 gone += [self.blobs + blob for blob in before.blobs.keys() - after.blobs.keys()]
             self.discard(gone)
         return True
 
     def discard(self, keys: list[str]) -> None:
-        """A holder of a lease waits for this only as it closes it. What stays is litter."""
+        """Delete objects on other threads. What stays is litter.
+
+        A holder of a lease waits for this only as it closes the lease.
+        """
 
         def delete(key: str) -> None:
             with suppress(OSError):
                 self.bucket.delete(key)
 
         for key in keys:
-            self._deleting.add(deletion := client.start(delete, key))
+            deletion = client.start(delete, key)
+            self._deleting.add(deletion)
             deletion.add_done_callback(self._deleting.discard)
         if not self.heartbeats.own:
             wait(list(self._deleting))
 
     def append_later(self, path: str, data: bytes) -> bool:
-        """So that a step's reported value costs no entry of its own."""
+        """Keep an append for the next entry, so that a reported value costs none of its own."""
         op = ["append", path, self.now(), text_of(data)]
         leases = set(self.heartbeats.own)
-        if is_taken := bool(leases) and self._thread.transaction is None:
-            self._waiting.append(_Line(op, leases, time.monotonic()))
+        is_taken = bool(leases) and self._thread.transaction is None
+        if is_taken:
+            self._waiting.append(_WaitingLine(op, leases, time.monotonic()))
         return is_taken
 
     def _tidy(self) -> None:
+        """Close the leases that could not be closed, and write lines that have waited long."""
         if self.heartbeats.unclosed:
             self._close_unclosed()
         if any(time.monotonic() - line.since > _LONGEST_WAIT for line in self._waiting[:1]):
-            self._commit(base := self.log.likely(), [], base.state)
+            base = self.log.likely()
+            self._commit(base, [], base.state)
 
     def refuse_a_transaction(self) -> None:
-        """Before what has to be in the log at once, or is too dear to do twice."""
+        """Call this before what has to be in the log at once, or is too dear to do twice."""
         if self._thread.transaction is not None:
             raise _CannotRepeat
 
     # Locks
 
     def under(self, path: str, seconds: float, body: Callable[[Fence], T]) -> T:
-        """A transaction whose entry can't land while another holds the lock at `path`."""
+        """Run a transaction whose entry can't land while another holds the lock at `path`."""
         try:
             return self.transact(lambda: body(self.require(path)))
         except _CannotRepeat:
@@ -256,8 +281,8 @@ class Volume:
         if (own := self._thread.locks.get(path)) is not None:
             own.check(self.bucket.address(self.folder + path))
             return own
-        if (hold := self.state().holds.get(path)) is not None:
-            if self.heartbeats.is_alive(hold):
+        if (grant := self.state().grants.get(path)) is not None:
+            if self.heartbeats.is_alive(grant):
                 raise Busy(path)
             self.add(["close", path])
         return Fence()
@@ -266,19 +291,21 @@ class Volume:
         return list(self._thread.locks.values())
 
     def _wait_for(self, path: str) -> Head:
+        """Wait until the lock at `path` is free, or its holder dead."""
         pause = 0.01
         waiting_for = None
         since = 0.0
-        while hold := self.log.newest().state.holds.get(path):
-            if not self.heartbeats.is_alive(hold):
+        while grant := self.log.newest().state.grants.get(path):
+            if not self.heartbeats.is_alive(grant):
                 break
-            if hold != waiting_for:
-                waiting_for = hold
+            if grant != waiting_for:
+                waiting_for = grant
                 since = time.monotonic()
-            if time.monotonic() - since > (patience := max(TIMEOUT, self.bucket.patience)):
+            patience = max(TIMEOUT, self.bucket.patience)
+            if time.monotonic() - since > patience:
                 raise LockTimeoutError(
                     f"Waited {patience:g} s for the lock {self.bucket.address(self.folder + path)}"
-                    f", held by {tokens.holder_of(hold.token)}. If that process is stuck, end it."
+                    f", held by {tokens.holder_of(grant.token)}. If that process is stuck, end it."
                 )
             time.sleep(client.jitter(0.5, 1) * pause)
             pause = min(pause * 1.5, _LONGEST_PAUSE)
@@ -286,7 +313,8 @@ class Volume:
 
     @contextmanager
     def lock(self, path: str, seconds: float) -> Iterator[Fence]:
-        if path in (locks := self._thread.locks):
+        locks = self._thread.locks
+        if path in locks:
             yield locks[path]
             return
         lock = LogLease(self, path, tokens.new_token(seconds))
@@ -300,7 +328,7 @@ class Volume:
 
     @contextmanager
     def turn(self, path: str, seconds: float) -> Iterator[None]:
-        """A lock that only saves work, so that it is done without if its holder is slow."""
+        """Take a lock that only saves work, and do without it if its holder is slow."""
         with ExitStack() as stack:
             with suppress(LockTimeoutError):
                 stack.enter_context(self.lock(path, seconds))
@@ -320,19 +348,19 @@ class Volume:
         return lease
 
     def _open(self, lease: LogLease, seconds: float, first: Callable[[], object]) -> None:
-        def grant() -> None:
+        def body() -> None:
             first()
             self.add(["open", lease.path, self.now(), lease.token])
             self.heartbeats.start(lease.token, seconds)
 
         self.refuse_a_transaction()
-        self.transact(grant)
+        self.transact(body)
 
     def is_open(self, path: str, token: str) -> bool:
-        """Whether no entry has ended it. Its token may have come from one that we have not read."""
+        """Whether no entry has ended a lease or lock. We may not yet have read its grant."""
 
-        def is_in(state: State) -> bool:
-            return path in state.holds and state.holds[path].token == token
+        def is_in(state: LogState) -> bool:
+            return path in state.grants and state.grants[path].token == token
 
         if is_in(self.state()):
             return True
@@ -343,18 +371,18 @@ class Volume:
         return token not in self._ended
 
     def is_held(self, path: str, token: str) -> bool:
-        hold = self.state().holds.get(path) if self.is_open(path, token) else None
-        return hold is not None and self.heartbeats.is_alive(hold)
+        grant = self.state().grants.get(path) if self.is_open(path, token) else None
+        return grant is not None and self.heartbeats.is_alive(grant)
 
     def end(self, path: str, token: str) -> None:
-        """In a transaction. A lease's notes go with it."""
-        if (hold := self.state().holds.get(path)) is not None and hold.token == token:
+        """In a transaction: end a lease or lock. A lease's notes go with it."""
+        if (grant := self.state().grants.get(path)) is not None and grant.token == token:
             self.add(["close", path])
         if path.endswith(token) and self.state().find(path) is not None:
             self.add(["delete", path])
 
     def close(self, lease: LogLease) -> None:
-        """It never raises: in an outage the lease counts as closed here, and runs out elsewhere."""
+        """Close our own lease. In an outage it counts as closed here, and runs out elsewhere."""
         if lease.token in self.heartbeats.own:
             self.heartbeats.unclosed[lease.token] = lease.path
             self.heartbeats.own.pop(lease.token, None)

@@ -121,11 +121,16 @@ class Plan:
 
     def _folder(self, source: Folder, target: Folder, in_experiment: bool = False) -> None:
         experiment = self._experiment(source, target) if is_experiment(source) else None
-        source = source.for_files()
+        source = source.maintenance.as_addressed()
         in_experiment = in_experiment or experiment is not None
         for name, found in self._entries(source):
             if not found.is_folder:
-                self._loose(source, target if in_experiment else target.for_files(), name, found)
+                self._loose(
+                    source,
+                    target if in_experiment else target.maintenance.as_addressed(),
+                    name,
+                    found,
+                )
             elif experiment is not None and is_name(name):
                 self._trial(experiment, source.child(name), target.child(name))
             elif (there := target.child(name).resolve().stat()) and not there.is_folder:
@@ -147,7 +152,9 @@ class Plan:
         if new.read_settings() not in (None, old.settings()):
             raise _in_the_way(target.label)
         copy = self._begin(old, new)
-        self.left_out += [f"{each}, which another tool put there" for each in source.bystanders()]
+        self.left_out += [
+            f"{each}, which another tool put there" for each in source.maintenance.foreign_files()
+        ]
         # Read before the trials: a search catches its study up with them, but not the reverse.
         if old.bookkeeping.stat(JOURNAL) is not None:
             JournalFile(old.bookkeeping, LineChecker()).read(0)

@@ -24,11 +24,13 @@ from trialstore._backends.base import (
     Move,
     NewFolder,
     Put,
+    Replaced,
+    error_at,
 )
-from trialstore._backends.s3 import downloads, uploads
+from trialstore._backends.s3 import transfers
 from trialstore._backends.s3.client import Object
-from trialstore._backends.s3.downloads import ObjectSource
 from trialstore._backends.s3.state import File, text_of
+from trialstore._backends.s3.transfers import ObjectSource
 from trialstore._backends.s3.volume import Busy, LogLease, Volume
 from trialstore._checks import OURS
 from trialstore._errors import CorruptStateError, warn
@@ -44,23 +46,13 @@ _NEVER_INLINE = (".state", ".safetensors", ".state.damaged")
 _MOST_STARTS = 256
 
 
-def error_at(number: int, label: str) -> OSError:
-    return OSError(number, os.strerror(number), label)
-
-
-class Replaced(FileNotFoundError):
-    """A file was replaced or deleted while it was being read."""
-
-
-def replaced(label: str) -> Replaced:
-    return Replaced(errno.ENOENT, os.strerror(errno.ENOENT), label)
-
-
 @contextmanager
 def opened(volume: Volume, file: File, label: str) -> Iterator[Source]:
+    """Open a file. A read raises `Replaced` if its blob has lost its last name meanwhile."""
+
     def gone() -> Exception:
         if file.blob not in volume.log.newest().state.blobs:
-            return replaced(label)
+            return Replaced.at(label)
         return CorruptStateError(
             f"{label} is damaged: its object, {volume.blobs}{file.blob}, is missing. If a "
             "lifecycle rule expires objects under that prefix, remove the rule."
@@ -77,9 +69,9 @@ def opened(volume: Volume, file: File, label: str) -> Iterator[Source]:
 
 
 def _remember(volume: Volume, blob: str, start: bytes) -> None:
-    """Only a state's header: its data is always read from the bucket, and checked."""
+    """Remember a state's header. Its data is always read from the bucket, and checked."""
     size = 8 + int.from_bytes(start[:8], "little")
-    if size <= min(len(start), downloads.START):
+    if size <= min(len(start), transfers.START):
         volume.starts[blob] = start[:size]
         for oldest in list(volume.starts)[:-_MOST_STARTS]:
             volume.starts.pop(oldest, None)
@@ -90,7 +82,10 @@ class _Vanished(BaseException):
 
 
 class Batch:
-    """`folder` is a path in the volume, with its last slash, and `label` its address."""
+    """One commit to an experiment: first its uploads, and then the steps of its transaction.
+
+    `folder` is a path in the volume, with its last slash, and `label` is its address.
+    """
 
     def __init__(
         self, volume: Volume, folder: str, label: str, seconds: float, fences: Sequence[Fence]
@@ -149,6 +144,7 @@ class Batch:
     # Before the transaction
 
     def _prepare(self, changes: Sequence[Change]) -> list[Callable[[], None]]:
+        """Upload what `changes` need, and return the steps that make them."""
         steps: list[Callable[[], None]] = []
         for change in changes:
             steps.append(partial(self._check_fences, change.name))
@@ -181,6 +177,7 @@ class Batch:
         return partial(self._name, name, pooled or self._upload(content)[0])
 
     def _lease(self) -> LogLease:
+        """Return a lease that fences this commit, to upload under. Open one if need be."""
         self._volume.refuse_a_transaction()
         for fence in self._fences:
             if isinstance(fence, LogLease) and fence.volume is self._volume:
@@ -193,23 +190,25 @@ class Batch:
     def _upload(self, content: Content) -> tuple[File, bytes]:
         volume = self._volume
         blob = f"{self._lease().token}.{os.urandom(8).hex()}"
-        size, head = uploads.upload(volume.bucket, volume.blobs + blob, content)
+        size, head = transfers.upload(volume.bucket, volume.blobs + blob, content)
         self._uploaded[blob] = file = File(size, 0, blob=blob)
         _remember(volume, blob, head)
         return file, head
 
     def _pooled(self, name: str | None) -> File | None:
-        """The blob that the experiment has of a shared file. Each process reads it through once."""
+        """Return the experiment's sound blob of a shared file. Each process checks it once."""
         volume = self._volume
-        if name is None or (file := volume.state().pool.get(name)) is None:
+        file = None if name is None else volume.state().pool.get(name)
+        if file is None:
             return None
         if file.blob not in volume.sound:
             try:
                 with opened(volume, file, f"The shared file {name}") as source:
-                    if shared.file_name((about := read_header(source)).checksum) != name:
+                    about = read_header(source)
+                    if shared.file_name(about.checksum) != name:
                         return None
                     blocks.read_data(source, about)
-            except FileNotFoundError:
+            except Replaced:
                 return None
             except CorruptStateError as error:
                 warn(f"{error} It is written anew; older checkpoints that use it stay damaged.")
@@ -218,42 +217,36 @@ class Batch:
         return file
 
     def _put_sharing(self, put: Put, snapshot: Snapshot) -> list[Callable[[], None]]:
-        pieces = [piece for piece in snapshot.pieces if piece.name in put.unchanging]
-        # Off this thread, a device's copies would not wait for its stream.
-        nbytes = 0 if any(p.stream for p in pieces) else sum(piece.nbytes for piece in pieces)
-        checksums = blocks.in_parallel(container.checksum_alone, pieces, nbytes)
-        distinct = dict(zip(checksums, pieces, strict=True))
-        if new := [c for c in distinct if shared.file_name(c) not in self._volume.state().pool]:
+        """Upload the shared tensors that the experiment lacks, and then the rest of the state."""
+        plan = shared.SharingPlan(snapshot, put.unchanging)
+        pool = self._volume.state().pool
+        new = [checksum for checksum in plan.pieces if shared.file_name(checksum) not in pool]
+        if new:
             # Workers that start together would each upload the same backbone.
             turn = self._volume.turn(f"{OURS}/{shared.POOL}/{min(new)}.lock", self._seconds)
             self._cleanup.enter_context(turn)
-        found = {c: self._pooled(shared.file_name(c)) for c in distinct}
+        found = {checksum: self._pooled(shared.file_name(checksum)) for checksum in plan.pieces}
         self._lease()
+        files: dict[str, File] = {}
 
-        def provide(checksum: str) -> tuple[str, File]:
-            if (file := found[checksum]) is not None:
-                return checksum, file
-            file, head = self._upload(container.alone(distinct[checksum]))
-            self._volume.sound.add(str(file.blob))
-            # The name comes from what was written, in case the tensor has changed meanwhile.
-            return header.checksum_of(head), file
+        def provide(checksum: str) -> str:
+            file = found[checksum]
+            if file is None:
+                file, head = self._upload(container.alone(plan.pieces[checksum]))
+                self._volume.sound.add(str(file.blob))
+                checksum = header.checksum_of(head)
+            files[checksum] = file
+            return checksum
 
-        files = dict(
-            zip(distinct, blocks.in_parallel(provide, list(distinct), nbytes), strict=True)
-        )
-        beside = (
-            put.name.rpartition("/")[0]
-            if shared.name_at(put.name)
-            else shared.folder_name(put.name)
-        )
-        rest = replace(
-            snapshot,
-            pieces=[piece for piece in snapshot.pieces if piece.name not in put.unchanging],
-            shared_folder=beside.rpartition("/")[2],
-            shared={p.name: files[c][0] for p, c in zip(pieces, checksums, strict=True)},
-        )
-        links = [(f"{beside}/{shared.file_name(c)}", file) for c, file in files.values()]
-        return [*(partial(self._name, *link) for link in links), self._put(put.name, rest)]
+        rest = plan.carry_out(provide)
+        is_part = shared.name_at(put.name) is not None
+        beside = put.name.rpartition("/")[0] if is_part else shared.folder_name(put.name)
+        rest = replace(rest, shared_folder=beside.rpartition("/")[2])
+        links = [
+            partial(self._name, f"{beside}/{shared.file_name(checksum)}", file)
+            for checksum, file in sorted(files.items())
+        ]
+        return [*links, self._put(put.name, rest)]
 
     # In the transaction
 
@@ -265,11 +258,13 @@ class Batch:
             fence.check(f"{self._label}/{name}")
 
     def _file(self, name: str) -> File:
-        if not isinstance(found := self._volume.state().find(self._folder + name), File):
+        found = self._volume.state().find(self._folder + name)
+        if not isinstance(found, File):
             raise self._error(errno.ENOENT, name)
         return found
 
     def _name(self, name: str, file: File) -> None:
+        """Put `file` under `name`."""
         volume = self._volume
         path = self._folder + name
         state = volume.state()
@@ -289,18 +284,20 @@ class Batch:
         folder = volume.state().find(path.rpartition("/")[0])
         if "/" in append.name and not isinstance(folder, dict):
             raise self._error(errno.ENOENT, append.name)  # a note must not bring a lease back
-        if isinstance(file := volume.state().find(path), File) and file.blob is not None:
+        file = volume.state().find(path)
+        if isinstance(file, File) and file.blob is not None:
             with opened(volume, file, f"{self._label}/{append.name}") as source:
                 volume.add(["put", path, volume.now(), text_of(read_bytes(source, 0, file.size))])
-        if isinstance(file := volume.state().find(path), File) and append.end is not None:
+            file = volume.state().find(path)
+        if isinstance(file, File) and append.end is not None:
             rest = file.after(min(append.end, file.size))
             if rest and not documents.whole_lines(rest):  # it was torn when it came from a disk
                 volume.add(["put", path, volume.now(), text_of(file.after(0)[: append.end])])
         volume.add(["append", path, volume.now(), text_of(append.data)])
 
     def _delete(self, delete: Delete) -> None:
-        paths = [path := self._folder + delete.name]
-        paths += [shared.folder_name(path)] if path.endswith(shared.STATE_SUFFIX) else []
+        path = self._folder + delete.name
+        paths = [path, shared.folder_name(path)] if path.endswith(shared.STATE_SUFFIX) else [path]
         found = [each for each in paths if self._volume.state().find(each) is not None]
         self._volume.add(*(["delete", each] for each in found))
         if delete.must_exist and path not in found:
