@@ -80,6 +80,8 @@ def test_a_moved_trial_is_listed_ranked_and_exported(experiment, large_disk, tmp
         assert cli_json("show", path)["id"] == best.trial.id == "winner"
     cli("export", experiment.path, tmp_path / "best.pt", "--key", "model")
     assert torch.equal(torch.load(tmp_path / "best.pt")["weights"], best.load()["model"]["weights"])
+    cli("copy", tmp_path / "root", tmp_path / "copy" / "root")
+    assert listed(experiment_at(tmp_path / "copy")) == ["a", "winner"]
 
 
 def test_a_moved_trial_is_verified(experiment, large_disk):

@@ -16,10 +16,11 @@ from trialstore._checks import is_name, natural
 from trialstore._cli import output
 from trialstore._cli.paths import Location, as_trial
 from trialstore._errors import BucketError, CorruptStateError, TrialStoreError
-from trialstore._format import blocks, marks
+from trialstore._format import blocks
+from trialstore._format.foreign import sniff
+from trialstore._format.foreign.sniff import FileKind
 from trialstore._format.header import damaged, read_header
 from trialstore._format.journal_lines import LineChecker
-from trialstore._format.marks import FileKind
 from trialstore._gc.scan import leads_to_trials
 from trialstore._storage import meta, states
 from trialstore._store import history, steering
@@ -168,12 +169,12 @@ class _Finder:
         step = states.step_of(file)
         is_checkpoint = step is not None and is_experiment(folder.parent())
         with folder.open(file) as source:
-            kind = FileKind.STATE if is_checkpoint else marks.kind_of(source)
+            kind = FileKind.STATE if is_checkpoint else sniff.kind_of(source)
             if kind is FileKind.SAFETENSORS:
-                marks.check_safetensors(source)
+                sniff.check_safetensors(source)
                 return "it is plain safetensors, which has no checksum"
             if kind is FileKind.ZIP:
-                has_crcs = marks.check_crcs(source, marks.open_zip(source))
+                has_crcs = sniff.check_crcs(source, sniff.open_zip(source))
                 return None if has_crcs else "it is a zip that was written without checksums"
             if kind is not FileKind.STATE and step is None:
                 return "it is a raw entry, which has no checksum"

@@ -1,4 +1,4 @@
 """States and records to bytes and back. docs/format.md is the specification.
 
-`header`, `blocks`, `container`, `marks` and `documents` move and check bytes, and import no torch.
+Only `encode`, `decode`, `tensors`, `devices` and `foreign.load` import torch or NumPy.
 """

@@ -44,6 +44,7 @@ def address_of(buffer: bytearray | memoryview) -> int:
 
 
 def view_of(address: int, size: int) -> memoryview:
+    """Raw memory as a view. The caller keeps that memory alive."""
     return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
 
 
@@ -63,6 +64,7 @@ def _combine(digests: Iterable[bytes]) -> str:
 
 
 def checksum_in_place(data: memoryview) -> str:
+    """What `write_data` would return for these bytes, without copying them."""
     return _combine(xxhash.xxh3_128_digest(data[i : i + BLOCK]) for i in range(0, len(data), BLOCK))
 
 
@@ -75,14 +77,14 @@ def write_data(spans: Iterator[Span], put: Sink, offset: int) -> str:
             while size:
                 part = min(size, BLOCK - used)
                 copy(base + used, address, part)
-                address = address + part
-                size = size - part
-                used = used + part
+                address += part
+                size -= part
+                used += part
                 if used == BLOCK:
                     digests.append(xxhash.xxh3_128_digest(buffer))
                     put(buffer, offset)
                     used = 0
-                    offset = offset + BLOCK
+                    offset += BLOCK
         if used:
             digests.append(xxhash.xxh3_128_digest(buffer[:used]))
             put(buffer[:used], offset)
@@ -122,7 +124,7 @@ def read_data(source: Source, header: Header, targets: Sequence[int] | None = No
                 if (target := targets[index]) > 0:
                     within = position - (ends[index - 1] if index else 0)
                     copy(target + within, base + position - start, end - position)
-                index = index + 1
+                index += 1
                 position = end
         return digest
 
@@ -140,7 +142,8 @@ def _cores() -> int:
 
 def in_parallel(work: Callable[[T], R], items: Sequence[T], nbytes: int) -> list[R]:
     """``map``, on several cores if `nbytes` of work repays starting threads."""
-    if nbytes < _PARALLEL_FROM or (count := min(_MOST_THREADS, _cores(), len(items))) < 2:
+    count = min(_MOST_THREADS, _cores(), len(items)) if nbytes >= _PARALLEL_FROM else 1
+    if count < 2:
         return [work(item) for item in items]
     results: dict[int, R] = {}
     errors: list[BaseException] = []

@@ -27,7 +27,10 @@ class Piece:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Its pieces are the caller's live tensors until it has been through `tensors.freeze`."""
+    """A state that is ready to be written: its tree, its tensors and its header's fields.
+
+    Its pieces are the caller's live tensors until it has been through `tensors.freeze`.
+    """
 
     tree_source: str | Callable[[], str]  # a background save leaves the JSON to its thread
     pieces: list[Piece]
@@ -42,9 +45,12 @@ class Snapshot:
 
     @property
     def tree(self) -> str:
-        """Before Python 3.12, a fork amid a cached_property leaves the child its lock, held."""
-        if not isinstance(tree := self.tree_source, str):
-            vars(self)["tree_source"] = tree = tree()
+        """The tree as JSON, which is made only once."""
+        # No cached_property: before Python 3.12, a fork amid one leaves the child its lock, held.
+        tree = self.tree_source
+        if not isinstance(tree, str):
+            tree = tree()
+            vars(self)["tree_source"] = tree
         return tree
 
     @property

@@ -1,11 +1,12 @@
-"""Put a state together from its tagged tree and its tensors: the inverse of `encode`."""
+"""Put a state together from its tagged tree and its tensors: the inverse of `encode`.
 
-import argparse
+`tree` decodes the containers and plain values. This adds all that takes torch or NumPy.
+"""
+
 import ast
 import json
 import struct
 import zoneinfo
-from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -14,11 +15,12 @@ import torch
 
 from trialstore._errors import CorruptStateError, TrialStoreError, UnsupportedStateError
 from trialstore._format import blocks, documents, encode, header, scalars
-from trialstore._format.tensors import CPU, checked_sparse, copyable
+from trialstore._format.tensors import CPU, TORCH_SCALARS, checked_sparse, copyable, torch_constant
+from trialstore._format.tree import TreeDecoder, pairs_in
 
 _MALFORMED = (*documents.MALFORMED, SyntaxError, StopIteration, struct.error)
 _NOT_HERE = (scalars.UnknownName, zoneinfo.ZoneInfoNotFoundError)
-_torch_dtype = scalars.torch_constant(torch.dtype)
+_torch_dtype = torch_constant(torch.dtype)
 
 
 def parse_tree(label: str, text: str, only: Collection[str] | None = None) -> Any:
@@ -26,7 +28,7 @@ def parse_tree(label: str, text: str, only: Collection[str] | None = None) -> An
     try:
         tree = json.loads(text)
         if only is not None:
-            pairs = _pairs(tree["dict"])
+            pairs = pairs_in(tree["dict"])
             tree = {"dict": [x for pair in pairs if pair[0] in only for x in pair]}
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise CorruptStateError(f"{label} is damaged: its tree is malformed.") from error
@@ -34,10 +36,13 @@ def parse_tree(label: str, text: str, only: Collection[str] | None = None) -> An
 
 
 def tensor_names(tree: Any) -> Iterator[str]:
+    """The name of each stored tensor that a tree uses, in no order."""
     nodes = [tree]
     while nodes:
-        if type(node := nodes.pop()) is dict:
-            if type(name := node.get("tensor", node.get("ndarray"))) is str:
+        node = nodes.pop()
+        if type(node) is dict:
+            name = node.get("tensor", node.get("ndarray"))
+            if type(name) is str:
                 yield name
             nodes += node.values()
         elif type(node) is list:
@@ -45,7 +50,7 @@ def tensor_names(tree: Any) -> Iterator[str]:
 
 
 def decode(label: str, tree: Any, tensors: dict[str, torch.Tensor], allow_pickle: bool) -> Any:
-    """Takes the tensors out of `tensors`, so that one which needs rearranging isn't held twice."""
+    """Build the state. It empties `tensors`, so that one which is rearranged isn't held twice."""
     return _run(_Decoder(label, tensors, encode.unpickle if allow_pickle else None), label, tree)
 
 
@@ -55,6 +60,7 @@ def rehearse(label: str, tree: Any, tensors: dict[str, torch.Tensor]) -> None:
 
 
 def _run(decoder: "_Decoder", label: str, tree: Any) -> Any:
+    """Decode, and tell a malformed tree from one that only this machine can't load."""
     try:
         return decoder.value(tree)
     except (TrialStoreError, MemoryError):
@@ -67,12 +73,8 @@ def _run(decoder: "_Decoder", label: str, tree: Any) -> Any:
 
 
 def _not_here(label: str, error: Exception) -> UnsupportedStateError:
-    """Another machine may load it, so this is no damage: a run must not set the file aside."""
+    """The error for what another machine may load. A run must not set that file aside."""
     return UnsupportedStateError(f"Cannot load {label} here: {error!r:.300}.")
-
-
-def _pairs(flat: list[Any]) -> Iterator[tuple[Any, Any]]:
-    return zip(flat[::2], flat[1::2], strict=True)
 
 
 def _numpy_dtype(text: str) -> Any:
@@ -97,66 +99,25 @@ def _in_fortran_order(array: Any) -> Any:
     return np.asfortranarray(array.view(f"V{array.itemsize}")).view(array.dtype)
 
 
-class _Decoder:
+class _Decoder(TreeDecoder):
+    """Decodes every kind of node. Without `unpickle`, it refuses a pickle."""
+
     def __init__(
         self, label: str, tensors: dict[str, torch.Tensor], unpickle: Callable[..., Any] | None
     ) -> None:
-        self._label = label
+        super().__init__(label)
         self._raw = tensors
         self._unpickle = unpickle
         self._made: dict[Any, Any] = {}  # so that tied tensors come back as one
-        self._depth = 0
 
-    def value(self, node: Any) -> Any:
-        kind = type(node)
-        if kind is list:
-            return self._values(node)
-        if kind is not dict:
-            return node
-        tag = next(iter(node))
+    def _other(self, node: Any, tag: str) -> Any:
         if (method := _METHODS.get(tag)) is not None:
             return method(self, node, tag)
-        if tag not in scalars.DECODERS:
+        if tag not in TORCH_SCALARS.decoders:
             raise ValueError(f"an unknown tag, {tag}")
-        return scalars.DECODERS[tag](node[tag])
+        return TORCH_SCALARS.decoders[tag](node[tag])
 
-    def _values(self, nodes: list[Any]) -> list[Any]:
-        if type(nodes) is not list:
-            raise TypeError("a collection whose items are no list")
-        self._depth += 1
-        if self._depth > header.MAX_DEPTH:
-            raise CorruptStateError(
-                f"{self._label} is nested more than {header.MAX_DEPTH} levels deep."
-            )
-        values = [self.value(n) if type(n) in (dict, list) else n for n in nodes]
-        self._depth -= 1
-        return values
-
-    def _collection(self, node: Any, tag: str) -> Any:
-        items = self._values(node[tag])
-        return deque(items, node["maxlen"]) if tag == "deque" else encode.FACTORIES[tag](items)
-
-    def _mapping(self, node: Any, tag: str) -> Any:
-        items = dict(_pairs(self._values(node[tag])))
-        if tag == "dict":
-            return items
-        if tag == "defaultdict":
-            return defaultdict(node["factory"] and encode.FACTORIES[node["factory"]], items)
-        if tag == "Namespace":
-            namespace = argparse.Namespace()
-            vars(namespace).update(items)
-            return namespace
-        mapping = Counter(items) if tag == "Counter" else OrderedDict(items)
-        if "attributes" in node:
-            vars(mapping).update(_pairs(self._values(node["attributes"])))
-        return mapping
-
-    def _bytes(self, node: Any, tag: str) -> Any:
-        data = node[tag]
-        data = bytes.fromhex(data) if type(data) is str else self._flat(data["tensor"])
-        return encode.FACTORIES[tag](data)
-
-    def _flat(self, name: str) -> Any:
+    def _row_of_bytes(self, name: str) -> Any:
         tensor = self._raw.pop(name)
         if tensor.dtype is not torch.uint8 or tensor.dim() != 1:
             raise ValueError(f"tensor {name} is not a row of bytes")
@@ -175,7 +136,7 @@ class _Decoder:
         return self._made[tag, name]
 
     def _typed_array(self, node: Any) -> Any:
-        data = self._flat(node["ndarray"])
+        data = self._row_of_bytes(node["ndarray"])
         shape = node["shape"]
         if not header.is_shape(shape):
             raise ValueError("an array's shape is not sizes within the limits")
@@ -192,6 +153,7 @@ class _Decoder:
             tensor = self._sparse(node) if tag == "sparse" else self._quantized(node)
         if "parameter" not in node and "requires_grad" not in node:
             return tensor
+        # Each keeps the plain tensor too, so that its id is not used again.
         key = id(tensor), "parameter" in node, "requires_grad" in node
         if key not in self._made:
             if "parameter" in node:
@@ -221,7 +183,7 @@ class _Decoder:
         return tensor
 
     def _sparse(self, node: Any) -> torch.Tensor:
-        layout = scalars.torch_constant(torch.layout)(node["sparse"])
+        layout = torch_constant(torch.layout)(node["sparse"])
         parts = [self.value(part) for part in node["parts"]]
         return checked_sparse(layout, parts, node["shape"], node.get("coalesced"))
 
@@ -264,10 +226,5 @@ _METHODS: dict[str, Callable[[_Decoder, Any, str], Any]] = {
     "lazy": _Decoder._lazy,
     "pickle": _Decoder._pickle,
     **dict.fromkeys(("tensor", "sparse", "quantized"), _Decoder._tensor),
-    **dict.fromkeys(("tuple", "set", "frozenset", "deque"), _Decoder._collection),
-    **dict.fromkeys(
-        ("dict", "OrderedDict", "Counter", "defaultdict", "Namespace"), _Decoder._mapping
-    ),
-    **dict.fromkeys(("bytes", "bytearray"), _Decoder._bytes),
     **dict.fromkeys(("numpy.scalar", "numpy.dtype"), _Decoder._numpy_value),
 }

@@ -18,14 +18,9 @@ import torch
 from trialstore._errors import UnsupportedStateError
 from trialstore._format import header, scalars, tensors
 from trialstore._format.container import Piece, Snapshot
+from trialstore._format.tree import FACTORIES
 
-FACTORIES: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        *(bool, int, float, complex, str, bytes, bytearray, list, tuple, dict, set, frozenset),
-        *(Counter, OrderedDict, deque),
-    )
-}
+_SCALARS = scalars.PLAIN.encoders | tensors.TORCH_SCALARS.encoders
 SPARSE_PARTS = {
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
     torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
@@ -57,6 +52,7 @@ def encode(
     info: dict[str, Any] | None = None,
     stand_in: StandIn | None = None,
 ) -> Snapshot:
+    """Take `state` apart without copying a tensor. Raises UnsupportedStateError."""
     encoder = _Encoder(allow_pickle, stand_in)
     tree = partial(header.dumps, encoder.node(state))
     return Snapshot(tree, list(encoder.pieces.values()), info or {})
@@ -72,6 +68,8 @@ def is_plain(value: Any) -> bool:
 
 
 class _Encoder:
+    """One walk over a state. It gives the tree's nodes, and gathers the tensors in `pieces`."""
+
     def __init__(self, allow_pickle: bool, stand_in: StandIn | None) -> None:
         self._stand_in = stand_in
         self.pieces: dict[str, Piece] = {}
@@ -79,8 +77,8 @@ class _Encoder:
         self._path: list[Any] = []
         self._prefix: str | None = None  # the label of all but the last key of the path
         self._parents: list[Any] = []
-        # By place in memory, which finds tied weights. The first flat one goes by its address.
-        self._places: dict[Any, Piece] = {}
+        # By where a tensor lies, which finds tied weights. The first flat one goes by its address.
+        self._by_memory: dict[Any, Piece] = {}
         self._arrays: dict[int, tuple[Any, dict[str, Any]]] = {}
 
     def node(self, value: Any) -> Any:
@@ -102,8 +100,8 @@ class _Encoder:
 
     def _other(self, value: Any) -> Any:
         kind = type(value)
-        if kind in scalars.ENCODERS:
-            tag, convert = scalars.ENCODERS[kind]
+        if kind in _SCALARS:
+            tag, convert = _SCALARS[kind]
             try:
                 return {tag: convert(value)}
             except ValueError as error:
@@ -136,6 +134,7 @@ class _Encoder:
         return UnsupportedStateError(f"Cannot save state{path}: {why}.")
 
     def _children(self, parent: Any, items: Iterable[tuple[Any, Any]], keyed: bool) -> list[Any]:
+        """The nodes of a container's items. With `keyed`, each key comes before its value."""
         if len(self._parents) >= header.MAX_DEPTH:
             ids = [id(ancestor) for ancestor in self._parents]
             for depth, ancestor in enumerate(ids):
@@ -146,7 +145,7 @@ class _Encoder:
         nodes: list[Any] = []
         path = self._path
         node = self.node
-        places = self._places
+        by_memory = self._by_memory
         pieces = self.pieces
         codes = tensors.CODES
         sizes = header.ITEM_SIZES
@@ -168,7 +167,7 @@ class _Encoder:
                 and not (value.is_nested or value.requires_grad or value.is_neg())
                 and value.is_contiguous()
                 and (address := value.data_ptr()) > value.storage_offset() * sizes[code]
-                and address not in places
+                and address not in by_memory
             ):
                 if self._prefix is None:
                     self._prefix = self._label_of_parent()
@@ -176,7 +175,8 @@ class _Encoder:
                 if name in pieces or name in _NOT_NAMES:
                     name = self._new_name()
                 piece = Piece(name, code, value.shape, value.nbytes, address, value)
-                places[address] = pieces[name] = piece
+                by_memory[address] = piece
+                pieces[name] = piece
                 nodes.append({"tensor": name})
             else:
                 nodes.append(node(value))
@@ -219,6 +219,7 @@ class _Encoder:
         return "".join([f"{_label(key)}." for key in self._path[:-1]])
 
     def _new_name(self, part: str = "") -> str:
+        """A name for the tensor at the present path, which no other tensor has."""
         base = part
         if self._path:
             if self._prefix is None:
@@ -269,10 +270,10 @@ class _Encoder:
         return node
 
     def _lazy(self, value: torch.Tensor) -> Any:
-        """Of a lazy layer that has not run yet, so it has no shape or values."""
+        """A tensor of a lazy layer that has not run yet, so it has no shape or values."""
         return {
             "lazy": "parameter" if isinstance(value, torch.nn.Parameter) else "buffer",
-            "dtype": scalars.torch_name(value.dtype),
+            "dtype": tensors.torch_name(value.dtype),
             "requires_grad": value.requires_grad,
         }
 
@@ -283,19 +284,21 @@ class _Encoder:
         # A view of freed memory lies at its offset from address 0.
         if address == value.storage_offset() * dtype.itemsize and value.numel():
             raise self._refuse("this tensor's memory has been freed")
-        place: Any = address, dtype, value.shape
+        memory: Any = address, dtype, value.shape
         if tensors.is_flat(value) and (code := tensors.CODES.get(dtype)):
-            first = self._places.get(address)
+            first = self._by_memory.get(address)
             if first is None or (first.dtype, first.shape) == (code, value.shape):
-                place = address
+                memory = address
         else:
-            place += stride, value.device, value.is_conj(), value.is_neg()
-        if not address or (piece := self._places.get(place)) is None:
+            memory += stride, value.device, value.is_conj(), value.is_neg()
+        if not address or (piece := self._by_memory.get(memory)) is None:
             name = self._new_name(part)
-            piece = self._places[place] = self.pieces[name] = tensors.piece_of(name, value)
+            piece = tensors.piece_of(name, value)
+            self._by_memory[memory] = piece
+            self.pieces[name] = piece
         node: dict[str, Any] = {"tensor": piece.name}
         if dtype not in tensors.CODES:
-            node["dtype"] = scalars.torch_name(dtype)
+            node["dtype"] = tensors.torch_name(dtype)
         if not value.is_contiguous() and 0 not in stride:
             # Kernels pick their order of summation by layout, so channels_last must come back.
             order = sorted(range(value.dim()), key=lambda dim: -stride[dim])
@@ -305,7 +308,7 @@ class _Encoder:
 
     def _sparse(self, value: torch.Tensor) -> dict[str, Any]:
         shape = list(value.shape)
-        node: dict[str, Any] = {"sparse": scalars.torch_name(value.layout), "shape": shape}
+        node: dict[str, Any] = {"sparse": tensors.torch_name(value.layout), "shape": shape}
         if value.layout is torch.sparse_coo:
             # The public accessors refuse a tensor that has duplicate indices.
             parts = {"indices": value._indices(), "values": value._values()}
@@ -324,7 +327,7 @@ class _Encoder:
         if value.dtype not in (torch.qint8, torch.quint8, torch.qint32):
             raise self._refuse(f"{value.dtype} can't be stored. Save its dequantize()")
         node: dict[str, Any] = {"quantized": self._dense(value.int_repr().contiguous())}
-        node["dtype"] = scalars.torch_name(value.dtype)
+        node["dtype"] = tensors.torch_name(value.dtype)
         if value.qscheme() == torch.per_tensor_affine:
             return {**node, "scale": value.q_scale(), "zero_point": value.q_zero_point()}
         node["scale"] = self._dense(value.q_per_channel_scales(), "scale")
@@ -338,6 +341,8 @@ class _Encoder:
         inside: dict[int, torch.Tensor] = {}
 
         class Pickler(pickle.Pickler):
+            """Writes a tensor's position in `inside` in its stead."""
+
             def persistent_id(self, obj: Any) -> int | None:
                 if _is_sharded(obj):
                     raise TypeError(_SHARDED.format(type(obj).__name__))
@@ -362,7 +367,11 @@ class _Encoder:
 
 
 def unpickle(data: bytes, inside: list[torch.Tensor]) -> Any:
+    """Load a pickle whose tensors were stored beside it, as `inside`."""
+
     class Unpickler(pickle.Unpickler):
+        """Puts each tensor back for its position."""
+
         def persistent_load(self, position: Any) -> Any:
             return inside[position]
 
@@ -386,6 +395,7 @@ def _is_unicode(text: str) -> bool:
 
 
 def _label(key: Any) -> str:
+    """A key as one part of a tensor's name."""
     if type(key) is str:
         return key if key.isascii() else key.encode(errors="replace").decode()
     if isinstance(key, tuple):
@@ -394,6 +404,7 @@ def _label(key: Any) -> str:
 
 
 def _descr(dtype: Any) -> Any:
+    """A NumPy dtype as text that gives the same dtype back."""
     if not dtype.hasobject and not dtype.metadata and dtype.kind != "T":
         descr = np.lib.format.dtype_to_descr(dtype)
         if np.lib.format.descr_to_dtype(descr) == dtype and len(repr(descr)) <= LONGEST_DTYPE:

@@ -16,7 +16,8 @@ import xxhash
 
 from trialstore._checks import is_name
 from trialstore._errors import CorruptStateError, UnsupportedStateError
-from trialstore._format import documents, format_1, records, shards
+from trialstore._format import documents, records, shards
+from trialstore._format.records import format_1
 
 # a plain state stays readable by older releases
 PLAIN_VERSION = 1  # it can't rise, as a shared file is named by the checksum of this layout
@@ -32,7 +33,7 @@ ITEM_SIZES = {
     **dict.fromkeys(("U64", "I64", "F64"), 8),
 }
 
-# Two marks at fixed places, with the header's checksum between them. Either identifies the file.
+# Two marks at fixed offsets, with the header's checksum between them. Either identifies the file.
 _FIRST_MARK = b'{"__metadata__":{"trialstore.checksum":"'
 _SECOND_MARK = b'","trialstore.version":"'
 _DIGEST = 32
@@ -52,6 +53,8 @@ class Source(Protocol):
 
 
 class FileSource:
+    """A `Source` that reads an open file."""
+
     def __init__(self, label: str, fd: int, size: int) -> None:
         self.label = label
         self.fd = fd
@@ -62,6 +65,8 @@ class FileSource:
 
 
 class BytesSource:
+    """A `Source` that reads bytes in memory."""
+
     def __init__(self, label: str, data: bytes | bytearray) -> None:
         self.label = label
         self.size = len(data)
@@ -78,6 +83,7 @@ def damaged(source: Source, why: str) -> CorruptStateError:
 
 
 def fill(source: Source, target: memoryview, offset: int) -> None:
+    """Fill `target` from `offset` on. Raises CorruptStateError if the source ends before."""
     while target:
         if not (count := source.read_into(target, offset)):
             raise damaged(source, f"it is truncated, at {offset} bytes")
@@ -93,11 +99,14 @@ def read_bytes(source: Source, offset: int, size: int) -> bytearray:
 
 
 def is_state(source: Source) -> bool:
+    """Whether it starts as a state file does, damaged or not."""
     start = read_bytes(source, 0, _PREAMBLE)
     return start[8 : _CHECKSUM.start] == _FIRST_MARK or start[_CHECKSUM.stop :] == _SECOND_MARK
 
 
-class Tensor(Protocol):
+class TensorShape(Protocol):
+    """What a header needs to know of a tensor."""
+
     name: str
     dtype: str
     shape: Any
@@ -106,6 +115,8 @@ class Tensor(Protocol):
 
 @dataclass(slots=True)
 class TensorEntry:
+    """A tensor as a header lists it."""
+
     name: str
     dtype: str
     shape: list[int]
@@ -122,6 +133,8 @@ class Section(NamedTuple):
 
 @dataclass(frozen=True)
 class Header:
+    """All that a state file says before its data, checked."""
+
     checksum: str
     sections: list[Section]
     data_start: int
@@ -142,18 +155,21 @@ def dumps(value: Any) -> str:
 
 
 def is_shape(shape: Sequence[Any]) -> bool:
-    """Within the limits. An empty tensor's other sizes count too, as they make its strides."""
+    """Whether a shape is within the limits. An empty tensor's other sizes make its strides."""
     if len(shape) > MAX_DIMENSIONS:
         return False
     room = 1
     for size in shape:
-        if type(size) is not int or size < 0 or (room := room * (size or 1)) >= 2**63:
+        if type(size) is not int or size < 0:
+            return False
+        room *= size or 1
+        if room >= 2**63:
             return False
     return True
 
 
-def safetensors_header(tensors: Iterable[Tensor], metadata: dict[str, str]) -> bytearray:
-    """For `tensors` in the order of their data."""
+def safetensors_header(tensors: Iterable[TensorShape], metadata: dict[str, str]) -> bytearray:
+    """A safetensors header, for `tensors` in the order of their data."""
     parts = [dumps({"__metadata__": metadata})[:-1]]
     quote = json.encoder.encode_basestring_ascii
     end = 0
@@ -180,7 +196,7 @@ def safetensors_header(tensors: Iterable[Tensor], metadata: dict[str, str]) -> b
 
 
 def draft(
-    tensors: Iterable[Tensor], version: int, sections: Sequence[int], fields: dict[str, str]
+    tensors: Iterable[TensorShape], version: int, sections: Sequence[int], fields: dict[str, str]
 ) -> bytearray:
     """A whole header but for its checksums, which `seal` fills in. `sections` are sizes."""
     blank = "0" * _DIGEST
@@ -196,6 +212,7 @@ def checksum_of(file: bytes) -> str:
 
 
 def seal(header: bytearray, data_checksums: Iterable[str]) -> str:
+    """Fill the checksums into a draft, and return the header's own."""
     digits = "".join(data_checksums).encode()
     header[_DATA_CHECKSUMS : _DATA_CHECKSUMS + len(digits)] = digits
     checksum = xxhash.xxh3_128_hexdigest(header)
@@ -204,6 +221,7 @@ def seal(header: bytearray, data_checksums: Iterable[str]) -> str:
 
 
 def read_header(source: Source) -> Header:
+    """Read and check a state's header. Raises CorruptStateError or FormatVersionError."""
     if not is_state(source):
         raise damaged(source, "it is empty" if not source.size else "it has no trialstore header")
     length = int.from_bytes(read_bytes(source, 0, 8), "little")
@@ -239,7 +257,7 @@ def _parse(fields: dict[str, Any], checksum: str, data_start: int) -> Header:
     for name, field in fields.items():
         nbytes = _nbytes(name, field)
         if field["data_offsets"] != [end, end + nbytes]:
-            raise ValueError(f"tensor {name} does not fit its place")
+            raise ValueError(f"tensor {name} does not fit its offsets")
         entries.append(TensorEntry(name, field["dtype"], field["shape"], nbytes))
         end += nbytes
     shared = json.loads(metadata.get("trialstore.shared", '{"folder":"","tensors":{}}'))
@@ -278,7 +296,7 @@ def _info(metadata: dict[str, str]) -> dict[str, Any]:
 
 
 def _sharded(fields: dict[str, Any], ranks: int) -> dict[str, shards.Sharded]:
-    """Most are split alike, and checking a split takes longer than reading a small tensor."""
+    """Parse the sharded tensors. Most are split alike, and each split is checked only once."""
     checked: dict[str, shards.Sharded] = {}
     found = {}
     for name, field in fields.items():

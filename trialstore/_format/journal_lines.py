@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from trialstore._checks import is_name
-from trialstore._format import distributions
+from trialstore._format.records import distributions
 from trialstore._format.schema import (
     Fields,
     Schema,

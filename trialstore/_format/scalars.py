@@ -1,6 +1,7 @@
 """The values that hold no other values: for each exact type, its tag and its JSON both ways.
 
-An encoder raises ValueError for a value that its decoder could not give back.
+An encoder raises ValueError for a value that its decoder could not give back. The rows of
+torch's own types are in `tensors`, so that this needs no torch.
 """
 
 import datetime as dt
@@ -9,9 +10,6 @@ import struct
 import zoneinfo
 from collections.abc import Callable
 from typing import Any
-
-import torch
-from torch.torch_version import TorchVersion
 
 
 class UnknownName(LookupError):
@@ -51,21 +49,15 @@ def _moment(kind: Any) -> Callable[[Any], Any]:
     return lambda node: kind.fromisoformat(node[0]).replace(tzinfo=_zone(node[1]), fold=node[2])
 
 
-def torch_name(constant: Any) -> str:
-    return str(constant).removeprefix("torch.")
+class ScalarTable:
+    """Some scalar types. Each row is a type, its tag, its encoder and its decoder."""
+
+    def __init__(self, *rows: tuple[type, str, Callable[[Any], Any], Callable[[Any], Any]]) -> None:
+        self.encoders = {kind: (tag, encode) for kind, tag, encode, _ in rows}
+        self.decoders = {tag: decode for _, tag, _, decode in rows}
 
 
-def torch_constant(kind: type) -> Callable[[str], Any]:
-    def look_up(name: str) -> Any:
-        # vars, because getattr on torch imports submodules.
-        if not isinstance(constant := vars(torch).get(name), kind):
-            raise UnknownName(f"torch {torch.__version__} has no {kind.__name__} {name}")
-        return constant
-
-    return look_up
-
-
-_TABLE: list[tuple[type, str, Callable[[Any], Any], Callable[[Any], Any]]] = [
+PLAIN = ScalarTable(
     # The first three only when JSON can't carry them.
     (int, "int", hex, lambda text: int(text, 16)),
     (float, "float", _float_bits, _float),
@@ -99,12 +91,4 @@ _TABLE: list[tuple[type, str, Callable[[Any], Any], Callable[[Any], Any]]] = [
         lambda span: [span.days, span.seconds, span.microseconds],
         lambda parts: dt.timedelta(*parts),
     ),
-    (torch.dtype, "torch.dtype", torch_name, torch_constant(torch.dtype)),
-    (torch.layout, "torch.layout", torch_name, torch_constant(torch.layout)),
-    (torch.qscheme, "torch.qscheme", torch_name, torch_constant(torch.qscheme)),
-    (torch.device, "torch.device", str, torch.device),
-    (torch.Size, "torch.Size", list, torch.Size),
-    (TorchVersion, "torch.version", str, TorchVersion),
-]
-ENCODERS = {kind: (tag, encode) for kind, tag, encode, _ in _TABLE}
-DECODERS = {tag: decode for _, tag, _, decode in _TABLE}
+)

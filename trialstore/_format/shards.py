@@ -12,6 +12,8 @@ SPREAD = "trialstore.spread"  # the first key of a dict of which each rank has s
 
 
 class Region(NamedTuple):
+    """A box within a tensor: where it starts in each dimension, and its sizes."""
+
     start: tuple[int, ...]
     shape: tuple[int, ...]
 
@@ -26,11 +28,15 @@ class Region(NamedTuple):
         return Region(tuple(span[0] for span in spans), tuple(b - a for a, b in spans))
 
     def within(self, outer: Region) -> tuple[slice, ...]:
+        """The index of this region in a tensor that holds just `outer`."""
         return tuple(slice(a - b, a - b + n) for a, n, b in zip(*self, outer.start, strict=True))
 
 
 class Sharded(NamedTuple):
-    """`dims` has, for each dimension of a DTensor's mesh, the one that it splits, or None."""
+    """A tensor whose chunks lie in the ranks' parts.
+
+    `dims` has, for each dimension of a DTensor's mesh, the one that it splits, or None.
+    """
 
     name: str
     dtype: str
@@ -63,7 +69,7 @@ class Sharded(NamedTuple):
 
 
 def parse(name: str, field: Mapping[str, Any], nbytes: int, ranks: int) -> Sharded:
-    """Raises ValueError or TypeError. The caller has checked the dtype and the shape."""
+    """Read a header's entry, whose dtype and shape are checked. Raises ValueError or TypeError."""
     shape = field["shape"]
     dims = field["dims"]
     chunks = {rank: Region(tuple(start), tuple(size)) for rank, start, size in field["chunks"]}
@@ -84,7 +90,7 @@ def parse(name: str, field: Mapping[str, Any], nbytes: int, ranks: int) -> Shard
 
 
 def _parsed(tree: str) -> tuple[Any, list[list[Any]]]:
-    """With the pairs of each spread dict in it."""
+    """A parsed tree, and the pairs of each spread dict in it."""
     found = []
 
     def note(node: dict[str, Any]) -> dict[str, Any]:

@@ -1,17 +1,19 @@
-"""Tensors to pieces of raw memory, and back."""
+"""Tensors to pieces of raw memory and back, and torch's scalar types to JSON."""
 
 import ctypes
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch.torch_version import TorchVersion
 
 from trialstore._format import blocks
 from trialstore._format.container import Piece, Snapshot
-from trialstore._format.header import Tensor
+from trialstore._format.header import TensorShape
+from trialstore._format.scalars import ScalarTable, UnknownName
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -39,6 +41,32 @@ _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
+def torch_name(constant: Any) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def torch_constant(kind: type) -> Callable[[str], Any]:
+    """The decoder of torch's constants of that type, such as its dtypes."""
+
+    def look_up(name: str) -> Any:
+        # vars, because getattr on torch imports submodules.
+        if not isinstance(constant := vars(torch).get(name), kind):
+            raise UnknownName(f"torch {torch.__version__} has no {kind.__name__} {name}")
+        return constant
+
+    return look_up
+
+
+TORCH_SCALARS = ScalarTable(
+    (torch.dtype, "torch.dtype", torch_name, torch_constant(torch.dtype)),
+    (torch.layout, "torch.layout", torch_name, torch_constant(torch.layout)),
+    (torch.qscheme, "torch.qscheme", torch_name, torch_constant(torch.qscheme)),
+    (torch.device, "torch.device", str, torch.device),
+    (torch.Size, "torch.Size", list, torch.Size),
+    (TorchVersion, "torch.version", str, TorchVersion),
+)
+
+
 def is_flat(tensor: torch.Tensor) -> bool:
     """Whether its values lie in host memory, in row-major order."""
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
@@ -58,7 +86,7 @@ def piece_of(name: str, tensor: torch.Tensor) -> Piece:
 
 
 def copyable(tensor: torch.Tensor) -> torch.Tensor:
-    """Not every dtype has copy kernels, but an integer of the same width does."""
+    """A view that can be copied: not every dtype has copy kernels, but each integer does."""
     if tensor.dtype in CODES or tensor.is_complex():
         return tensor
     return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
@@ -80,7 +108,7 @@ def _stream(tensor: torch.Tensor) -> Iterator[blocks.Span]:
 def checked_sparse(
     layout: torch.layout, parts: list[Any], shape: list[int], coalesced: bool | None
 ) -> torch.Tensor:
-    """Raises RuntimeError for indices that would make torch read out of bounds."""
+    """Build a sparse tensor. Raises RuntimeError for indices that lie out of bounds."""
     options: dict[str, Any] = {"size": shape, "device": parts[0].device, "check_invariants": True}
     if layout is torch.sparse_coo:
         return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, **options)
@@ -94,7 +122,8 @@ def _prefer_huge_pages(tensor: torch.Tensor) -> None:
         _madvise(tensor.data_ptr() - slack, tensor.nbytes + slack, mmap.MADV_HUGEPAGE)
 
 
-def allocate(entry: Tensor) -> torch.Tensor:
+def allocate(entry: TensorShape) -> torch.Tensor:
+    """An unfilled tensor on the CPU, for a stored one."""
     tensor = torch.empty(entry.shape, dtype=DTYPES[entry.dtype], device=CPU)
     if entry.nbytes >= blocks.BLOCK // 4:
         _prefer_huge_pages(tensor)
@@ -102,6 +131,7 @@ def allocate(entry: Tensor) -> torch.Tensor:
 
 
 def room_for(pieces: Sequence[Piece]) -> int:
+    """The bytes of a buffer that `copy_into` can fill with these pieces."""
     return sum([piece.nbytes + -piece.nbytes % _ALIGN for piece in pieces])
 
 
@@ -125,6 +155,7 @@ def freeze(snapshot: Snapshot) -> Snapshot:
 
 
 def copy_into(buffer: torch.Tensor, pieces: Sequence[Piece]) -> None:
+    """Copy the pieces' bytes into `buffer`, one after another and each aligned."""
     base = buffer.data_ptr()
     offset = 0
     large = []
@@ -135,8 +166,8 @@ def copy_into(buffer: torch.Tensor, pieces: Sequence[Piece]) -> None:
         if piece.stream is not None:
             if size:
                 source = copyable(piece.owner)
-                place = buffer[offset : offset + size].view(source.dtype).view(source.shape)
-                place.copy_(source, non_blocking=source.is_cuda)
+                target = buffer[offset : offset + size].view(source.dtype).view(source.shape)
+                target.copy_(source, non_blocking=source.is_cuda)
                 devices.add(source.device)
         elif size < blocks.SHORT:
             copy_short(base + offset, piece.address, size)
@@ -167,6 +198,7 @@ def thaw(pieces: Sequence[Piece]) -> dict[str, torch.Tensor]:
 
 
 def _copy_all(copies: list[tuple[int, int, int]]) -> None:
+    """Make copies, each given as a target, a source and a size. Large ones use several cores."""
     large = []
     for target, source, size in copies:
         if size < blocks.SHORT:

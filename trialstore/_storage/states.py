@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from trialstore._backends import shared
 from trialstore._backends.base import Folder
 from trialstore._errors import CorruptStateError
-from trialstore._format import blocks, outline
+from trialstore._format import blocks
 from trialstore._format.container import Piece, Snapshot
 from trialstore._format.header import Header, Source, TensorEntry, damaged, is_state, read_header
 from trialstore._format.shards import Region
+from trialstore._format.tree import is_sure_to_load
 from trialstore._storage.unread import Unread, worth_leaving
 
 if TYPE_CHECKING:
@@ -126,7 +127,7 @@ def _check_chunks(
 
 def check_tree(folder: Folder, file: str, source: Source, header: Header) -> None:
     """Raise what a load would about the tree. Only one with unusual values takes torch."""
-    if not outline.is_sure_to_load(header.tree, entries_of(folder, file, header)):
+    if not is_sure_to_load(header.tree, entries_of(folder, file, header)):
         from trialstore._format import decode
 
         tree = decode.parse_tree(source.label, header.tree)
@@ -252,7 +253,7 @@ def load(
     else:
         with folder.open(file) as source:
             if foreign and not is_state(source):
-                from trialstore._format.foreign import load as load_foreign
+                from trialstore._format.foreign.load import load as load_foreign
 
                 return Loaded(load_foreign(source, allow_pickle), {}, [])
             about = read_header(source)

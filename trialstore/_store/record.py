@@ -12,11 +12,18 @@ from msgspec import Meta, field
 from msgspec.structs import replace
 
 from trialstore._backends import tokens
-from trialstore._format import distributions, documents, format_1
-from trialstore._format.distributions import MEMBERS as MEMBERS
-from trialstore._format.distributions import TUPLES as TUPLES
-from trialstore._format.records import MAX_COUNT, Count, TrialFacts, UnixTime
+from trialstore._format import documents
+from trialstore._format.records import (
+    MAX_COUNT,
+    Count,
+    TrialFacts,
+    UnixTime,
+    distributions,
+    format_1,
+)
 from trialstore._format.records import SearchState as SearchState
+from trialstore._format.records.distributions import MEMBERS as MEMBERS
+from trialstore._format.records.distributions import TUPLES as TUPLES
 from trialstore._store.history import Progress, number_json
 
 VERSION = 3

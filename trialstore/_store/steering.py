@@ -20,8 +20,9 @@ from trialstore._errors import (
     StateNotFoundError,
     TrialBusyError,
 )
-from trialstore._format import distributions, documents, records
+from trialstore._format import documents, records
 from trialstore._format.header import KEY
+from trialstore._format.records import distributions
 from trialstore._storage import background, meta, states
 from trialstore._store import change_log
 from trialstore._store.experiment_dir import ExperimentDir
@@ -200,11 +201,6 @@ def tombstones_of(
             f"{label} is damaged. Delete it; that trial then no longer counts toward n_trials."
         ) from error
     return [each for each in found if living is None or each.created != living.created]
-
-
-def mark_of(experiment: ExperimentDir, trial: str) -> Record | None:
-    """The newest of the tombstones that have that id."""
-    return next(reversed(tombstones_of(experiment, trial)), None)
 
 
 def request_stop(experiment: ExperimentDir) -> None:

@@ -13,7 +13,6 @@ from trialstore._backends.base import Folder, Stat, write_content
 from trialstore._checks import OURS, is_name, natural
 from trialstore._errors import MisuseError, TrialBusyError
 from trialstore._format import documents, header
-from trialstore._format.journal_lines import LineChecker
 from trialstore._store import steering, trial_dir
 from trialstore._store.experiment_dir import JOURNAL, SETTINGS, ExperimentDir, is_experiment
 from trialstore._store.journal_file import JournalFile
@@ -92,11 +91,14 @@ class Plan:
     def _entries(self, folder: Folder) -> Iterator[tuple[str, Stat]]:
         """It follows a symlink, unless that leads to a folder that is copied anyway."""
         home = folder.resolve().label
+        aliases = (
+            trial_dir.symlinks_in(ExperimentDir(folder)).aliases if is_experiment(folder) else {}
+        )
         for name in sorted(folder.names(), key=natural):
             if name.startswith(OURS):  # bookkeeping, locks and writes under way
                 continue
             real = folder.child(name).resolve()
-            found = real.parent().stat(real.name)
+            found = None if name in aliases else real.parent().stat(real.name)
             if found is not None and found.is_folder and real.label != f"{home}/{name}":
                 place = f"{real.label}/"
                 if any(place.startswith(p) or p.startswith(place) for p in self._followed):
@@ -157,15 +159,15 @@ class Plan:
         ]
         # Read before the trials: a search catches its study up with them, but not the reverse.
         if old.bookkeeping.stat(JOURNAL) is not None:
-            JournalFile(old.bookkeeping, LineChecker()).read(0)
+            JournalFile(old.bookkeeping).read(0)
             if new.bookkeeping.stat(JOURNAL) is None:
                 copy.journal = _journal_of(old)
             elif _journal_of(new) != _journal_of(old):
                 raise _in_the_way(target.label)
-        marks = old.bookkeeping.child(steering.DELETED)
+        tombstones = old.bookkeeping.child(steering.DELETED)
         for name in steering.deleted_ids(old):
-            if steering.mark_of(old, name) is not None and (found := marks.stat(name)):
-                self._loose(marks, new.bookkeeping.child(steering.DELETED), name, found)
+            if steering.tombstones_of(old, name) and (found := tombstones.stat(name)):
+                self._loose(tombstones, new.bookkeeping.child(steering.DELETED), name, found)
         return copy
 
     def _lone_trial(self, source: Folder, target: Folder) -> None:

@@ -37,6 +37,8 @@ class _ForeignTensor(Struct):
 
 
 class FileKind(Enum):
+    """The formats that a file's first bytes can show."""
+
     STATE = auto()
     SAFETENSORS = auto()
     ZIP = auto()
@@ -102,7 +104,7 @@ def open_zip(source: Source) -> zipfile.ZipFile:
 
 
 def check_crcs(source: Source, archive: zipfile.ZipFile) -> bool:
-    """False if there are none. torch writes them unless told not to, but never looks at them."""
+    """Check a zip's CRCs, which torch writes but never reads. False if it has none."""
     if not any(record.CRC for record in archive.infolist()):
         return False
     try:
@@ -115,6 +117,8 @@ def check_crcs(source: Source, archive: zipfile.ZipFile) -> bool:
 
 
 class _Stream(io.RawIOBase):
+    """A `Source` as a file object, for zipfile and torch."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
         self._position = 0

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from trialstore._errors import CorruptStateError, UnsupportedStateError
-from trialstore._format import marks
+from trialstore._format.foreign import sniff
+from trialstore._format.foreign.sniff import FileKind
 from trialstore._format.header import Source, damaged, read_bytes
-from trialstore._format.marks import FileKind
 
 _ZIP_END = b"PK\x05\x06"
 _ZIP_END_SIZE = 22
@@ -26,14 +26,16 @@ _safe_globals_lock = threading.Lock()  # torch keeps its list of allowed types i
 
 
 def load(source: Source, allow_pickle: bool) -> Any:
-    kind = marks.kind_of(source)
+    """Load a file that is not ours, or raise an error that says what it is."""
+    kind = sniff.kind_of(source)
     if kind is FileKind.SAFETENSORS:
         return _load_safetensors(source)
     if kind is FileKind.ZIP:
         _check_zip(source)
-        return _load_torch(source, marks.as_file(source), allow_pickle)
+        return _load_torch(source, sniff.as_file(source), allow_pickle)
     if kind is FileKind.LEGACY_TORCH:
-        state = _load_torch(source, file := marks.as_file(source), allow_pickle)
+        file = sniff.as_file(source)
+        state = _load_torch(source, file, allow_pickle)
         _check_end(source, file.tell())
         return state
     start = bytes(read_bytes(source, 0, 64))
@@ -41,7 +43,7 @@ def load(source: Source, allow_pickle: bool) -> Any:
         what = "is empty"
     elif start.startswith(_LFS_POINTER):
         what = "is a Git LFS pointer, not the file itself. Run `git lfs pull`"
-    elif marks.ZIP_MAGIC.startswith(start) or (
+    elif sniff.ZIP_MAGIC.startswith(start) or (
         source.size < 16 and not start.decode(errors="replace").strip().isprintable()
     ):
         what = f"is truncated: only {source.size} bytes are there"
@@ -56,10 +58,10 @@ def load(source: Source, allow_pickle: bool) -> Any:
 def _load_safetensors(source: Source) -> dict[str, torch.Tensor]:
     import safetensors.torch
 
-    names = marks.check_safetensors(source)
+    names = sniff.check_safetensors(source)
     try:
         # From bytes, since a tensor mapped to a file dies with SIGBUS if the file is cut short.
-        tensors = safetensors.torch.load(marks.as_file(source).read(source.size))
+        tensors = safetensors.torch.load(sniff.as_file(source).read(source.size))
         return {name: tensors[name] for name in names}
     except (OSError, MemoryError):
         raise
@@ -68,9 +70,9 @@ def _load_safetensors(source: Source) -> dict[str, torch.Tensor]:
 
 
 def _check_zip(source: Source) -> None:
-    archive = marks.open_zip(source)
+    archive = sniff.open_zip(source)
     names = archive.namelist()
-    marks.check_crcs(source, archive)
+    sniff.check_crcs(source, archive)
     # zipfile reads the last archive in a file, and torch the first.
     if min((record.header_offset for record in archive.infolist()), default=0):
         raise _several_saves(source)
@@ -80,7 +82,8 @@ def _check_zip(source: Source) -> None:
         )
     if any(name.endswith("/constants.pkl") for name in names):
         raise UnsupportedStateError(f"{source.label} is a TorchScript program: use torch.jit.load.")
-    tail = bytes(read_bytes(source, start := max(0, source.size - _ZIP_TAIL), source.size - start))
+    start = max(0, source.size - _ZIP_TAIL)
+    tail = bytes(read_bytes(source, start, source.size - start))
     _check_end(source, start + tail.rfind(_ZIP_END) + _ZIP_END_SIZE + len(archive.comment))
 
 
@@ -145,7 +148,7 @@ def _ends_early(source: Source) -> bool:
     """Whether a legacy file stops within its five pickles, where a cut name looks like a type."""
     import pickletools
 
-    stream = marks.as_file(source)
+    stream = sniff.as_file(source)
     if stream.peek(2).startswith(b"PK"):
         return False
     try:

@@ -13,7 +13,8 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from trialstore._checks import is_name
-from trialstore._format import distributions, documents
+from trialstore._format import documents
+from trialstore._format.records import distributions
 
 MAX_COUNT = 2**53
 Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
