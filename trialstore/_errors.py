@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import re
 import sys
 import traceback
 import warnings
@@ -10,9 +11,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
+# A Path has dropped one of an address's slashes. The limits keep the search linear.
+_USER_PASSWORD = re.compile(r"(?<=[A-Za-z0-9])(:/{1,2}[^\s/:]{0,256}:)\S{1,512}@")
+_QUERY_SECRET = re.compile(
+    r"([?&;][\w-]{0,40}(?:password|pwd|secret|token|signature|sig)=)[^\s&;'\"]+", re.IGNORECASE
+)
+
+
+def hide_passwords(text: str) -> str:
+    """Return `text` with *** for the password of each address, and for a secret in a query."""
+    if "@" in text:
+        text = _USER_PASSWORD.sub(r"\1***@", text)
+    return _QUERY_SECRET.sub(r"\1***", text)
+
 
 class TrialStoreError(Exception):
     """Base of every error that trialstore defines."""
+
+    def __init__(self, *arguments: object) -> None:
+        # A message may quote an argument, and an address given by mistake may hold a password.
+        super().__init__(*(hide_passwords(a) if isinstance(a, str) else a for a in arguments))
 
 
 class MisuseError(TrialStoreError, ValueError):
@@ -37,6 +55,10 @@ class RanksApartError(MisuseError):
 
 class StateNotFoundError(TrialStoreError, FileNotFoundError):
     """No state or checkpoint of that name or step exists."""
+
+
+class NotAFileError(TrialStoreError, IsADirectoryError):
+    """A folder was given where one state's file was expected."""
 
 
 class CorruptStateError(TrialStoreError):
@@ -149,10 +171,11 @@ def plain(text: str) -> str:
 
 def _keep_as_text(record: logging.LogRecord) -> bool:
     """Messages quote users' names and errors, which must not forge a line or steer a terminal."""
-    record.msg = plain(record.getMessage())
+    record.msg = plain(hide_passwords(record.getMessage()))
     record.args = ()
     if record.exc_info:
-        lines = "".join(traceback.format_exception(*record.exc_info)).rstrip().split("\n")
+        details = hide_passwords("".join(traceback.format_exception(*record.exc_info)))
+        lines = details.rstrip().split("\n")
         record.exc_text = "\n".join(map(plain, lines))
     return True
 
@@ -168,4 +191,4 @@ def warn(message: str) -> None:
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
         level = level + 1
-    warnings.warn(plain(message), TrialStoreWarning, stacklevel=level)
+    warnings.warn(plain(hide_passwords(message)), TrialStoreWarning, stacklevel=level)

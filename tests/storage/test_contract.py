@@ -246,6 +246,22 @@ def test_a_ttl_takes_what_an_earlier_process_left_but_no_stray_file(tmp_path, cl
     assert set(os.listdir(tmp_path)) == {*strays, "folder.state"}
 
 
+def test_expiry_tells_our_files_by_their_content(tmp_path):
+    storage = FileStateStorage(tmp_path)
+    (tmp_path / "game.state").write_text("another program's")
+    torch.save({"a": 1}, tmp_path / "theirs.state")
+    for name in ("raw", "renamed", "removed", "replaced"):
+        storage.write(name, "ours")
+    (tmp_path / "replaced.state").write_text("mine")
+    storage.rename("renamed", "new name")
+    storage.remove("removed")
+    storage.save("state", 1)
+    assert storage.garbage_collect(0) > 0
+    assert storage.names() == ["game", "replaced", "theirs"]
+    storage.remove("replaced")
+    assert sorted(os.listdir(tmp_path)) == ["game.state", "theirs.state"]
+
+
 @pytest.mark.parametrize("kind", STANDALONE)
 def test_set_base_moves_on_and_leaves_what_was_saved(kind, tmp_path):
     storage = KINDS[kind](tmp_path)

@@ -14,22 +14,25 @@ from typing import Any
 
 from trialstore import _tables
 from trialstore._backends import traffic
+from trialstore._errors import hide_passwords
 from trialstore._errors import plain as plain
 from trialstore._units import format_size
 
 
 def say(text: str = "") -> None:
+    """Print lines to stdout, with escapes for what it can't encode or a terminal would obey."""
     text = "\n".join(map(plain, text.split("\n")))
     encoding = sys.stdout.encoding
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def note(text: str) -> None:
-    print(plain(text), file=sys.stderr)
+    """Print a warning or an error to stderr."""
+    print(plain(hide_passwords(text)), file=sys.stderr)
 
 
 def confirm(question: str) -> bool:
-    """No answer, as from a script, is a no."""
+    """Ask a question. No answer, as from a script, is a no."""
     print(f"{plain(question)} [y/N] ", end="", file=sys.stderr, flush=True)
     answer = sys.stdin.readline()
     if not (answer and sys.stdin.isatty()):
@@ -38,7 +41,7 @@ def confirm(question: str) -> bool:
 
 
 def in_flags(text: str) -> str:
-    """The library's advice, in the words of the command line."""
+    """Put the library's advice in the words of the command line."""
     text = text.replace("allow_pickle=True", "--allow-pickle")
     return text.replace("which include_paused", "which --include-paused")
 
@@ -48,6 +51,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Collection
 
 
 def number(value: Any) -> str:
+    """Format a number, or a list of them, for a table. None is a dash."""
     if isinstance(value, list | tuple):
         return ", ".join(map(number, value))
     return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
@@ -58,6 +62,7 @@ def count(n: int, noun: str) -> str:
 
 
 def _finite(value: Any) -> Any:
+    """Return `value` with None for each NaN and infinity in it."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -66,7 +71,7 @@ def _finite(value: Any) -> Any:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    """Return a CSV cell. Text that a spreadsheet would run as a formula gets an apostrophe."""
     if value is None or isinstance(value, int | float):
         return value
     text = json.dumps(value) if isinstance(value, list | tuple | dict) else str(value)
@@ -75,7 +80,8 @@ def _cell(value: Any) -> Any:
 
 
 def say_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_cell, columns))
     writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
     say(text.getvalue().removesuffix("\n"))
@@ -86,7 +92,7 @@ def _as_json(value: Any) -> Any:
 
 
 def say_json(report: Any) -> None:
-    """Strict JSON, with null for NaN and the infinities. A dataclass becomes an object."""
+    """Print strict JSON, with null for NaN and the infinities. A dataclass becomes an object."""
     text = json.dumps(report, default=_as_json)
     if "NaN" in text or "Infinity" in text:
         text = json.dumps(_finite(json.loads(text)))
@@ -95,7 +101,7 @@ def say_json(report: Any) -> None:
 
 @contextmanager
 def progress(doing: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal. It pulses until told how much is done, of how much.
+    """Show a bar on a terminal. It pulses until told how much is done, of how much.
 
     Beside it stand the bytes that have gone to a server, and come from it.
     """

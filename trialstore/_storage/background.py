@@ -22,9 +22,8 @@ if TYPE_CHECKING:
 
 _MOST_IN_FLIGHT = 2  # one being written, one being filled
 _THREAD_NAME = "trialstore-save"
-# an idle thread delays the exit by one nap, and ends after them all
-_NAP = 0.02
-_NAPS = 100
+_NAP = 0.02  # seconds, and the most by which an idle thread delays the exit
+_NAPS = 100  # after which an idle thread ends
 _log = logging.getLogger("trialstore")
 
 
@@ -97,19 +96,21 @@ def _wait_for_all() -> None:
 
 
 def _stop_guarding() -> None:
-    """Only the main thread can put the handlers back, so it does whenever it comes by."""
+    """Put the signals' handlers back if no save is pending. Only the main thread can."""
     if not _pending:
         signals.wait_before_dying(None)
 
 
 def buffered_bytes(folder: Folder) -> int:
-    """The memory that this process's writers hold for `folder` and what lies within it."""
+    """Return the memory that this process's writers hold for `folder` and what lies within it."""
     with _mutex:
         writers = list(_writers)
     return sum(w.nbytes for w in writers if f"{w.label}/".startswith(f"{folder.label}/"))
 
 
 class Writer:
+    """Saves to one folder in the background, with at most two copies of a state in memory."""
+
     def __init__(self, label: str) -> None:
         # Now, not at the thread's first lock: by then the process may be forking or exiting.
         import filelock  # noqa: F401
@@ -120,6 +121,7 @@ class Writer:
             _writers.add(self)
 
     def reset(self) -> None:
+        """Start with no buffer and no save under way, as a forked child must."""
         self.nbytes = 0
         self._free: list[torch.Tensor] = []
         self._slots = threading.Semaphore(_MOST_IN_FLIGHT)
@@ -129,6 +131,7 @@ class Writer:
         return Writer, (self.label,)
 
     def _take_buffer(self, snapshot: Snapshot) -> torch.Tensor:
+        """Return a free buffer that fits `snapshot`, or else a new one in its stead."""
         from trialstore._format import tensors
 
         size = tensors.room_for(snapshot.pieces)
@@ -188,9 +191,8 @@ class Writer:
             except BaseException:
                 self._give_back(buffer)
                 raise
-            # the thread lets go of the live tensors first of all
             copy = buffer
-            live = [snapshot]
+            live = [snapshot]  # in a list, so that the thread can let go of it first of all
             with _mutex:
                 earlier = [other for other in _pending if other.label == save.label]
                 _pending.append(save)
@@ -210,7 +212,7 @@ class Writer:
 
 
 def _start(work: Callable[[], None]) -> None:
-    """On a thread that the interpreter's exit waits for, or here if it is too late for that."""
+    """Run `work` on a thread that the interpreter's exit waits for, or here if it is too late."""
     if threading.main_thread().is_alive():
         with suppress(IndexError):
             _idle.pop().put(work)
@@ -225,9 +227,10 @@ def _start(work: Callable[[], None]) -> None:
 
 
 def _serve(inbox: SimpleQueue[Callable[[], None]]) -> None:
-    """Starting a thread costs as much as a small snapshot, so each stays a while for more.
+    """Do the work that comes to `inbox`, until none has come for a while.
 
-    Not for ever, as a ThreadPoolExecutor's do: a script that joins every thread would hang.
+    Starting a thread costs as much as a small snapshot, so each stays for more. But not
+    for ever, as a ThreadPoolExecutor's do: a script that joins every thread would hang.
     """
     work: Callable[[], None] | None = inbox.get()
     while work is not None:

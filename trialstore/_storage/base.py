@@ -27,11 +27,12 @@ Callback = Callable[[str], object] | Callable[[], object]
 
 
 def file_name(name: Name) -> str:
+    """Return the file for a state's name. Raises MisuseError if no file can have it."""
     return check_name(name, "state's name", STATE_SUFFIX) + STATE_SUFFIX
 
 
 def bind_callback(callback: Callback | None, name: Name) -> Callable[[], object] | None:
-    """The callback gets the state's name if it takes an argument that has no default."""
+    """Return the callback, with the state's name bound if it takes a required argument."""
     if callback is None:
         return None
     if not callable(callback):
@@ -173,10 +174,15 @@ class BaseStorage(ABC):
 
     @abstractmethod
     def garbage_collect(self, gc_time: Duration) -> int:
-        """Delete the states saved over `gc_time` seconds ago, and return the bytes freed."""
+        """Delete the states saved over `gc_time` seconds ago, and return the bytes freed.
+
+        Checkpoints stay, and so do files that trialstore did not write.
+        """
 
 
 class _Draft:
+    """A file in memory, from `open`, whose contents are published when it is closed."""
+
     publish: Callable[[Any], None] | None = None
 
     def close(self: Any) -> None:
@@ -196,15 +202,15 @@ class _Draft:
 
 
 class _BytesDraft(_Draft, io.BytesIO):
-    pass
+    """A draft of bytes."""
 
 
 class _TextDraft(_Draft, io.StringIO):
-    pass
+    """A draft of text."""
 
 
 class NoStorage(BaseStorage):
-    """Accepts every save and keeps nothing: checkpointing, switched off."""
+    """A storage that accepts every save and keeps nothing: checkpointing, switched off."""
 
     def __init__(self) -> None:
         self.meta = NoMetaStorage()
@@ -231,7 +237,8 @@ class NoStorage(BaseStorage):
 
     def rename(self, old: Name, new: Name) -> None:
         """Does nothing, so that code which saves and then renames still runs."""
-        file_name(old), file_name(new)
+        file_name(old)
+        file_name(new)
 
     def copyfile(self, source: Name, target: Name) -> None:
         self.rename(source, target)

@@ -26,11 +26,12 @@ _editing: set[tuple[int, int, str]] = set()
 
 
 def read(folder: Folder) -> dict[str, Any]:
+    """Read a folder's metadata, which is empty if there is no file."""
     return folder.read_json(FILE, _LOCK) or {}
 
 
 def plain_json(value: Any, path: tuple[Any, ...] = (), what: str = "meta") -> Any:
-    """`value` as JSON will give it back, or an error by its key path."""
+    """Return `value` as JSON will give it back, or raise an error that has its key path."""
     why = f"{type(value).__name__} is not JSON"
     if value is None or isinstance(value, bool | int | float | str):
         return value
@@ -69,6 +70,8 @@ class BaseMetaStorage(ABC):
 
 
 class NoMetaStorage(BaseMetaStorage):
+    """Metadata that accepts every change and stays empty."""
+
     def load(self) -> dict[str, Any]:
         return {}
 
@@ -77,6 +80,7 @@ class NoMetaStorage(BaseMetaStorage):
 
 
 def _check_not_editing(folder: Folder) -> tuple[int, int, str]:
+    """Refuse a change from within this thread's own edit. Returns the key for `_editing`."""
     key = os.getpid(), threading.get_ident(), folder.label
     if key in _editing:
         raise MisuseError(
@@ -105,6 +109,8 @@ def transact(folder: Folder, body: Callable[[Fence], T]) -> T:
 
 
 class FolderMetaStorage(BaseMetaStorage):
+    """Metadata in the ``meta.json`` of a folder of any back end."""
+
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
 

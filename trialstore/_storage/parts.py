@@ -17,8 +17,9 @@ from trialstore._storage import states
 
 
 class RankState:
-    """In `state`, each DTensor is a tensor on the meta device, for which `read` has the values.
+    """What one rank restores from a checkpoint that several ranks wrote.
 
+    In `state`, each DTensor is a tensor on the meta device, for which `read` has the values.
     With `as_saved`, the ranks are as many as wrote it, and this one's chunks are read at once.
     Otherwise spread dicts are whole. Either way, the ranks check all of it between them.
     """
@@ -39,7 +40,8 @@ class RankState:
                 for other in range(rank, len(header.parts), size):
                     files = states.files_of_part(folder, file, header, other)
                     states.check_shared(folder, file, header, files)
-            names = set(decode.tensor_names(tree := decode.parse_tree(self._label, text)))
+            tree = decode.parse_tree(self._label, text)
+            names = set(decode.tensor_names(tree))
             spread = {k: v for k, v in header.sharded.items() if k in names}
             lazy = {name: entry for name, entry in spread.items() if entry.dims is not None}
             found = self._read(self._own, None if as_saved else names - lazy.keys())
@@ -61,6 +63,7 @@ class RankState:
             return part.tree
 
     def _joined(self, text: str) -> str:
+        """Return the tree `text` with every rank's items in its spread dicts."""
         if shards.SPREAD not in text:
             return text
         trees = [self._tree(rank) for rank in range(len(self.header.parts))]
@@ -80,8 +83,9 @@ class RankState:
         return assembly.assemble(wanted, read, self._own)
 
     def dims(self, tensor: torch.Tensor) -> list[int | None] | None:
-        """How it was split, if it stands for a DTensor."""
+        """Return how a tensor was split, if it stands for a DTensor."""
         return self._lazy[id(tensor)][1].dims if id(tensor) in self._lazy else None
 
     def read(self, wanted: Sequence[tuple[torch.Tensor, Region]]) -> list[torch.Tensor]:
+        """Read one region of each of these stand-ins for DTensors."""
         return self._assemble([(self._lazy[id(tensor)][1], region) for tensor, region in wanted])

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import datetime, timezone
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -16,11 +16,11 @@ from trialstore._backends.addresses import absolute, folder_and_name, folder_at,
 from trialstore._backends.base import Change, Delete, Fence, Folder, Move, Put
 from trialstore._backends.memory import MemoryFolder
 from trialstore._backends.posix import atomic
-from trialstore._checks import OURS, Bytes, as_bytes, is_name
-from trialstore._errors import CorruptStateError, FormatVersionError, StateNotFoundError
+from trialstore._checks import Bytes, as_bytes, is_name
+from trialstore._errors import CorruptStateError, StateNotFoundError
 from trialstore._format.container import Snapshot
 from trialstore._signals import Protected
-from trialstore._storage import background, states
+from trialstore._storage import advice, background, expiry, states
 from trialstore._storage.base import BaseStorage, Callback, Name, bind_callback, file_name
 from trialstore._storage.meta import FILE as META_FILE
 from trialstore._storage.meta import FileMetaStorage, InMemoryMetaStorage
@@ -29,25 +29,42 @@ from trialstore._units import Duration, parse_duration
 if TYPE_CHECKING:
     from trialstore._format.devices import Device
 
-# Expiry checks a state's age and deletes it under this lock, so it can't take a newer save.
-_LOCK = f"{OURS}-states.lock"
 _MIB = 1024 * 1024
+
+
+def _catch_up(folder: Folder) -> None:
+    """Have the next read see every earlier save, of this process and of others."""
+    background.wait_for(folder)
+    folder.refresh()
 
 
 def load_onto(
     device: Device | None, folder: Folder, file: str, *, allow_pickle: bool, foreign: bool
 ) -> Any:
+    """Load a file onto a device. With `foreign`, it may be one that another tool wrote."""
     from trialstore._format import devices
 
     target = None if device is None else devices.check_device(device)
+    read = partial(states.load, folder, file, allow_pickle=allow_pickle, foreign=foreign)
     try:
-        state, info, *_ = states.load(folder, file, allow_pickle=allow_pickle, foreign=foreign)
+        loaded = folder.read_consistently(expiry.LOCK, read)
+    except (IsADirectoryError, FileNotFoundError):
+        found = folder.stat(file)  # in a bucket, a folder reads as a file that is missing
+        if found is not None and found.is_folder:
+            raise advice.about_folder(folder.child(file)) from None
+        raise
     except CorruptStateError as error:
+        if about_index := advice.about_index(folder, file):
+            raise about_index from None
         raise CorruptStateError(f"{error} Restore it from a copy, or load another.") from error
-    return state if target is None else devices.move(state, target, info.get("cpu", ()))
+    if target is None:
+        return loaded.state
+    return devices.move(loaded.state, target, loaded.info.get("cpu", ()))
 
 
 class FolderStorage(BaseStorage):
+    """A storage over a folder of any back end, in which each state is ``<name>.state``."""
+
     def __init__(self, folder: Folder, allow_pickle: bool, ttl: Duration | None = None) -> None:
         self._allow_pickle = allow_pickle
         self._ttl = None if ttl is None else parse_duration(ttl)
@@ -66,28 +83,24 @@ class FolderStorage(BaseStorage):
     def _fences(self) -> tuple[Fence, ...]:
         return ()
 
-    def _is_checkpoint(self, file: str) -> bool:
-        """Whether the entry is a checkpoint: this may be a trial's folder, opened on its own."""
-        with suppress(CorruptStateError, FileNotFoundError):
-            if states.step_of(file) is not None:
-                return "step" in states.describe(self._folder, file).info
-        return False
-
     def _target(self, name: Name) -> str:
+        """Return the file for a state that is to be written."""
         return file_name(name)
 
     def _expire(self) -> None:
         if self._ttl is not None and time.time() >= self._next_expiry:
             # No state can expire before the oldest does, so most calls need not look.
-            self._next_expiry = self._collect(self._ttl)[1] + self._ttl
+            self._next_expiry = self._collect(self._ttl).oldest + self._ttl
 
     def _current(self) -> Folder:
-        background.wait_for(self._folder)
+        """Return the folder, with every earlier save in it and nothing that has expired."""
+        _catch_up(self._folder)
         self._expire()
         return self._folder
 
     @contextmanager
     def _finding(self, name: Name) -> Iterator[str]:
+        """Yield a state's file. If the block finds that missing, say so by the state's name."""
         file = file_name(name)
         folder = self._current()
         try:
@@ -96,19 +109,22 @@ class FolderStorage(BaseStorage):
             raise StateNotFoundError(f"There is no state {name!r} in {folder.label}.") from error
 
     def _files(self) -> list[str]:
+        """List the files that are named as states are."""
         return sorted(
             name
-            for name in self._folder.names()
+            for name, status in self._folder.stats().items()
             if name.endswith(states.SUFFIX)
             and is_name(name.removesuffix(states.SUFFIX))
-            and self._is_file(name)
+            and not status.is_folder
         )
 
     def _is_file(self, file: str) -> bool:
-        return (status := self._folder.stat(file)) is not None and not status.is_folder
+        status = self._folder.stat(file)
+        return status is not None and not status.is_folder
 
     def _publish(self, folder: Folder, file: str, content: bytes | Snapshot) -> None:
-        folder.commit([Put(file, content)], *self._fences, lock=_LOCK)
+        receipt = [] if isinstance(content, Snapshot) else expiry.new_receipt(folder, file, content)
+        folder.commit([*receipt, Put(file, content)], *self._fences, lock=expiry.LOCK)
 
     def _encode(self, state: Any) -> Snapshot:
         from trialstore._format.encode import encode
@@ -144,11 +160,8 @@ class FolderStorage(BaseStorage):
             foreign = self._may_be_foreign(file)
             if not self._is_file(file) and self._is_dropped_in(str(name)):
                 file = str(name)
-            folder = self._folder
-            allow_pickle = self._allow_pickle
-            return folder.read_consistently(
-                _LOCK,
-                lambda: load_onto(device, folder, file, allow_pickle=allow_pickle, foreign=foreign),
+            return load_onto(
+                device, self._folder, file, allow_pickle=self._allow_pickle, foreign=foreign
             )
 
     def exists(self, name: Name) -> bool:
@@ -161,9 +174,11 @@ class FolderStorage(BaseStorage):
         return sorted(file.removesuffix(states.SUFFIX) for file in self._files())
 
     def remove(self, name: Name) -> bool:
-        delete = Delete(file_name(name), must_exist=True, durable=True)
+        file = file_name(name)
+        folder = self._current()
+        delete = Delete(file, must_exist=True, durable=True)
         try:
-            self._current().commit([delete], *self._fences)
+            folder.commit([delete, *expiry.deleted_receipt(folder, file)], *self._fences)
         except FileNotFoundError:
             return False
         return True
@@ -179,21 +194,25 @@ class FolderStorage(BaseStorage):
             if file == target:
                 return
             changes: list[Change] = [Move(file, target)]
+            changes += expiry.moved_receipt(self._folder, file, target)
             if self._has_shared_files(file):  # they go by their state's name
                 whole = states.whole_copy(self._folder, file)
                 changes = [Put(target, whole), Delete(file, durable=True)]
-            self._folder.commit(changes, *self._fences, lock=_LOCK)
+            self._folder.commit(changes, *self._fences, lock=expiry.LOCK)
 
     def copyfile(self, source: Name, target: Name) -> None:
         copy = self._target(target)
         with self._finding(source) as file:
-            content = states.whole_copy(self._folder, file)
+            read = partial(states.whole_copy, self._folder, file)
+            content = self._folder.read_consistently(expiry.LOCK, read)
         self._publish(self._folder, copy, content)
 
     def last_save(self, name: Name | None = None) -> datetime | None:
         folder = self._current()
         found = self._files() if name is None else [file_name(name)]
-        times = [saved for file in found if (saved := states.saved_at(folder, file)) is not None]
+        looks = (partial(states.saved_at, folder, file) for file in found)
+        found_times = [folder.read_consistently(expiry.LOCK, look) for look in looks]
+        times = [saved for saved in found_times if saved is not None]
         return datetime.fromtimestamp(max(times), timezone.utc) if times else None
 
     def write(self, name: Name, data: str | Bytes) -> None:
@@ -206,7 +225,7 @@ class FolderStorage(BaseStorage):
 
                 content = states.whole_copy(self._folder, file)
                 return bytes(to_bytes(content)) if isinstance(content, Snapshot) else content
-            return self._folder.read_consistently(_LOCK, lambda: self._folder.read(file))
+            return self._folder.read_consistently(expiry.LOCK, partial(self._folder.read, file))
 
     def show_memory_usage(self) -> dict[str, float]:
         folder = self._current()
@@ -221,38 +240,11 @@ class FolderStorage(BaseStorage):
 
     def garbage_collect(self, gc_time: Duration) -> int:
         age = parse_duration(gc_time)
-        background.wait_for(self._folder)
-        return self._collect(age)[0]
+        _catch_up(self._folder)
+        return self._collect(age).freed
 
-    def _collect(self, age: float) -> tuple[int, float]:
-        """The bytes freed, and when the oldest state that stays was saved."""
-        folder = self._folder
-        freed = 0
-        oldest = time.time()
-        cutoff = oldest - age
-        for file in self._files():
-            with suppress(FormatVersionError):  # not ours to judge
-                saved = states.saved_at(folder, file)
-                if saved is None or self._is_checkpoint(file):
-                    continue
-                if saved > cutoff:
-                    oldest = min(oldest, saved)
-                    continue
-                with Protected():
-                    freed += folder.transact(_LOCK, partial(self._expire_one, file, saved))
-        for name in filter(folder.maintenance.is_litter, folder.names()):
-            if status := folder.stat(name):
-                folder.commit([Delete(name)])
-                freed += status.size
-        return freed, oldest
-
-    def _expire_one(self, file: str, saved: float, lock: Fence) -> int:
-        status = self._folder.stat(file)
-        if status and states.saved_at(self._folder, file) == saved:
-            with suppress(FileNotFoundError):
-                self._folder.commit([Delete(file, must_exist=True)], *self._fences, lock)
-                return status.size
-        return 0
+    def _collect(self, age: float) -> expiry.Expired:
+        return expiry.expire(self._folder, self._files(), self._fences, time.time(), age)
 
 
 class FileStateStorage(FolderStorage):
@@ -262,7 +254,7 @@ class FileStateStorage(FolderStorage):
         folder: A path or an ``s3://`` address. It is made at the first save.
         allow_pickle: Whether to save and load values that are not plain data. Loading one can run
             any code.
-        ttl: States older than this expire as the storage is used.
+        ttl: States older than this expire as the storage is used. Other tools' files stay.
     """
 
     def __init__(
@@ -319,7 +311,7 @@ def save(state: Any, path: str | os.PathLike[str], *, allow_pickle: bool = False
     folder, file = folder_and_name(path)
     with Protected():
         snapshot = encode.encode(state, allow_pickle=allow_pickle)
-        background.wait_for(folder)
+        _catch_up(folder)
         if in_bucket(path):
             folder.commit([Put(file, snapshot)])
             return
@@ -339,14 +331,13 @@ def load(
 
     Raises:
         StateNotFoundError: There is no such file.
+        IsADirectoryError: It is a folder. The message says what to load instead.
         CorruptStateError: It is damaged, or of none of these formats.
         UnsupportedStateError: It holds a pickled value, and `allow_pickle` is False.
     """
     folder, file = folder_and_name(path)
-    background.wait_for(folder)
+    _catch_up(folder)
     try:
-        return folder.read_consistently(
-            _LOCK, lambda: load_onto(device, folder, file, allow_pickle=allow_pickle, foreign=True)
-        )
+        return load_onto(device, folder, file, allow_pickle=allow_pickle, foreign=True)
     except FileNotFoundError as error:
         raise StateNotFoundError(error.errno, error.strerror, os.fspath(path)) from None

@@ -26,7 +26,7 @@ _MOST_SHARED = 100  # they are all open at once
 
 
 def worth_leaving(source: Source, header: Header, tree: Any) -> set[str]:
-    """The tensors that are plain values of top-level state dicts, and occur nowhere else."""
+    """Name the tensors that are plain values of top-level state dicts, and occur nowhere else."""
     from trialstore._format.decode import tensor_names
 
     if not isinstance(source, FileSource) or (source.size < _SMALLEST and not header.shared):
@@ -44,7 +44,7 @@ def worth_leaving(source: Source, header: Header, tree: Any) -> set[str]:
 
 
 def _room_for_files(newest: FileSource) -> int:
-    """A quarter of what the process may still open. A new file gets the lowest free number."""
+    """Return a quarter of the files that the process may still open, by its newest descriptor."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return _MOST_SHARED if limit < 0 else min(_MOST_SHARED, max(0, limit - newest.fd) // 4)
 
@@ -53,50 +53,52 @@ def _modified(source: FileSource) -> int:
     return os.fstat(source.fd).st_mtime_ns
 
 
-class _File(NamedTuple):
+class _KeptFile(NamedTuple):
+    """A file that is kept open until its tensors are read."""
+
     source: FileSource
     modified: int
     header: Header
     tensors: list[torch.Tensor | None]  # for each entry
 
 
-def _close(files: list[_File]) -> None:
+def _close(files: list[_KeptFile]) -> None:
     while files:
         os.close(files.pop().source.fd)
 
 
 class Unread:
-    """Until `read`, the tensors of these `names` have their shapes but no values."""
+    """The tensors of one load that have their shapes, but until `read` no values."""
 
     def __init__(self, names: set[str]) -> None:
         self.names = names
-        self._files: list[_File] = []
+        self._files: list[_KeptFile] = []
         self._close = weakref.finalize(self, _close, self._files)
 
     def note(self, source: Source, header: Header, tensors: list[torch.Tensor | None]) -> None:
-        """The file stays open, since retention may delete it."""
+        """Keep a file open for its `tensors`, since retention may delete it meanwhile."""
         assert isinstance(source, FileSource)
         if any(tensor is not None for tensor in tensors):
             kept = FileSource(source.label, os.dup(source.fd), source.size)
-            self._files.append(_File(kept, _modified(source), header, tensors))
+            self._files.append(_KeptFile(kept, _modified(source), header, tensors))
 
-    def read(self, places: Mapping[int, torch.Tensor]) -> None:
-        """Each tensor whose id is in `places` becomes a view of that place, and is read there."""
+    def read(self, targets: Mapping[int, torch.Tensor]) -> None:
+        """Read the tensors. One whose id is in `targets` becomes a view of that, and fills it."""
 
-        def read(file: _File) -> None:
-            targets = [0 if tensor is None else tensor.data_ptr() for tensor in file.tensors]
-            blocks.read_data(file.source, file.header, targets)
+        def read(file: _KeptFile) -> None:
+            addresses = [0 if tensor is None else tensor.data_ptr() for tensor in file.tensors]
+            blocks.read_data(file.source, file.header, addresses)
 
         files = self._files
         try:
             if any(_modified(file.source) != file.modified for file in files):
-                places = {}  # it is no longer what was checked
+                targets = {}  # it is no longer what was checked
             for tensor in (tensor for file in files for tensor in file.tensors):
-                if tensor is not None and id(tensor) in places:
-                    tensor.data = places[id(tensor)]
+                if tensor is not None and id(tensor) in targets:
+                    tensor.data = targets[id(tensor)]
             blocks.in_parallel(read, files, sum(file.source.size for file in files))
         except CorruptStateError as error:
-            harm = " Some of it is now in the model." if places else ""
+            harm = " Some of it is now in the model." if targets else ""
             raise CorruptStateError(f"{error} It was sound a moment ago.{harm}") from error
         finally:
             self._close()
