@@ -1,7 +1,8 @@
-"""Costs that could grow with a search: a disk budget that is far off, PBT, and a second call.
+"""Costs that could grow faster than a search: a disk budget, PBT, deletions, and a second call.
 
-The budget's trials take one step. Its searches share one experiment, in turns, and are timed from
-their second trial's end to their last's. PBT's figures come from a fresh process for each length.
+The trials under a budget that is far off take one step. Those searches share one experiment, in
+turns, and are timed from their second trial's end to their last's. PBT's sizes come from a fresh
+process for each length. Each tenfold row is the CPU time of one whole job, at two sizes.
 """
 
 import random
@@ -9,6 +10,7 @@ import time
 import tracemalloc
 
 import optuna
+import torch
 
 import trialstore
 from benchmarks import harness
@@ -20,7 +22,8 @@ ROUNDS = 3
 POPULATION = 8
 INTERVAL = 5
 GENERATIONS = (10, 100)
-RECORDS = "The trials' records"
+TRIALS = (100, 1000)
+WEIGHTS = 16 * 1024  # floats in a checkpoint, under a budget that is reached
 FREE = "no budget"
 HELD = "**`max_bytes` never reached**"
 
@@ -83,7 +86,7 @@ def pbt(folder, generations):
     bookkeeping = harness.files_in(experiment.path / ".trialstore")
     return {
         "The study and other bookkeeping": sum(path.stat().st_size for path in bookkeeping),
-        RECORDS: sum(p.stat().st_size for p in experiment.path.glob("*/meta.json")),
+        "The trials' records": sum(p.stat().st_size for p in experiment.path.glob("*/meta.json")),
         "A worker's memory": memory["now"],
     }
 
@@ -96,8 +99,72 @@ def generations(folder):
         ["", *(f"{n} generations" for n in GENERATIONS), "Growth"],
         [[n, short[n] // 1024, long[n] // 1024, f"{growth[n]:.1f}"] for n in short],
     )
-    del growth[RECORDS]  # each holds its whole history, so that it outlives any other file
     return [at_most(f"PBT: {n.lower()}", growth[n], 12, "at a tenth the length") for n in growth]
+
+
+def cpu_of(call, *arguments, **options):
+    harness.settle_heap()
+    start = time.process_time()
+    call(*arguments, **options)
+    return time.process_time() - start
+
+
+def bytes_written():
+    with open("/proc/self/io") as file:
+        return int(dict(line.split(": ") for line in file)["wchar"])
+
+
+def at_its_budget(experiment, trials):
+    """An ASHA search whose budget has room for about a tenth of its trials."""
+
+    def objective(trial, run):
+        run.state["weights"] = torch.zeros(WEIGHTS)
+        return trains(3)(trial, run)
+
+    study = trialstore.open_study(experiment, sampler=optuna.samplers.RandomSampler(0))
+    options = {"n_trials": trials, "scheduler": trialstore.ASHA(), "max_bytes": trials * 24_000}
+    seconds = cpu_of(
+        trialstore.optimize, objective, experiment, study=study, progress=False, **options
+    )
+    return {"A search at its `max_bytes`: CPU ms": 1000 * seconds}
+
+
+def of_pbt(experiment, trials):
+    options = {"n_trials": POPULATION, "scheduler": trialstore.PBT(INTERVAL, "x"), "seed": 0}
+    return {"PBT's steps: CPU ms": 1000 * cpu_of(search, experiment, trials // 2, **options)}
+
+
+def deletions(experiment, trials):
+    """Delete every fourth trial, and then open the study, which has to drop them."""
+
+    def delete():
+        for trial in experiment.trials()[::4]:
+            trial.delete()
+        trialstore.open_study(experiment)
+
+    search(experiment, 1, n_trials=trials)
+    before = bytes_written()
+    seconds = cpu_of(delete)
+    return {
+        "Deleting a quarter: CPU ms": 1000 * seconds,
+        "Deleting a quarter: KiB written": (bytes_written() - before) / 1024,
+    }
+
+
+def tenfold(folder, jobs=(at_its_budget, of_pbt, deletions)):
+    store = trialstore.Store(folder)
+    small, large = {}, {}
+    for job in jobs:
+        job(store.experiment(job.__name__, "warm"), 20)
+        for costs, trials in zip((small, large), TRIALS, strict=True):
+            costs.update(job(store.experiment(job.__name__, str(trials)), trials))
+    growth = {name: large[name] / small[name] for name in small}
+    harness.show(
+        f"{TRIALS[0]} and {TRIALS[1]:,} trials. For PBT, half as many steps.",
+        ["", "Small", "Ten times that", "Growth"],
+        [[n, f"{small[n]:.0f}", f"{large[n]:.0f}", f"{growth[n]:.1f}"] for n in small],
+    )
+    return [at_most(name, growth[name], 12, "at a tenth the size") for name in growth]
 
 
 def again(folder):
@@ -112,7 +179,12 @@ def again(folder):
 def main():
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     with harness.scratch() as folder:
-        return [*again(folder / "a"), *generations(folder / "b"), *budget(folder / "c")]
+        return [
+            *again(folder / "a"),
+            *generations(folder / "b"),
+            *budget(folder / "c"),
+            *tenfold(folder / "d"),
+        ]
 
 
 if __name__ == "__main__":

@@ -76,6 +76,46 @@ def test_a_fork_has_the_history_up_to_its_step_and_outlives_its_parent(tmp_path)
     assert cli_json("verify", tmp_path)["ok"]
 
 
+def line_of_forks(experiment, generations):
+    """Each trains six steps on from the one before, and reports its own offset."""
+    trials = [train(experiment.trial(0), 6)]
+    for count in range(1, generations):
+        trials.append(train(trials[-1].fork(count), 6 * count + 6, offset=100 * count))
+    steps = range(1, 6 * generations + 1)
+    return trials, {step: step + 100 * ((step - 1) // 6) for step in steps if step % 5}
+
+
+def test_a_forks_record_does_not_grow_with_what_it_inherits(tmp_path):
+    experiment = experiment_at(tmp_path)
+    trials, expected = line_of_forks(experiment, 12)
+    sizes = [(trial.path / "meta.json").stat().st_size for trial in trials]
+    assert sizes[-1] < 1.1 * sizes[3]
+    for trial in trials[1:-1]:
+        shutil.rmtree(trial.path)
+    reclaimable = experiment.usage().reclaimable_bytes
+    assert experiment.gc(ttl=0).freed_bytes == reclaimable and not trials[-1].checkpoints()
+    assert list(trials[-1].history.items()) == list(expected.items())
+    assert trials[-1].metrics[1] == {"twice": 2} and cli_json("verify", tmp_path)["ok"]
+
+
+def test_a_damaged_segment_that_forks_share_is_made_up_from_their_ancestors(tmp_path):
+    trials, expected = line_of_forks(experiment_at(tmp_path), 4)
+    for name in ("000004.json", "000012.json"):
+        flip(trials[-1].path / "steps.history" / name, 12)
+    assert trials[-1].history == expected
+    trials[0].delete()
+    with pytest.warns(TrialStoreWarning, match="inherited are lost"):
+        assert trials[-1].history == {step: expected[step] for step in expected if step > 4}
+
+
+def test_a_fork_that_starts_over_has_only_its_own_values(tmp_path):
+    fork = train(experiment_at(tmp_path).trial("a"), 14).fork("b")
+    fork.checkpoints()[0].path.unlink()
+    with pytest.warns(TrialStoreWarning, match="that checkpoint is gone"):
+        train(fork, 7, offset=100)
+    assert fork.history == curve(range(1, 8), 100)
+
+
 def test_steps_that_are_trained_again_replace_what_they_reported(tmp_path):
     trial = train(experiment_at(tmp_path, keep_last=1).trial(0), 2)
     trial.checkpoints()[-1].pin()

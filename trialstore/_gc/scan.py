@@ -154,7 +154,7 @@ def _itself(folder: Folder) -> Item:
 def _strays(folder: Folder, name: str) -> Iterator[Item]:
     """Anything unknown is never deleted, but for what dead writers left."""
     with unless_unreadable():  # du can't count it either
-        if folder.is_litter(name):
+        if folder.maintenance.is_litter(name):
             yield Item(Kind.LITTER, folder, name, walk(folder, name))
             return
         found = _entry(folder, name)
@@ -196,10 +196,11 @@ def leads_to_trials(folder: Folder, as_task: bool) -> bool:
     return False
 
 
-def scan_experiment(directory: ExperimentDir) -> ExperimentScan:
+def scan_experiment(directory: ExperimentDir, only: Iterable[str] | None = None) -> ExperimentScan:
+    """Scan an experiment's bookkeeping and all of its entries, or `only` those."""
     directory.folder.refresh()
     experiment = ExperimentScan(directory, (), items=[_itself(directory.folder)])
-    names = [name for name in sorted(directory.folder.names(), key=natural) if name != OURS]
+    names = sorted({*(directory.folder.names() if only is None else only)} - {OURS}, key=natural)
     for start in range(0, len(names), _BATCH):
         batch = names[start : start + _BATCH]
         trials = _scan_trials([TrialDir(directory, name) for name in batch if is_name(name)])
@@ -294,7 +295,9 @@ def _sort_out(directory: TrialDir, stats: dict[str, Stat], record: Record) -> Tr
     segments = []  # every checkpoint holds them, so they are freed with the last
     if history.FOLDER in rest:
         rest.remove(history.FOLDER)
-        ours = set(map(history.segment_file, history.segments_of(folder)))
+        # But those that a fork has inherited stay, as its record counts on them.
+        own = [last for last in history.segments_of(folder) if last > record.inherited]
+        ours = set(map(history.segment_file, own))
         for item in _strays(folder, history.FOLDER):
             if item.name in ours and files:
                 segments += item.files
@@ -366,8 +369,10 @@ def _add_bookkeeping(experiment: ExperimentScan) -> None:
         _itself(directory.leases),
         _itself(directory.pool),
     ]
-    for folder, name, stat in directory.folder.stranded():
+    for folder, name, stat in directory.folder.maintenance.stranded():
         experiment.items.append(Item(Kind.LITTER, folder, name, [stat]))
+    if backing := directory.folder.maintenance.backing():
+        experiment.items.append(Item(Kind.OTHER, directory.bookkeeping, "", backing))
     for name in directory.bookkeeping.names():
         if name not in (directory.leases.name, directory.pool.name):
             experiment.items += _strays(directory.bookkeeping, name)

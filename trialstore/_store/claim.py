@@ -144,6 +144,9 @@ class Claim:
         if loaded is not None:
             progress, gaps = repair.history_of(self.trial.folder, loaded.info, self.before.progress)
             self._folded = history.folded(loaded.info)
+        if self.record.inherited > self._folded:  # a fork starts over, and its segments will go
+            self.before.inherited = 0
+            self.update(lambda record: setattr(record, "inherited", 0))
         # Later segments are of steps that will be trained again, and may then report other values.
         stale = [last for last in history.segments_of(self.trial.folder) if last > self._folded]
         changes: list[Change] = [Delete(self._segment_name(last)) for last in stale]

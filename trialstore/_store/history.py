@@ -10,6 +10,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
@@ -107,20 +108,27 @@ def read_segment(trial: Folder, last: int) -> tuple[int, Progress]:
     folder = trial.child(FOLDER)
     name = segment_file(last)
     raw = folder.read(name)
-    label = f"{folder.label}/{name}"
     try:
-        fields = json.loads(raw)
-        # First, so that a damaged version number is not taken for a newer one.
-        if fields["checksum"] != documents.checksum(fields):
-            raise ValueError("it does not match its checksum")
-        documents.check_version(fields, label, _VERSION)
+        fields, part = _parse_segment(raw)
+        documents.check_version(fields, f"{folder.label}/{name}", _VERSION)
         after = msgspec.convert(fields["after"], Count)
-        part = Progress.from_json(fields)
         if not 0 <= after < part.step == last:
             raise ValueError("it holds other steps than its name says")
     except documents.MALFORMED as error:
-        raise CorruptStateError(f"{label} is damaged: {error}.") from error
+        raise CorruptStateError(f"{folder.label}/{name} is damaged: {error}.") from error
     return after, part
+
+
+@lru_cache(maxsize=128)
+def _parse_segment(raw: bytes) -> tuple[dict[str, Any], Progress]:
+    """A segment's version and start, and its values. Every run reads them all again."""
+    fields = json.loads(raw)
+    # First, so that a damaged version number is not taken for a newer one.
+    if fields["checksum"] != documents.checksum(fields):
+        raise ValueError("it does not match its checksum")
+    is_known = fields.get("format") == _VERSION
+    about = {"format": fields.get("format"), "after": fields.get("after")}
+    return about, Progress.from_json(fields) if is_known else Progress()
 
 
 class Gap(NamedTuple):
@@ -132,9 +140,14 @@ class Gap(NamedTuple):
 
 def read(trial: Folder, info: dict[str, Any], known: Progress) -> tuple[Progress, list[Gap]]:
     """The whole history up to a checkpoint. What `known` has fills the gaps."""
-    parts = [Progress.from_json(info)]
+    older, gaps = read_segments(trial, folded(info), known)
+    return joined([older, Progress.from_json(info)]), gaps
+
+
+def read_segments(trial: Folder, last: int, known: Progress) -> tuple[Progress, list[Gap]]:
+    """The history up to the end of a segment, and its gaps, latest first. `known` fills those."""
+    parts = [Progress(last)]
     gaps = []
-    last = folded(info)
     while last > 0:
         try:
             after, part = read_segment(trial, last)
@@ -144,8 +157,14 @@ def read(trial: Folder, info: dict[str, Any], known: Progress) -> tuple[Progress
             gaps.append(Gap(after, last))
         parts.append(part)
         last = after
-    whole = Progress(parts[0].step)
-    for part in reversed(parts):
+    return joined(parts[::-1]), gaps
+
+
+def joined(parts: Sequence[Progress]) -> Progress:
+    """A new history of stretches that follow each other."""
+    whole = Progress(parts[-1].step)
+    for part in parts:
         whole.history.update(part.history)
-        whole.metrics.update(part.metrics)
-    return whole, gaps
+        # Copied, since the user may change what we hand out, and a segment's are cached.
+        whole.metrics.update({step: dict(values) for step, values in part.metrics.items()})
+    return whole

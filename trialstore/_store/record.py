@@ -112,6 +112,7 @@ class Record(TrialFacts):
     # While a trial has an owner, its newest checkpoint is ahead of these two.
     progress: Progress = field(default_factory=Progress)
     saved: dict[Count, UnixTime] = field(default_factory=dict)  # when each checkpoint was
+    inherited: Count = 0  # a fork's values up to this step are stored only in its segments
     created: UnixTime = 0
     concluded: Count = 0  # the step at which a run last ended other than by interruption or failure
     owner: str | None = None  # the token of its owner's lease
@@ -223,6 +224,8 @@ class Record(TrialFacts):
         super().check()
         if (self.status is Status.RUNNING) != (self.owner is not None):
             raise ValueError(f"its status is {self.status}, and its owner {self.owner}")
+        if self.inherited and self.parent is None:
+            raise ValueError("it has inherited steps, and no parent")
         for token in (self.owner, self.supervisor):  # a takeover deletes the folder of that name
             if token is not None and tokens.holder_of(token) is None:
                 raise ValueError(f"{token!r} names no lease")
@@ -232,11 +235,17 @@ class Record(TrialFacts):
         fields = documents.to_fields(replace(self, progress=Progress()))
         del fields["progress"]
         fields["result"] = self.result and [number_json(value) for value in self.result]
-        return documents.with_checksum({"format": VERSION, **fields, **self.progress.to_json()})
+        own = self.progress
+        if self.inherited:
+            own = own.between(self.inherited, own.step)
+        return documents.with_checksum({"format": VERSION, **fields, **own.to_json()})
 
     @classmethod
     def from_json(cls, fields: dict[str, Any], label: str) -> Record:
-        """Read a stored record of any format. Raises one of `documents.MALFORMED` for damage."""
+        """Read a stored record of any format, without the values that a fork has `inherited`.
+
+        Raises one of `documents.MALFORMED` for damage.
+        """
         version = documents.check_version(fields, label, VERSION)
         # A wrong digit is still JSON. Whoever edits a record by hand deletes its checksum.
         if fields.get("checksum") and not _matches_checksum(fields, version):

@@ -1,4 +1,4 @@
-"""Bring a record level with its trial's checkpoints, or make a lost one anew from them.
+"""Complete a record from its trial's other files, or make a lost one anew from them.
 
 A step writes only its checkpoint. So while a trial has an owner, and after that owner's death, the
 newest checkpoint is ahead of the record. Nothing here writes.
@@ -15,7 +15,8 @@ from msgspec.structs import replace
 from trialstore._backends.base import Folder
 from trialstore._errors import CorruptStateError, warn
 from trialstore._format import documents, records
-from trialstore._storage import states
+from trialstore._format.header import KEY
+from trialstore._storage import meta, states
 from trialstore._store import history
 from trialstore._store.history import Progress
 from trialstore._store.record import REBUILT, Record
@@ -89,6 +90,41 @@ def history_of(trial: Folder, info: Info, known: Progress) -> tuple[Progress, li
                 "The trial can still resume."
             )
     return progress, gaps
+
+
+def add_inherited(trial: Folder, record: Record) -> None:
+    """Give a fork's record the values that it stores only by reference, in its segments."""
+    older, gaps = history.read_segments(trial, record.inherited, Progress())
+    if gaps:
+        remembered = _as_ancestors_have_it(trial, record)
+        older, gaps = history.read_segments(trial, record.inherited, remembered)
+        if remembered.step < gaps[0].last:
+            warn(
+                f"{trial.label}/{history.FOLDER}/{history.segment_file(gaps[0].last)} is missing "
+                "or damaged, and so is the trial that it was forked from. Some of the values that "
+                "it inherited are lost. The trial can still resume."
+            )
+    record.progress = history.joined([older, record.progress])
+
+
+def _as_ancestors_have_it(trial: Folder, fork: Record) -> Progress:
+    """A fork's history as its ancestors' records hold it. Its step is 0 if one of them is gone."""
+    parts: list[Progress] = []
+    record = fork
+    last = fork.inherited
+    while last and record.parent is not None:
+        folder = trial.parent().child(record.parent[0])
+        try:
+            ancestor = Record.from_json(meta.read(folder)[KEY], folder.label)
+        except (CorruptStateError, *documents.MALFORMED):
+            break
+        if ancestor.created >= record.created:  # its id has been used again
+            break
+        if ancestor.inherited < last:
+            parts.append(ancestor.progress.between(ancestor.inherited, last))
+            last = ancestor.inherited
+        record = ancestor
+    return history.joined([*parts[::-1], Progress(0 if last else fork.inherited)])
 
 
 def rebuild(trial: Folder) -> Record:

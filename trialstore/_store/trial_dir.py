@@ -32,7 +32,7 @@ from trialstore._store import change_log, history, ranking
 from trialstore._store.experiment_dir import ExperimentDir, is_experiment, subfolders
 from trialstore._store.history import Progress
 from trialstore._store.record import OWNER_DIED, Record, SearchState, Status
-from trialstore._store.repair import add_noted_params, catch_up, history_of, rebuild
+from trialstore._store.repair import add_inherited, add_noted_params, catch_up, history_of, rebuild
 
 POST_MORTEM = "exception"
 DAMAGED = ".damaged"
@@ -207,6 +207,8 @@ class TrialDir:
                 if record is None:
                     lost = f"{self.folder.label} has lost its record."
                     return _MetaFile(data, self._rebuild(), lost)
+            if record is not None and record.inherited:
+                add_inherited(self.folder, record)
             if record is not None and record.owner is not None and record.search is not None:
                 note = self.experiment.leases.child(record.owner).read_log(LEASE_PARAMS, 0)
                 add_noted_params(record, note or b"")
@@ -400,11 +402,14 @@ class TrialDir:
         self.commit([Delete(self.at(states.step_file(step)))], *fences)
 
     def delete_unused_segments(self, guard: Fence) -> None:
-        """Delete the segments once no checkpoint counts on them. The record has their values."""
+        """Delete the segments that the record has the values of, once no checkpoint needs them."""
         segments = history.segments_of(self.folder)
-        if segments and not self.steps() and self.stored(repair=False).owner is None:
-            names = (self.at(history.FOLDER, history.segment_file(last)) for last in segments)
-            self.commit(list(map(Delete, names)), guard)
+        if not segments or self.steps():
+            return
+        record = self.stored(repair=False)
+        if record.owner is None:
+            files = [history.segment_file(last) for last in segments if last > record.inherited]
+            self.commit([Delete(self.at(history.FOLDER, file)) for file in files], guard)
 
     def fork(
         self, step: int, new_id: str, params: dict[str, Any], search: SearchState | None = None
@@ -415,10 +420,11 @@ class TrialDir:
         states.verify(self.folder, file)
         info = states.describe(self.folder, file).info
         parent = self.current()
-        progress, _ = history_of(self.folder, info, parent.progress)
+        progress, gaps = history_of(self.folder, info, parent.progress)
         record = Record(Status.PAUSED, progress=progress, saved={step: now}, concluded=step)
         record.copy_fields(records.facts_in(info), records.TrialFacts)
         record.created = now
+        record.inherited = 0 if gaps else history.folded(info)
         record.params = params
         record.parent = (self.id, step)
         record.search = search and replace(search, told=record.search_state.told)
