@@ -32,6 +32,7 @@ def check_name(name: Any, what: str, suffix: str = "") -> str:
 
 
 def _fault(name: str, suffix: str) -> str | None:
+    """Why `name` can't be a file's name, or None if it can."""
     if not name.strip():
         return "it is empty"
     if name in (".", ".."):
@@ -47,6 +48,7 @@ def _fault(name: str, suffix: str) -> str | None:
 
 
 def check_count(value: Any, what: str, least: int) -> int:
+    """Return `value` as an int, unless it is no whole number or is below `least`."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise MisuseError(f"{what} must be a whole number, {least} or more, not {value!r}.")
     return operator.index(value)

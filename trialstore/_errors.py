@@ -146,9 +146,11 @@ class RemoteError:
             self._pickled = pickle.dumps(TrialStoreError(f"{type(error).__name__}: {error}"))
 
     def error(self) -> BaseException:
+        """A copy of the error, or a TrialStoreError in its stead if it did not pickle."""
         return pickle.loads(self._pickled)  # type: ignore[no-any-return]
 
     def reraise(self) -> NoReturn:
+        """Raise the error here, with the other process's traceback as its cause."""
         raise self.error() from _RemoteTraceback(f"\n{self._traceback}")
 
 
@@ -163,7 +165,7 @@ def unless_unreadable(kind: type[OSError] = PermissionError) -> Iterator[None]:
 
 
 def plain(text: str) -> str:
-    """On one line, with escapes for whatever a terminal would obey."""
+    """Put text on one line, with escapes for whatever a terminal would obey."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

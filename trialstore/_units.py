@@ -32,7 +32,7 @@ _SECONDS = {
 
 
 def parse_size(size: Size) -> int:
-    """Bytes. ``GB`` is decimal; ``GiB`` is binary, and so is a bare ``G``, as in du and SLURM."""
+    """A size in bytes. ``GB`` is decimal; ``GiB`` is binary, as is a bare ``G`` in du and SLURM."""
     if not isinstance(size, str):
         return int(_number(size, "size", "a number of bytes, or text such as '20GB'"))
     hint = "Write it like 500MB, 20G or 1.5 GiB"
@@ -59,7 +59,7 @@ def parse_size(size: Size) -> int:
 
 
 def parse_duration(duration: Duration) -> float:
-    """Seconds. Text needs a unit: whoever types ``7`` seldom means seconds."""
+    """A duration in seconds. Text needs a unit: whoever types ``7`` seldom means seconds."""
     if isinstance(duration, timedelta):
         duration = duration.total_seconds()
     if not isinstance(duration, str):

@@ -1,8 +1,10 @@
 """Tensors to pieces of raw memory and back, and torch's scalar types to JSON."""
 
 import ctypes
+import math
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,8 +14,9 @@ from torch.torch_version import TorchVersion
 
 from trialstore._format import blocks
 from trialstore._format.container import Piece, Snapshot
-from trialstore._format.header import TensorShape
+from trialstore._format.header import ITEM_SIZES, TensorEntry, TensorShape
 from trialstore._format.scalars import ScalarTable, UnknownName
+from trialstore._format.shards import Region, Sharded
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -216,3 +219,39 @@ def sample(tensor: torch.Tensor, nbytes: int) -> bytes:
         longest = max(range(tensor.dim()), key=tensor.size)
         tensor = tensor[(slice(None),) * longest + (slice(None, None, 4),)]
     return b"".join(bytes(blocks.view_of(*span)) for span in _stream(tensor))
+
+
+def assemble(
+    wanted: Sequence[tuple[Sharded, Region]],
+    read: Callable[[int, Collection[str]], Mapping[str, torch.Tensor]],
+    own: int | None = None,
+) -> list[torch.Tensor]:
+    """Put regions of sharded tensors together, with one rank's chunks in memory at a time.
+
+    ``read(rank, names)`` gives the chunks. Where replicas of a chunk differ, the rank `own`
+    gets its own.
+    """
+
+    def empty(entry: Sharded, region: Region) -> torch.Tensor:
+        nbytes = math.prod(region.shape) * ITEM_SIZES[entry.dtype]
+        return allocate(TensorEntry(entry.name, entry.dtype, list(region.shape), nbytes))
+
+    made: dict[int, torch.Tensor] = {}
+    needs: dict[int, list[tuple[int, Region]]] = defaultdict(list)
+    for index, (entry, region) in enumerate(wanted):
+        for chunk, rank in entry.sources(own).items():
+            common = region if chunk == region else chunk.overlap(region)
+            if common is not None:
+                needs[rank].append((index, common))
+    for rank, overlaps in needs.items():
+        chunks = read(rank, {wanted[index][0].name for index, _ in overlaps})
+        for index, common in overlaps:
+            entry, region = wanted[index]
+            if (chunk := entry.chunks[rank]) == region:
+                made[index] = chunks[entry.name]
+                continue
+            if index not in made:
+                made[index] = empty(entry, region)
+            made[index][common.within(region)] = chunks[entry.name][common.within(chunk)]
+        del chunks
+    return [made[i] if i in made else empty(*wanted[i]) for i in range(len(wanted))]

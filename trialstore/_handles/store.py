@@ -11,7 +11,6 @@ from trialstore._backends.addresses import open_root
 from trialstore._backends.memory import MemoryFolder
 from trialstore._checks import check_count, check_name
 from trialstore._errors import MisuseError, StateNotFoundError
-from trialstore._format import journal_lines
 from trialstore._gc import scan
 from trialstore._gc.collect import CollectionReport, collect
 from trialstore._gc.policy import Policy
@@ -19,7 +18,7 @@ from trialstore._gc.usage import Usage, measure
 from trialstore._handles import results
 from trialstore._handles.trial import Checkpoint, Trial
 from trialstore._storage import background
-from trialstore._store import steering
+from trialstore._store import journal_file, steering
 from trialstore._store.experiment_dir import ExperimentDir, experiment_folders, workers_in
 from trialstore._store.record import Record
 from trialstore._store.trial_dir import TrialDir, best_of, current_records, original_of, trials_in
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 
 # The user attributes that tie an Optuna trial to its folder.
 TRIAL_ATTR = "trialstore_trial"
-ATTEMPT_ATTR = journal_lines.ATTEMPT_ATTR
+ATTEMPT_ATTR = journal_file.ATTEMPT_ATTR
 
 
 def trial_id_of(optuna_trial: Any, uid: str) -> str | None:
@@ -40,6 +39,7 @@ def trial_id_of(optuna_trial: Any, uid: str) -> str | None:
 
 
 def directory_of(experiment: Experiment) -> ExperimentDir:
+    """The folder behind a handle, for the rest of the package. Raises MisuseError for others."""
     if not isinstance(experiment, Experiment):
         raise MisuseError(
             f"Expected an experiment, from Store(root).experiment(task, name), not {experiment!r}."
@@ -62,6 +62,11 @@ class Experiment:
 
     def __repr__(self) -> str:
         return f"<Experiment {self._dir.folder.label}>"
+
+    def _fresh(self) -> ExperimentDir:
+        """Its folder, in which a read sees every save so far."""
+        background.catch_up_with(self._dir.folder)
+        return self._dir
 
     @property
     def path(self) -> Path | None:
@@ -103,8 +108,8 @@ class Experiment:
         return Trial(TrialDir(other, original.name), alias=named)
 
     def trials(self) -> list[Trial]:
-        """All of them, ordered by id, with 9 before 10."""
-        return [Trial(trial) for trial in trials_in(self._dir)]
+        """All of its trials, ordered by id, with 9 before 10."""
+        return [Trial(trial) for trial in trials_in(self._fresh())]
 
     def best(self) -> Checkpoint:
         """The kept checkpoint with the best reported value, and of a feasible trial if any is.
@@ -114,12 +119,11 @@ class Experiment:
         Raises:
             StateNotFoundError: No kept checkpoint has a value.
         """
-        background.wait_for(self._dir.folder)
-        best = best_of(trials_in(self._dir), self._dir.settings().directions)
+        best = best_of(trials_in(self._fresh()), self._dir.settings().directions)
         if best is None:
             raise StateNotFoundError(
                 f"{self._dir.folder.label} has no best yet: no kept checkpoint has a value from "
-                "run.report."
+                "trial.report or run.report, or is the last of a complete trial."
             )
         return Checkpoint(Trial(TrialDir(self._dir, best.trial)), best.step, best.value)
 
@@ -181,7 +185,7 @@ class Experiment:
         return frame.astype(numbers)
 
     def usage(self) -> Usage:
-        """What it occupies. The `breakdown` is by trial."""
+        """Measure what it occupies. The `breakdown` is by trial."""
         return measure(scan.scan_experiment(self._dir))
 
     def gc(
@@ -192,7 +196,7 @@ class Experiment:
         include_paused: bool = False,
         dry_run: bool = False,
     ) -> CollectionReport:
-        """As `Store.gc`, for this experiment alone."""
+        """Collect this experiment alone, as `Store.gc` does a whole store."""
         policy = Policy.parse(ttl, max_bytes, include_paused)
         return collect([scan.scan_experiment(self._dir)], [], policy, dry_run)
 
@@ -235,7 +239,8 @@ class Store:
             allow_pickle: As for `Store`.
         """
         store = cls.__new__(cls)
-        vars(store).update(_folder=MemoryFolder.new(format), _allow_pickle=allow_pickle)
+        store._folder = MemoryFolder.new(format)  # noqa: SLF001
+        store._allow_pickle = allow_pickle  # noqa: SLF001
         return store
 
     def __repr__(self) -> str:
@@ -282,12 +287,12 @@ class Store:
         return Experiment(directory)
 
     def experiments(self) -> list[Experiment]:
-        """All of them, with the default `background` and `save_every`."""
+        """All of its experiments, with the default `background` and `save_every`."""
         folders = experiment_folders(self._folder)
         return [Experiment(ExperimentDir(folder, self._allow_pickle)) for folder in folders]
 
     def usage(self) -> Usage:
-        """What it occupies. The `breakdown` is by task, then by experiment, then by trial."""
+        """Measure what it occupies. The `breakdown` is by task, experiment and then trial."""
         return measure(scan.scan_tree(self._folder, is_root=True))
 
     def gc(

@@ -32,13 +32,13 @@ T = TypeVar("T")
 
 
 def directory_of(trial: Trial) -> TrialDir:
+    """The folder behind a handle, for the rest of the package."""
     return trial._dir  # noqa: SLF001
 
 
 def _with_step(trial: TrialDir, step: int | None, use: Callable[[int], T]) -> T:
     """Call `use` with `step`, or with the newest step even while retention moves on."""
     step = None if step is None else check_count(step, "A step", 0)
-    background.wait_for(trial.folder)
     tried = None
     while True:
         chosen = step if step is not None else max(trial.steps(), default=None)
@@ -75,9 +75,13 @@ class Trial:
     def __hash__(self) -> int:
         return hash(self._dir.folder.label)
 
+    def _fresh(self) -> TrialDir:
+        """Its folder, in which a read sees every save so far. Each public call starts here."""
+        background.catch_up_with(self._dir.folder)
+        return self._dir
+
     def _record(self) -> Record:
-        background.wait_for(self._dir.folder)
-        return self._dir.current()
+        return self._fresh().current()
 
     @property
     def path(self) -> Path | None:
@@ -86,7 +90,7 @@ class Trial:
 
     @property
     def status(self) -> str:
-        """new, running, paused, interrupted, complete, pruned or failed."""
+        """Its status: new, running, paused, interrupted, complete, pruned or failed."""
         return self._record().status.value
 
     @property
@@ -96,7 +100,7 @@ class Trial:
 
     @property
     def traceback(self) -> str | None:
-        """Of the exception that failed it."""
+        """The traceback of the exception that failed it."""
         return self._record().traceback
 
     @property
@@ -116,12 +120,12 @@ class Trial:
 
     @property
     def history(self) -> dict[int, float]:
-        """Step to value."""
+        """The value that it reported in each step."""
         return self._record().progress.history
 
     @property
     def metrics(self) -> dict[int, dict[str, float]]:
-        """Step to the other numbers reported in it, by name."""
+        """The other numbers that it reported in each step, by name."""
         return self._record().progress.metrics
 
     @property
@@ -135,9 +139,8 @@ class Trial:
         return found
 
     def checkpoints(self) -> list[Checkpoint]:
-        """Those that are kept, oldest first."""
-        background.wait_for(self._dir.folder)
-        steps = self._dir.steps()
+        """The checkpoints that it keeps, oldest first."""
+        steps = self._fresh().steps()
         history = self.history  # read second, so that it covers them all
         return [Checkpoint(self, step, history.get(step)) for step in steps]
 
@@ -163,7 +166,7 @@ class Trial:
             file = states.step_file(step)
             return load_onto(device, folder, file, allow_pickle=allow_pickle, foreign=False)
 
-        return _with_step(self._dir, step, load)
+        return _with_step(self._fresh(), step, load)
 
     def fork(
         self, new_id: str | int, step: int | None = None, *, params: Mapping[str, Any] | None = None
@@ -182,7 +185,7 @@ class Trial:
                 have that value.
         """
         child = TrialDir(self._dir.experiment, check_name(new_id, "trial's id"))
-        values = steering.forks_params(self._dir, {} if params is None else params)
+        values = steering.forks_params(self._fresh(), {} if params is None else params)
         try:
             _with_step(self._dir, step, lambda step: self._dir.fork(step, child.id, values))
         except FileExistsError:
@@ -199,7 +202,7 @@ class Trial:
         Raises:
             StateNotFoundError: There is no such trial, or its newest checkpoint was collected.
         """
-        steering.enqueue(self._dir)
+        steering.enqueue(self._fresh())
 
     def delete(self) -> None:
         """Delete its folder, pinned checkpoints too. Its forks stay whole.
@@ -210,7 +213,8 @@ class Trial:
             TrialBusyError: It is running.
             StateNotFoundError: There is no such trial.
         """
-        steering.delete(self._alias or self._dir)
+        trial = self._fresh()
+        steering.delete(self._alias or trial)
 
     def run(self, *, distributed: bool = True) -> Run:
         """Own the trial in a ``with`` block, and continue it whatever its status.
@@ -221,7 +225,7 @@ class Trial:
         Raises:
             TrialBusyError: On entering, if the trial has a live owner.
         """
-        self._dir.folder.refresh()
+        self._fresh()
         return Run(self, Hooks(), distributed)
 
 
@@ -239,6 +243,9 @@ class Checkpoint:
     step: int
     value: float | None
 
+    def _fresh(self) -> TrialDir:
+        return self.trial._fresh()  # noqa: SLF001
+
     @property
     def path(self) -> Path | None:
         """The ``.state`` file; None in memory or in a bucket."""
@@ -247,11 +254,10 @@ class Checkpoint:
     @property
     def pinned(self) -> bool:
         """Whether `pin` keeps it."""
-        directory_of(self.trial).folder.refresh()
-        return directory_of(self.trial).is_pinned(self.step)
+        return self._fresh().is_pinned(self.step)
 
     def load(self, device: Device | None = None) -> Any:
-        """As `Trial.load`, for this step."""
+        """Read this checkpoint, as `Trial.load` does."""
         return self.trial.load(self.step, device)
 
     def restore(self, /, **objects: Any) -> None:
@@ -267,7 +273,7 @@ class Checkpoint:
 
         for name, obj in objects.items():
             stateful.check_trackable(name, obj)
-        trial = directory_of(self.trial)
+        trial = self._fresh()
 
         def load(step: int) -> Any:
             state, _, _, unread = trial.load(step, {*objects, KEY}, to_restore=True)
@@ -280,8 +286,8 @@ class Checkpoint:
         state = _with_step(trial, self.step, load)
         origin = f"step {self.step} of trial {trial.folder.label}"
         if missing := [name for name in objects if name not in state]:
-            held = [name for name in self.load() if not name.startswith(KEY)]
-            raise RestoreError(f"There is no {missing[0]} in {origin}, which holds {held}.")
+            names = [name for name in self.load() if not name.startswith(KEY)]
+            raise RestoreError(f"There is no {missing[0]} in {origin}, which holds {names}.")
         stateful.restore(objects, state, state[KEY]["extras"], origin)
 
     def pin(self) -> None:
@@ -290,13 +296,11 @@ class Checkpoint:
         Raises:
             StateNotFoundError: It is already gone.
         """
-        trial = directory_of(self.trial)
-        background.wait_for(trial.folder)
-        trial.pin(self.step)
+        self._fresh().pin(self.step)
 
     def unpin(self) -> None:
         """Let retention and collection take it again."""
-        directory_of(self.trial).unpin(self.step)
+        self._fresh().unpin(self.step)
 
 
 class Run:

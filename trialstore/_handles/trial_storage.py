@@ -37,7 +37,8 @@ class TrialStorage(FolderStorage):
         return not self._is_checkpoint(file)
 
     def _target(self, name: Name) -> str:
-        if self._is_checkpoint(file := file_name(name)):
+        file = file_name(name)
+        if self._is_checkpoint(file):
             raise MisuseError(f"{name!r} is a checkpoint's name, which only a run may write.")
         return file
 
@@ -48,7 +49,7 @@ class TrialStorage(FolderStorage):
             yield
             return
         trial = self._trial
-        background.wait_for(trial.folder)
+        background.catch_up_with(trial.folder)
         with trial.experiment.lock():
             is_pinned = step in trial.steps() and trial.is_pinned(step)
             if is_pinned or _is_best(trial, step):
@@ -100,6 +101,7 @@ class _TrialMeta(BaseMetaStorage):
         self._trial = trial
 
     def load(self) -> dict[str, Any]:
+        background.catch_up_with(self._trial.folder)
         return self._trial.user_data()
 
     @contextmanager

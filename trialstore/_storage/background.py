@@ -79,15 +79,17 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def wait_for(folder: Folder) -> None:
-    """Wait until this process's earlier saves to `folder`, or within it, have ended.
-
-    The next read also sees all that other processes have saved by now.
-    """
-    folder.refresh()
+    """Wait until this process's earlier saves to `folder`, or within it, have ended."""
     for save in _pending[:]:
         if f"{save.label}/".startswith(f"{folder.label}/"):
             save.written.wait()
     _stop_guarding()
+
+
+def catch_up_with(folder: Folder) -> None:
+    """Have the next read of `folder` see every save so far: this process's, and all others'."""
+    wait_for(folder)
+    folder.refresh()
 
 
 def _wait_for_all() -> None:

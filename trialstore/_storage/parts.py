@@ -9,10 +9,10 @@ import torch
 
 from trialstore._backends.base import Folder
 from trialstore._errors import CorruptStateError
-from trialstore._format import assembly, decode, documents, shards
+from trialstore._format import decode, documents, shards
 from trialstore._format.header import read_header
 from trialstore._format.shards import Region, Sharded
-from trialstore._format.tensors import DTYPES
+from trialstore._format.tensors import DTYPES, assemble
 from trialstore._storage import states
 
 
@@ -80,7 +80,7 @@ class RankState:
             is_here = rank == self._own and self._chunks.keys() >= set(names)
             return self._chunks if is_here else self._read(rank, names)
 
-        return assembly.assemble(wanted, read, self._own)
+        return assemble(wanted, read, self._own)
 
     def dims(self, tensor: torch.Tensor) -> list[int | None] | None:
         """Return how a tensor was split, if it stands for a DTensor."""

@@ -177,7 +177,7 @@ def read(
 def _read_sharded(
     folder: Folder, file: str, header: Header, wanted: Collection[str] | None
 ) -> dict[str, torch.Tensor]:
-    from trialstore._format.assembly import assemble
+    from trialstore._format.tensors import assemble
 
     unchecked = set(range(len(header.parts)) if wanted is None else ())
 

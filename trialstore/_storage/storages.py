@@ -32,12 +32,6 @@ if TYPE_CHECKING:
 _MIB = 1024 * 1024
 
 
-def _catch_up(folder: Folder) -> None:
-    """Have the next read see every earlier save, of this process and of others."""
-    background.wait_for(folder)
-    folder.refresh()
-
-
 def load_onto(
     device: Device | None, folder: Folder, file: str, *, allow_pickle: bool, foreign: bool
 ) -> Any:
@@ -94,7 +88,7 @@ class FolderStorage(BaseStorage):
 
     def _current(self) -> Folder:
         """Return the folder, with every earlier save in it and nothing that has expired."""
-        _catch_up(self._folder)
+        background.catch_up_with(self._folder)
         self._expire()
         return self._folder
 
@@ -240,7 +234,7 @@ class FolderStorage(BaseStorage):
 
     def garbage_collect(self, gc_time: Duration) -> int:
         age = parse_duration(gc_time)
-        _catch_up(self._folder)
+        background.catch_up_with(self._folder)
         return self._collect(age).freed
 
     def _collect(self, age: float) -> expiry.Expired:
@@ -311,7 +305,7 @@ def save(state: Any, path: str | os.PathLike[str], *, allow_pickle: bool = False
     folder, file = folder_and_name(path)
     with Protected():
         snapshot = encode.encode(state, allow_pickle=allow_pickle)
-        _catch_up(folder)
+        background.catch_up_with(folder)
         if in_bucket(path):
             folder.commit([Put(file, snapshot)])
             return
@@ -336,7 +330,7 @@ def load(
         UnsupportedStateError: It holds a pickled value, and `allow_pickle` is False.
     """
     folder, file = folder_and_name(path)
-    _catch_up(folder)
+    background.catch_up_with(folder)
     try:
         return load_onto(device, folder, file, allow_pickle=allow_pickle, foreign=True)
     except FileNotFoundError as error:

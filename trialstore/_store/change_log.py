@@ -10,20 +10,22 @@ _TAIL = 16
 
 
 def announcement(trial_id: str) -> Append:
-    """Goes before each change to a record."""
+    """The line that goes before each change to a trial's record."""
     # The first newline ends any line that a full disk cut short. The last line is no name: it is
     # there so that no two logs are alike.
     return Append(f"{OURS}/{FILE}", f"\n{trial_id}\n/{os.urandom(4).hex()}\n".encode())
 
 
 class ChangeReader:
+    """Follows the change log, to tell one reader which records it has to read again."""
+
     def __init__(self, bookkeeping: Folder) -> None:
         self._folder = bookkeeping
         self._offset = 0
         self._tail = b""
 
     def has_news(self) -> bool:
-        """Whether `read` would tell of any."""
+        """Whether `read` would tell of any change."""
         return self._folder.read_log(FILE, self._offset - len(self._tail)) != self._tail
 
     def read(self) -> tuple[set[str], bool]:

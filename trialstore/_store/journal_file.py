@@ -5,66 +5,109 @@ torn last line, which no reader has believed, is cut off by the next writer.
 
 No operation of Optuna's changes a finished trial. So one that is no longer complete is *withdrawn*:
 the file is replaced by one in which that line says PRUNED. Every line keeps its number, and that
-one grows, so a reader who had got past it finds its place gone, and looks for the cause.
+one grows, so a reader who had got past it finds its position gone, and looks for the cause.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from trialstore._backends.base import Append, Fence, Folder, Put
 from trialstore._errors import JournalError
-from trialstore._format import documents, journal_lines
-from trialstore._format.journal_lines import LineChecker
+from trialstore._format import documents
 from trialstore._signals import protected_once
 from trialstore._store.experiment_dir import JOURNAL
 
 Line = dict[str, Any]
+
+ATTEMPT_ATTR = "trialstore_link"  # the user attribute that ties an Optuna trial to its folder
+# Optuna's codes for the operations and the states that we look at.
+_CREATE_TRIAL = 4
+_SET_STATE = 6
+_REPORT = 7
+_SET_USER_ATTR = 8
+_COMPLETE = 1
+_PRUNED = 2
 
 _LOCK = "study.lock"
 _WITHDRAWN = "trialstore_withdrawn"
 _ENDING = 18  # the bytes at the end of a line that hold its checksum
 
 
+class _Completion(NamedTuple):
+    """A line that makes an Optuna trial of ours COMPLETE."""
+
+    position: int  # among the lines
+    optuna_id: int
+    trial: str
+    values: list[float]
+
+
+def _completions(lines: list[Line]) -> Iterator[_Completion]:
+    ours: list[str | None] = []  # by Optuna's id
+    for position, line in enumerate(lines):
+        code = line["op_code"]
+        if code == _CREATE_TRIAL:
+            optuna_id = len(ours)
+            ours.append(None)
+        elif code in (_SET_STATE, _SET_USER_ATTR) and line["trial_id"] in range(len(ours)):
+            optuna_id = line["trial_id"]
+        else:
+            continue
+        attributes = line.get("user_attrs") or line.get("user_attr") or {}
+        if ATTEMPT_ATTR in attributes:
+            ours[optuna_id] = attributes[ATTEMPT_ATTR]["trial"]
+        trial = ours[optuna_id]
+        if line.get("state") == _COMPLETE and trial is not None:
+            yield _Completion(position, optuna_id, trial, line.get("values") or [line["value"]])
+
+
 class JournalFile:
-    def __init__(self, folder: Folder, checker: LineChecker | None = None) -> None:
+    """One process's reader and writer of the journal in `folder`.
+
+    It checks each line's checksum. Whether the lines make sense is for Optuna's replay to say.
+    """
+
+    def __init__(self, folder: Folder, checker: Any = None) -> None:
         self.folder = folder
         self._checker = checker
         self.withdrawn: set[int] = set()  # Optuna's ids, of trials that were read as COMPLETE
         # Where each line ends, and with what. A journal that was made anew has other bytes there.
         self._ends = [(0, b"")]
 
-    def _fault(self, what: str) -> JournalError:
+    def error(self, what: str) -> JournalError:
+        """The error that says `what` is wrong with the file, and the way out."""
         return JournalError(
             f"{self.folder.label}/{JOURNAL} {what}. Stop all workers and delete it: the next "
             "search rebuilds it from the trials."
         )
 
     def _lines_from(self, number: int) -> list[Line]:
+        """The lines that follow the first `number`, which have been read before."""
         end, ending = self._ends[number]
         data = self.folder.read_log(JOURNAL, end - len(ending))
         if data is None or not data.startswith(ending):
-            self._find_places()
+            self._find_lines_again()
             return self._lines_from(number)
         lines: list[Line] = []
         for raw in documents.whole_lines(data[len(ending) :]):
-            number = number + 1
-            end = end + len(raw) + 1
+            number += 1
+            end += len(raw) + 1
             try:
                 if (line := documents.parse_line(raw)) is None:
                     raise ValueError("it is no record, or does not match its checksum")
                 if number == len(self._ends) and self._checker is not None:
                     self._checker.check(line)
             except ValueError as error:
-                raise self._fault(f"is damaged at line {number}: {error}") from None
+                raise self.error(f"is damaged at line {number}: {error}") from None
             lines.append(line)
             if number == len(self._ends):
                 self._ends.append((end, raw[-_ENDING:] + b"\n"))
         return lines
 
-    def _find_places(self) -> None:
-        """Of the lines that were read, in a file that must differ only by withdrawals."""
+    def _find_lines_again(self) -> None:
+        """Find where the lines that were read now end. Only withdrawals may have moved them."""
         raws = documents.whole_lines(self.folder.read_log(JOURNAL, 0) or b"")
         ends = [(0, b"")]
         withdrawn = set()
@@ -73,7 +116,7 @@ class JournalFile:
             if ends[-1][1] != ending:
                 withdrawn.add((documents.parse_line(raw) or {}).get(_WITHDRAWN, [None])[0])
         if len(ends) < len(self._ends) or None in withdrawn or not withdrawn:
-            raise self._fault("was deleted or cut short while in use, or replaced")
+            raise self.error("was deleted or cut short while in use, or replaced")
         self._ends = ends
         self.withdrawn |= withdrawn
 
@@ -83,15 +126,18 @@ class JournalFile:
             return
 
         def write(fence: Fence) -> None:
-            lines = JournalFile(self.folder, LineChecker()).read(0)
-            kept = set()
+            lines = JournalFile(self.folder).read(0)
+            try:
+                completions = list(_completions(lines))
+            except documents.MALFORMED as error:
+                raise self.error(f"is damaged: a line is malformed ({error!r:.200})") from error
             raws = documents.whole_lines(self.folder.read(JOURNAL))
             changed = list(raws)
-            for at, number, trial, values in reversed(journal_lines.completions(lines)):
+            kept = set()
+            for position, optuna_id, trial, values in reversed(completions):
                 if trial in trials and (values != trials[trial] or trial in kept):
-                    line = {**lines[at], "state": journal_lines.PRUNED, "values": None}
-                    line.update({"value": None, _WITHDRAWN: [number, values]})
-                    changed[at] = documents.format_line(line)[:-1]
+                    line = {**lines[position], "state": _PRUNED, _WITHDRAWN: [optuna_id, values]}
+                    changed[position] = documents.format_line(line)[:-1]
                 else:
                     kept.add(trial)
             if changed != raws:
@@ -101,11 +147,13 @@ class JournalFile:
             self.folder.transact(_LOCK, write)
 
     def read(self, start: int) -> list[Line]:
+        """The lines that follow the first `start`. Raises JournalError."""
         known = min(start, len(self._ends) - 1)
         lines = self.folder.read_consistently(_LOCK, lambda: self._lines_from(known))
         return lines[start - known :]
 
     def append(self, lines: list[Line]) -> None:
+        """Add lines, after cutting off a torn last one."""
         data = b"".join(map(documents.format_line, lines))
 
         def write(lock: Fence) -> None:
@@ -113,7 +161,8 @@ class JournalFile:
             self.folder.commit([Append(JOURNAL, data, self._ends[-1][0], durable=True)])
 
         # The checkpoints have the reported values too, and Optuna's trial keeps its own copy.
-        if all(map(journal_lines.is_report, lines)) and self.folder.append_later(JOURNAL, data):
+        are_reports = all(line.get("op_code") == _REPORT for line in lines)
+        if are_reports and self.folder.append_later(JOURNAL, data):
             return
         with protected_once():
             self.folder.transact(_LOCK, write)

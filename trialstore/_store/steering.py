@@ -23,7 +23,7 @@ from trialstore._errors import (
 from trialstore._format import documents, records
 from trialstore._format.header import KEY
 from trialstore._format.records import distributions
-from trialstore._storage import background, meta, states
+from trialstore._storage import meta, states
 from trialstore._store import change_log
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.history import Progress
@@ -111,7 +111,6 @@ def enqueue(trial: TrialDir) -> bool:
         trial.update(change)
         return True
 
-    background.wait_for(trial.folder)
     return trial.experiment.transact(write)
 
 
@@ -154,7 +153,6 @@ def delete(trial: TrialDir) -> None:
         trial.commit([*changes, Delete(trial.id, durable=True)], guard, lease)
         return record, moved_to
 
-    background.wait_for(trial.folder)
     with closing(experiment.leases.lease()) as lease:
         deleted, moved_to = experiment.transact(write)
     if moved_to is not None:  # a lease fences only what is on its own disk

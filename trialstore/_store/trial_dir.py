@@ -127,14 +127,13 @@ def _is_folder(parent: Folder, name: str) -> bool:
 
 def trials_in(experiment: ExperimentDir) -> list[TrialDir]:
     """An experiment's trials, each once."""
-    experiment.folder.refresh()
     trials = (TrialDir(experiment, name) for name in possible_trials(experiment))
     return [trial for trial in trials if is_trial(trial.folder.names())]
 
 
 def current_records(experiment: ExperimentDir) -> dict[str, Record]:
     """Each trial's record by its id, as `TrialDir.current` gives it."""
-    background.wait_for(experiment.folder)
+    background.catch_up_with(experiment.folder)
     return {trial.id: trial.current() for trial in trials_in(experiment)}
 
 
@@ -329,7 +328,6 @@ class TrialDir:
 
     def user_data(self) -> dict[str, Any]:
         """The user's keys of meta.json."""
-        self.folder.refresh()
         self.stored()  # which mends a damaged file, and says so
         return _users_part(self._read_or_rebuild())
 
