@@ -109,7 +109,8 @@ def test_a_root_goes_there_and_back_whole_and_its_search_goes_on(source, target,
         assert train(experiment.trial("killed"), [1, 2, 3], frozen=True).step == 3
         assert backbones(root) == 1
         study = trialstore.open_study(experiment)
-        assert not study.get_trials(states=[optuna.trial.TrialState.RUNNING])
+        still_open = study.get_trials(states=[optuna.trial.TrialState.RUNNING])
+        assert all(row.user_attrs["trialstore_status"] == "paused" for row in still_open)
 
 
 @pytest.mark.parametrize(

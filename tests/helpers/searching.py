@@ -71,19 +71,28 @@ def statuses(experiment):
     return Counter(trial.status for trial in experiment.trials())
 
 
-def is_gone(pid):
+def state_of(pid):
+    """A process's state as a letter, such as T for stopped. Z is for one that is gone, too."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
     except (FileNotFoundError, ProcessLookupError):
-        return True
+        return "Z"
+
+
+def is_gone(pid):
+    return state_of(pid) == "Z"
 
 
 def assert_agree(experiment, study):
-    """No link is open, and the complete ones are the store's complete trials, value for value."""
-    links = study.trials
-    assert all(link.state.is_finished() for link in links)
-    complete = [link for link in links if link.state == TrialState.COMPLETE]
-    told = sorted((experiment.trial(link).id, link.value, link.params) for link in complete)
+    """Only an unfinished trial has an open row, and the complete rows are the complete trials."""
+    rows = study.trials
+    still_open = [row for row in rows if not row.state.is_finished()]
+    assert len({experiment.trial(row).id for row in still_open}) == len(still_open)
+    for row in still_open:
+        assert row.user_attrs["trialstore_status"] == experiment.trial(row).status
+        assert experiment.trial(row).status in ("paused", "interrupted")
+    complete = [row for row in rows if row.state == TrialState.COMPLETE]
+    told = sorted((experiment.trial(row).id, row.value, row.params) for row in complete)
     trials = [trial for trial in experiment.trials() if trial.status == "complete"]
     assert told == sorted((trial.id, trial.value, trial.params) for trial in trials)
     assert "running" not in statuses(experiment)

@@ -159,8 +159,10 @@ def test_it_never_pauses_a_trial_to_resume_it_next_nor_draws_a_trials_random_num
         return run.value
 
     search(objective, in_memory(), n_trials=12, seed=0)
-    study = thaw(objective, in_memory(), step_budget=60)
-    order = [attempt.user_attrs["trialstore_trial"] for attempt in study.trials]
+    order = []
+    thaw(
+        objective, in_memory(), step_budget=60, callbacks=[lambda _, row: order.append(row.number)]
+    )
     assert len(order) > len(set(order)) and all(a != b for a, b in pairwise(order))
 
 

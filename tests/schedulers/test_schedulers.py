@@ -46,8 +46,55 @@ def test_asha_takes_the_top_third_on_from_each_rung(direction, sign):
 
 
 def test_a_trial_that_earns_its_rung_goes_on_without_a_pause(experiment):
-    study = search(scripted([3, 2, 1], 3), experiment, n_trials=3, scheduler=ASHA())
-    assert [link.state.name for link in study.trials] == ["PRUNED", "PRUNED", "COMPLETE"]
+    stops = []
+    callbacks = [lambda study, row: stops.append(row.user_attrs["trialstore_status"])]
+    search(scripted([3, 2, 1], 3), experiment, n_trials=3, scheduler=ASHA(), callbacks=callbacks)
+    assert stops == ["paused", "paused", "complete"]
+
+
+@pytest.mark.parametrize(
+    ("values", "steps"),
+    [([5] * 6, [3, 1, 1, 1, 1, 1]), ([5, 5, 1, 5, 5, 5], [1, 1, 3, 1, 1, 1])],
+    ids=["only the finalist", "only the better one"],
+)
+def test_asha_promotes_no_trial_that_only_ties_for_the_worst(experiment, values, steps):
+    search(scripted(values, 3), experiment, n_trials=6, scheduler=ASHA())
+    assert steps_of(experiment) == steps
+
+
+def test_pbt_keeps_a_parameter_within_a_range_that_depends_on_another(experiment):
+    seen = []
+
+    def objective(trial, run):
+        peak = trial.suggest_float("peak", 1e-3, 1e-1, log=True)
+        floor = trial.suggest_float("floor", 1e-5, peak, log=True)
+        seen.append((floor, peak))
+        for step in run.steps(12):
+            run.report(peak + 1 / step)
+        return run.value
+
+    study = trialstore.open_study(experiment)
+    for peak in 0.01, 0.02, 0.03, 0.04:
+        study.enqueue_trial({"peak": peak, "floor": 0.95 * peak})
+    search(objective, experiment, n_trials=4, study=study, scheduler=PBT(2, ["peak"]), seed=0)
+    assert all(floor <= peak for floor, peak in seen)
+    assert any(floor == peak for floor, peak in seen)
+    assert {(t.params["floor"], t.params["peak"]) for t in experiment.trials()} == set(seen)
+    assert_agree(experiment, study)
+
+
+def test_a_fork_drops_the_parameters_that_it_no_longer_suggests(experiment):
+    def objective(trial, run):
+        kind = trial.suggest_categorical("kind", ["a", "b"])
+        value = trial.suggest_float(kind, 0, 1)
+        for _ in run.steps(4):
+            run.report(value)
+        return run.value
+
+    study = search(objective, experiment, n_trials=2, scheduler=PBT(1, ["kind"]), seed=0)
+    assert len(experiment.trials()) > 2
+    for trial in *experiment.trials(), *study.trials:
+        assert trial.params.keys() == {"kind", trial.params["kind"]}
 
 
 def test_asha_follows_min_steps_and_the_reduction_factor(experiment):

@@ -1,6 +1,7 @@
 """A worker whose device has gone bad hands its trial back and stops. The device is a stand-in."""
 
 import os
+import weakref
 from contextlib import suppress
 
 import optuna
@@ -93,3 +94,74 @@ def test_the_other_workers_finish_the_search(tmp_path):
     experiment = experiment_at(tmp_path / "root")
     search(_failing(fail), experiment, n_trials=4, n_jobs=2, catch=RuntimeError)
     assert statuses(experiment) == {"complete": 4}
+
+
+ASSERT = "CUDA error: device-side assert triggered"
+
+
+@pytest.mark.parametrize(
+    ("catch", "error"), [((), RuntimeError), (RuntimeError, trialstore.DeviceUnavailableError)]
+)
+def test_a_device_side_assert_is_the_trials_own_failure(tmp_path, catch, error):
+    experiment = experiment_at(tmp_path)
+    with pytest.raises(error, match=ASSERT) as raised:
+        search(_failing(lambda: _raise(ASSERT)), experiment, n_trials=2, catch=catch)
+    assert isinstance(raised.value, trialstore.DeviceUnavailableError) == bool(catch)
+    assert statuses(experiment) == {"failed": 1} and ASSERT in experiment.trial(0).traceback
+
+
+def test_after_a_device_side_assert_a_new_process_goes_on(tmp_path):
+    def objective(trial):
+        trial.set_user_attr("process", os.getpid())
+        return 0 if trial.number else _raise(ASSERT)
+
+    experiment = experiment_at(tmp_path)
+    # With step_timeout, the one worker is a child process.
+    study = search(objective, experiment, n_trials=3, catch=RuntimeError, step_timeout="1h")
+    assert [trial.status for trial in experiment.trials()] == ["failed", "complete", "complete"]
+    first, second, third = (row.user_attrs["process"] for row in study.trials)
+    assert first != second == third
+
+
+class Breakable(str):
+    """The name of a device, which no process that starts after `marker` exists can use."""
+
+    def __reduce__(self):
+        return _device_name, (self.marker,)
+
+
+def _device_name(marker):
+    return "cuda:99" if marker.exists() else "cpu"
+
+
+def test_a_device_is_given_up_once_a_new_process_finds_it_bad(tmp_path):
+    device = Breakable("cpu")
+    device.marker = marker = tmp_path / "broken"
+    objective = _failing(lambda: (marker.touch(), _raise(STICKY)))
+    experiment = experiment_at(tmp_path)
+    with pytest.raises(trialstore.DeviceUnavailableError, match="new process finds the device bad"):
+        search(objective, experiment, n_trials=1, devices=[device], step_timeout="1h")
+    assert statuses(experiment) == {"interrupted": 1}
+
+
+def test_a_worker_gives_its_gpu_memory_back_between_trials(tmp_path, monkeypatch):
+    models = []
+    alive_when_emptied = []
+
+    def objective(trial, run):
+        model = torch.nn.Linear(1, 1)
+        model.cycle = [model]
+        models.append(weakref.ref(model))
+        return 0
+
+    def empty_cache():
+        alive_when_emptied.append(sum(model() is not None for model in models))
+
+    def pretend_cuda_is_in_use(study, row):
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        patch.setattr(torch.cuda, "synchronize", patch.undo)
+        patch.setattr(torch.cuda, "empty_cache", empty_cache)
+
+    with monkeypatch.context() as patch:
+        search(objective, experiment_at(tmp_path), n_trials=2, callbacks=[pretend_cuda_is_in_use])
+    assert alive_when_emptied == [0, 0]

@@ -35,7 +35,7 @@ def one_step(trial, run):
     return bowl(trial, run, 1)
 
 
-def test_a_one_step_trial_writes_its_record_twice_and_four_lines(tmp_path, monkeypatch):
+def test_a_one_step_trial_writes_its_record_twice_and_five_lines(tmp_path, monkeypatch):
     experiment, written, commit = experiment_at(tmp_path), Counter(), PosixFolder.commit
     search(one_step, experiment, n_trials=1)
 
@@ -45,7 +45,7 @@ def test_a_one_step_trial_writes_its_record_twice_and_four_lines(tmp_path, monke
 
     monkeypatch.setattr(PosixFolder, "commit", counted)
     search(one_step, experiment, n_trials=6)
-    assert (written["meta.json"], written["study.journal"]) == (2 * 5, 4 * 5)
+    assert (written["meta.json"], written["study.journal"]) == (2 * 5, 5 * 5)
 
 
 def test_a_pause_reads_no_header_and_records_when_each_checkpoint_was_saved(tmp_path, monkeypatch):
@@ -92,13 +92,6 @@ def test_params_outlive_a_kill_without_the_study(tmp_path, step, note):
     assert list(params) == ["x"] and study.best_params == experiment.trial(0).params == params
 
 
-def chains(experiment, study):
-    found = {}
-    for attempt in study.trials:
-        found.setdefault(experiment.trial(attempt).id, []).append(attempt)
-    return found
-
-
 class Shape(enum.Enum):
     FLAT = (1,)
 
@@ -123,7 +116,7 @@ def test_params_that_only_the_study_kept_come_back_with_their_types(tmp_path):
 
 @pytest.mark.parametrize("scheduler", [ASHA(), PBT(2, "x"), PBT(1, "x")], ids=str)
 @pytest.mark.parametrize("n", [12, 30])
-def test_each_value_is_in_the_study_once_and_a_complete_trial_has_all(experiment, scheduler, n):
+def test_a_row_has_its_trials_own_values_and_a_complete_one_has_all(experiment, scheduler, n):
     def objective(trial, run):
         x = trial.suggest_float("x", 0, 1)
         for step in run.steps(n):
@@ -134,18 +127,12 @@ def test_each_value_is_in_the_study_once_and_a_complete_trial_has_all(experiment
 
     study = search(objective, experiment, n_trials=4, scheduler=scheduler, seed=0)
     assert_agree(experiment, study)
-    for trial, attempts in chains(experiment, study).items():
-        trial = experiment.trial(trial)
-        inherited = trial.ancestry[0][1] if trial.ancestry else 0
-        paused = [each for each in attempts if each.state == TrialState.PRUNED]
-        told = [pair for each in paused for pair in each.intermediate_values.items()]
-        own = [pair for pair in trial.history.items() if pair[0] > inherited]
-        assert told == own[: len(told)]
-        assert all(each.value == trial.history[each.last_step] for each in paused)
-        if trial.status == "complete":
-            assert attempts[-1].intermediate_values == trial.history
-        else:
-            assert told == own
+    assert [experiment.trial(row) for row in study.trials] == experiment.trials()
+    for row in study.trials:
+        trial = experiment.trial(row)
+        inherited = trial.ancestry[0][1] if trial.ancestry and trial.status != "complete" else 0
+        assert row.intermediate_values == {s: v for s, v in trial.history.items() if s > inherited}
+        assert row.state != TrialState.PRUNED or row.value == trial.value
 
 
 def test_a_trial_that_leaves_its_loop_by_an_error_of_its_own_has_its_whole_curve(experiment):
@@ -170,7 +157,7 @@ def test_an_attempt_without_a_value_of_its_own_still_shows_samplers_the_last(exp
 
     study = search(objective, experiment, n_trials=1, scheduler=ASHA())
     value = experiment.trial(0).value
-    assert [attempt.intermediate_values for attempt in study.trials] == [{1: value}] * 2
+    assert [attempt.intermediate_values for attempt in study.trials] == [{1: value}]
 
 
 def test_a_lost_study_is_filled_without_what_forks_inherited(experiment):

@@ -9,7 +9,7 @@ import trialstore
 from tests.helpers.searching import assert_agree, bowl, experiment_at, search, statuses
 from tests.helpers.stocked import amend, cli
 from trialstore._search.index import Index
-from trialstore._search.study.study_sync import StudySync
+from trialstore._search.study.mirror import StudyMirror
 
 PBT = trialstore.PBT(1, ["x"])
 
@@ -58,15 +58,15 @@ def test_a_trial_deleted_in_mid_search_is_replaced_under_a_new_id(experiment, sc
 
 @pytest.mark.parametrize("scheduler", [PBT, trialstore.ASHA()])
 def test_a_trial_deleted_just_as_it_is_resumed(experiment, monkeypatch, scheduler):
-    start, deleted = StudySync.start, []
+    start, deleted = StudyMirror.take_up, []
 
-    def delete_first(sync, attempt, token):
-        if not deleted and attempt.params:
-            deleted.append(sync.trial_of(attempt))
+    def delete_first(mirror, trial, record, *others, **options):
+        if not deleted and record.params:
+            deleted.append(trial)
             shutil.rmtree(experiment.path / deleted[0])
-        return start(sync, attempt, token)
+        return start(mirror, trial, record, *others, **options)
 
-    monkeypatch.setattr(StudySync, "start", delete_first)
+    monkeypatch.setattr(StudyMirror, "take_up", delete_first)
     study = search(doing(id), experiment, n_trials=4, scheduler=scheduler, seed=0)
     assert experiment.trial(deleted[0]).status == "new"
     assert len({t.id for t in experiment.trials() if t.params}) >= 4

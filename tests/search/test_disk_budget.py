@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -68,8 +69,11 @@ def test_a_lone_worker_is_within_the_budget_at_every_step(store):
 
 @pytest.mark.parametrize("company", ["a worker", "a call"])
 def test_beside_others_a_trial_fits_the_moment_that_it_stops(tmp_path, monkeypatch, company):
-    experiment, sizes, budget, release = experiment_at(tmp_path), [], 2000 * KIB, Attempt.release
-    init, leases = worker._Worker.__init__, []
+    experiment = experiment_at(tmp_path)
+    budget = 2000 * KIB
+    release = Attempt.release
+    sizes = []
+    leases = []
 
     def objective(trial, run):
         if company == "a call":  # which begins while the trial runs, and has no trial yet
@@ -82,8 +86,11 @@ def test_beside_others_a_trial_fits_the_moment_that_it_stops(tmp_path, monkeypat
         while leases:
             leases.pop().close()
 
-    if company == "a worker":
-        monkeypatch.setattr(worker._Worker, "__init__", lambda *given: init(*given[:-1], False))
+    if company == "a worker":  # which has yet to start
+        work = worker.Search.work
+        monkeypatch.setattr(
+            worker.Search, "work", lambda search, spec: work(search, replace(spec, is_alone=False))
+        )
     monkeypatch.setattr(Attempt, "release", measured)
     options = {"n_trials": 15, "scheduler": trialstore.ASHA(), "max_bytes": budget, "seed": 0}
     study = search(objective, experiment, **options)
@@ -99,7 +106,7 @@ def test_room_is_made_for_all_who_are_stopping_unless_that_is_in_vain(tmp_path, 
         claim = Claim(TrialDir(directory, trial))
         (experiment.path / trial / "data").write_bytes(bytes(250 * KIB))
         if stops:
-            DiskBudget(directory, limit * KIB, lambda: None, None, None).before_stop(claim)
+            DiskBudget(directory, limit * KIB).before_stop(claim)
         counts.append((claim, experiment.usage().checkpoints))
     for claim, _ in counts:
         claim.close()
@@ -113,7 +120,7 @@ def two_claims(experiment):
     first, second = (Claim(TrialDir(directory, trial)) for trial in "ab")
     for claim in (first, second):
         (experiment.path / claim.trial.id / "data").write_bytes(bytes(250 * KIB))
-    DiskBudget(directory, 2 * budget, lambda: None, None, None).before_stop(first)
+    DiskBudget(directory, 2 * budget).before_stop(first)
     return budget, first, second
 
 
@@ -131,7 +138,7 @@ def test_a_trial_that_stops_during_a_reading_is_counted(tmp_path, monkeypatch, l
         return seen
 
     monkeypatch.setattr(owner, look, stopping_after)
-    DiskBudget(directory, budget, lambda: None, None, None).before_stop(second)
+    DiskBudget(directory, budget).before_stop(second)
     used = experiment.usage().disk_bytes
     second.close()
     assert not pending and used <= budget
@@ -142,7 +149,7 @@ def test_a_stopped_trial_whose_lease_is_half_deleted_is_counted(tmp_path, monkey
     directory = directory_of(experiment)
     monkeypatch.setattr(first, "close", Path(first.lease.path, "stopping").unlink)
     first.release(Outcome(Status.FAILED, Cause.ERROR, "it stops"))
-    DiskBudget(directory, budget, lambda: None, None, None).before_stop(second)
+    DiskBudget(directory, budget).before_stop(second)
     used = experiment.usage().disk_bytes
     first.lease.close()
     second.close()

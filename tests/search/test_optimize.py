@@ -51,16 +51,20 @@ def test_a_search_runs_its_trials_once_and_leads_to_the_best(store, tmp_path):
     assert len({trial.params["x"] for trial in experiment.trials()}) == 15
 
 
-def test_a_pause_is_a_pruned_link_that_the_next_continues(experiment):
+def test_a_paused_trial_goes_on_in_the_same_optuna_trial(experiment):
     def objective(trial, run):
         if not run.resumed:
             trial.set_user_attr("note", "kept")
         return bowl(trial, run)
 
-    study = search(objective, experiment, n_trials=1, scheduler=ASHA())
-    first, second = study.trials
-    assert states(study) == ["PRUNED", "COMPLETE"]
-    assert first.value == experiment.trial(0).history[1]
+    seen = []
+    callbacks = [lambda study, row: seen.append(row)]
+    study = search(objective, experiment, n_trials=1, scheduler=ASHA(), callbacks=callbacks)
+    first, second = seen
+    assert states(study) == ["COMPLETE"]
+    assert (first.state.name, first.user_attrs["trialstore_status"]) == ("RUNNING", "paused")
+    assert (second.number, second.user_attrs["trialstore_status"]) == (0, "complete")
+    assert first.intermediate_values == {1: experiment.trial(0).history[1]}
     assert (second.params, second.distributions) == (first.params, first.distributions)
     assert second.user_attrs["note"] == "kept"
     assert first.user_attrs["trialstore_trial"] == second.user_attrs["trialstore_trial"] == "0"
@@ -220,7 +224,7 @@ def test_a_timeout_stops_at_the_end_of_a_step_and_the_next_call_goes_on(experime
     while not experiment.trial(0).step:
         study = search(objective, experiment, n_trials=1, timeout=0.3)
     assert statuses(experiment) == {"interrupted": 1}
-    assert set(states(study)) == {"FAIL"}
+    assert [row.user_attrs["trialstore_status"] for row in study.trials] == ["interrupted"]
     assert search(objective, experiment, n_trials=1).best_value == 1
 
 
@@ -366,7 +370,8 @@ def test_off_a_terminal_progress_is_plain_lines(experiment, capsys):
     best = experiment.best()
     assert f"trial {best.trial.id} complete at step 9" in text
     assert "trials 3/3 (2 paused, 1 complete); rungs 3 at step 1, 1 at step 3;" in text
-    assert f"best {best.value:.6g}" in text and "on disk" in text and "\x1b" not in text
+    assert f"best {best.value:.6g} (trial {best.trial.id}, step {best.step})" in text
+    assert "on disk" in text and "\x1b" not in text
 
 
 def _search_on_a_terminal(folder, terminal):

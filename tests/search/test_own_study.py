@@ -87,7 +87,9 @@ def test_workers_share_the_users_study_and_survive_a_kill(where, experiment, tmp
     assert objective.repeated() == {("1", 1): 2}
     assert (study.best_params, study.best_trial.user_attrs["by"]) == ({"x": 0.0}, "hand")
     assert experiment.trial(study.best_trial).status == "complete"
-    assert all(link.state.is_finished() for link in study.trials)
+    assert [experiment.trial(row) for row in study.trials[2:]] == experiment.trials()
+    told = [row.user_attrs["trialstore_status"] for row in study.trials[2:]]
+    assert told == [trial.status for trial in experiment.trials()]
 
 
 def test_queued_trials_count_toward_n_trials(experiment):
@@ -139,7 +141,7 @@ def test_choices_that_are_not_json_resume_in_a_study_that_can_hold_them(experime
         shape = trial.suggest_categorical("shape", [(1, 2), (3,), max])
         for _ in run.steps(3):
             assert run.state.setdefault("shape", repr(shape)) == repr(shape)
-            run.report(1)
+            run.report(int(run.trial.id))
         return run.value
 
     study = optuna.create_study(sampler=samplers.RandomSampler())  # TPE needs JSON too
@@ -301,11 +303,6 @@ def test_a_pruner_decides_as_in_plain_optuna_across_a_resume(experiment, make):
 
 
 def test_what_cannot_work_is_refused_with_the_reason(experiment):
-    hyperband = optuna.create_study(pruner=pruners.HyperbandPruner())
-    with pytest.raises(MisuseError, match="bracket"):
-        search(bowl, experiment, n_trials=1, study=hyperband)
-    with pytest.raises(MisuseError, match="bracket"):
-        trialstore.resumable(bowl, experiment, hyperband)
     with pytest.raises(MisuseError, match="seed"):
         trialstore.resumable(bowl, experiment, optuna.create_study(), seed=-1)
     for storage in (None, "sqlite:///:memory:"):
@@ -326,12 +323,7 @@ def test_resumable_takes_up_a_killed_trial_first(where, experiment, tmp_path):
     objective, seen = Logged(tmp_path, die=[("1", 4)]), []
     assert call(_existing_script, where, objective, 3) == -signal.SIGKILL
     study = _existing_script(where, objective, 2, callbacks=[lambda _, link: seen.append(link)])
-    assert [link.state.name for link in study.trials] == [
-        "COMPLETE",
-        "FAIL",
-        "COMPLETE",
-        "COMPLETE",
-    ]
+    assert [link.state.name for link in study.trials] == ["COMPLETE"] * 3
     assert [experiment.trial(link).id for link in seen] == ["1", "2"]
     assert len(seen[0].intermediate_values) == 9
     assert len({trial.params["x"] for trial in experiment.trials()}) == 3
@@ -339,15 +331,18 @@ def test_resumable_takes_up_a_killed_trial_first(where, experiment, tmp_path):
     assert_agree(experiment, study)
 
 
-@pytest.mark.parametrize(("signum", "code"), [(signal.SIGTERM, -15), (signal.SIGINT, 1)])
-def test_resumable_saves_and_closes_its_link_on_preemption(experiment, tmp_path, signum, code):
+@pytest.mark.parametrize(
+    ("signum", "code", "state"), [(signal.SIGTERM, -15, "RUNNING"), (signal.SIGINT, 1, "FAIL")]
+)
+def test_resumable_saves_on_preemption(experiment, tmp_path, signum, code, state):
     where, objective = ("s", tmp_path / "journal"), Logged(tmp_path, hold=[("0", 3)])
     with child(_existing_script, where, objective, 2, catch=(Exception,)) as process:
         objective.wait_until_held()
         os.kill(process.pid, signum)
         objective.release()
         assert finish(process) == code
-    assert [link.state.name for link in study_at(where).trials] == ["FAIL"]
+    (row,) = study_at(where).trials  # Optuna itself fails the row of a KeyboardInterrupt
+    assert (row.state.name, row.user_attrs["trialstore_status"]) == (state, "interrupted")
     assert_agree(experiment, _existing_script(where, objective, 1))
     assert statuses(experiment) == {"complete": 1} and not objective.repeated()
 
@@ -403,7 +398,7 @@ def test_resumable_threads_never_share_a_trial(where, experiment, tmp_path):
     study = _existing_script(where, objective, 12, n_jobs=4)
     assert statuses(experiment) == {"complete": 12} and not objective.repeated()
     assert_agree(experiment, study)
-    assert len(pickle.loads(pickle.dumps(study)).trials) == 24
+    assert len(pickle.loads(pickle.dumps(study)).trials) == 12
 
 
 def test_resumable_processes_never_share_a_trial_and_sqlite_refuses_the_second(

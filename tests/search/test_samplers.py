@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import optuna
 import pytest
-from optuna import pruners, samplers
+from optuna import samplers
 
 import trialstore
 from tests.helpers.processes import call
@@ -50,17 +50,18 @@ def test_tpe_counts_a_resumed_trial_once_while_the_objective_sees_the_whole_stud
     counted = []
 
     def objective(trial, run):
-        assert len(trial.study.trials) == trial.number + 1
+        assert len(trial.study.trials) == len(experiment.trials())
+        assert not trial.study.get_trials(states=[optuna.trial.TrialState.PRUNED])
         return bowl(trial, run)
 
     sampler = samplers.TPESampler(
         seed=0, n_startup_trials=1, gamma=lambda n: counted.append(n) or 1
     )
     study = with_sampler(sampler, objective, experiment, n_trials=12, scheduler=ASHA())
-    assert counted == list(range(1, 12)) and len(study.trials) > 13
+    assert counted == list(range(1, 12)) and len(study.trials) == 12
 
 
-def test_constraints_are_asked_for_only_when_a_trial_ends(experiment):
+def test_a_constraints_func_may_need_what_the_objective_sets_at_its_end(experiment):
     def objective(trial, run):
         value = bowl(trial, run)
         trial.set_user_attr("size", value)
@@ -118,7 +119,33 @@ def test_every_cell_of_a_grid_is_trained_whatever_a_scheduler_forks_or_proposes(
     assert sorted(t.params["x"] for t in experiment.trials() if not t.ancestry) == cells
 
 
-def test_hyperband_is_refused_inside_a_patient_pruner_too(experiment):
-    study = optuna.create_study(pruner=pruners.PatientPruner(pruners.HyperbandPruner(), 1))
-    with pytest.raises(MisuseError, match="bracket"):
-        search(bowl, experiment, n_trials=1, study=study)
+def test_a_sampler_that_cannot_learn_from_a_pause_never_sees_a_paused_trial_as_over(experiment):
+    seen = []
+
+    class Watching(samplers.RandomSampler):
+        def before_trial(self, study, trial):
+            storage = study._storage
+            running = storage.get_all_trials(0, states=[optuna.trial.TrialState.RUNNING])
+            assert [row.number for row in running if row.number != trial.number] == []
+            seen.extend(row.state.name for row in storage.get_all_trials(0))
+
+    with_sampler(Watching(0), bowl, experiment, n_trials=6, scheduler=ASHA())
+    assert set(seen) <= {"RUNNING", "COMPLETE"} and len(seen) > 20
+
+
+@pytest.mark.parametrize("change", ["delete", "enqueue"])
+@pytest.mark.parametrize("earlier_trials", [3, 7])
+def test_a_genetic_search_goes_on_after_a_complete_trial_is_changed(
+    experiment, change, earlier_trials
+):
+    def objective(trial, run):
+        return bowl(trial, run, steps) + trial.suggest_float("y", -1, 1)
+
+    sampler = samplers.NSGAIISampler(population_size=4, seed=0)
+    study = trialstore.open_study(experiment, sampler=sampler)
+    steps = 1
+    search(objective, experiment, n_trials=earlier_trials, study=study)
+    steps = 2
+    getattr(experiment.trial(0), change)()
+    search(objective, experiment, n_trials=14, study=study)
+    assert {trial.status for trial in experiment.trials()} == {"complete"}

@@ -1,4 +1,7 @@
+import functools
 import math
+import os
+import signal
 
 import joblib
 import optuna
@@ -133,3 +136,55 @@ def test_bad_limits_are_refused(experiment, options, message):
 def test_progress_shows_the_steps(experiment, capsys):
     search(bowl, experiment, step_budget=12, progress=True)
     assert "trials 2 (1 paused, 1 complete); steps 12/12;" in capsys.readouterr().err
+
+
+def _end_badly(folder, how, steps=None):
+    def objective(trial, run):
+        x = trial.suggest_float("x", 0, 1)
+        for step in run.steps(steps or 9):
+            run.report(x + 1 / step)
+            if (step, how) == (9, "stop"):
+                experiment.stop()
+            if (step, how) == (5, "pause"):
+                run.pause()
+            if step == 9 and steps:
+                break
+        if how == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return run.value
+
+    experiment = experiment_at(folder)
+    search(objective, experiment, step_budget=18 if steps else 15, scheduler=ASHA(), seed=0)
+
+
+@pytest.mark.parametrize(
+    ("how", "steps"), [("stop", None), ("kill", None), ("kill", 1000), ("pause", None)]
+)
+def test_a_finalist_that_is_cut_short_is_completed_by_the_next_call(tmp_path, how, steps):
+    assert call(_end_badly, tmp_path, how, steps) == (-9 if how == "kill" else 0)
+    experiment = experiment_at(tmp_path)
+    finalist = max(experiment.trials(), key=lambda trial: trial.step)
+    assert (finalist.status, finalist.step) == (
+        ("paused", 5) if how == "pause" else ("interrupted", 9)
+    )
+    _end_badly(tmp_path, None, steps)
+    assert experiment.trial(trialstore.open_study(experiment).best_trial) == finalist
+    assert spent(experiment) == (18 if steps else 15)
+
+
+@pytest.mark.parametrize("spare", [0, 2])
+def test_an_enqueued_winner_keeps_its_result_until_the_budget_can_complete_it(experiment, spare):
+    study = search(bowl, experiment, step_budget=20, scheduler=ASHA(), seed=0)
+    best_value = study.best_value
+    winner = experiment.trial(study.best_trial)
+    winner.enqueue()
+
+    def search_longer(budget):
+        objective = functools.partial(bowl, steps=12)
+        return search(objective, experiment, step_budget=budget, scheduler=ASHA(), seed=0)
+
+    with pytest.warns(trialstore.TrialStoreWarning, match=f"budget.*trial {winner.id}"):
+        study = search_longer(20 + spare)
+    assert (study.best_value, winner.step) == (best_value, 9)
+    assert search_longer(23 + spare).best_value < best_value
+    assert (winner.status, winner.step) == ("complete", 12)

@@ -1,6 +1,7 @@
 """Searches on real worker processes, under real signals."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import joblib
 import optuna
 import pytest
 import torch
+from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import trialstore
 from tests.helpers.processes import call, child, finish, wait_until
@@ -21,10 +23,10 @@ from tests.helpers.searching import (
     experiment_at,
     is_gone,
     search,
+    state_of,
     statuses,
 )
 from trialstore import ASHA
-from trialstore._search.plan.coordinator import Coordinator
 from trialstore._search.workers.executors import Processes
 
 
@@ -89,8 +91,8 @@ def test_deaths_with_progress_between_them_resume_from_the_newest_checkpoint(tmp
     assert objective.repeated() == {("0", 1): 2, ("0", 3): 2, ("0", 4): 2}
     experiment = experiment_at(tmp_path)
     study = trialstore.open_study(experiment)
-    assert [link.state.name for link in study.trials] == ["FAIL"] * 3 + ["COMPLETE"]
-    assert len({link.params["x"] for link in study.trials}) == 1
+    assert [link.state.name for link in study.trials] == ["COMPLETE"]
+    assert study.best_trial.intermediate_values == experiment.trial(0).history
     assert_agree(experiment, study)
 
 
@@ -317,42 +319,154 @@ def _two_trials(folder):
     search(_best_comes_last, experiment_at(folder), n_trials=2, scheduler=ASHA(1, 2))
 
 
-def test_a_worker_replaced_at_a_rung_forgets_what_it_could_not_write(tmp_path, monkeypatch):
-    judge = Coordinator.judge
+def test_a_worker_replaced_at_a_rung_forgets_what_it_could_not_write(tmp_path):
+    experiment = experiment_at(tmp_path)
 
-    def after_a_takeover(coordinator, owner, progress, last_step):
-        if (owner.trial.id, progress.step) == ("1", 1):
-            coordinator.experiment.leases.revoke(owner.lease.token)
-            assert call(_two_trials, tmp_path) == 0
-        return judge(coordinator, owner, progress, last_step)
+    class TakenOver(ASHA):
+        def goes_on(self, trial, search):
+            if (trial.id, trial.step) == ("1", 1):
+                lose_leases(experiment, "trial")
+                assert call(_two_trials, tmp_path) == 0
+            return super().goes_on(trial, search)
 
-    monkeypatch.setattr(Coordinator, "judge", after_a_takeover)
-    _two_trials(tmp_path)
-    assert [trial.status for trial in experiment_at(tmp_path).trials()] == ["paused", "complete"]
+    search(_best_comes_last, experiment, n_trials=2, scheduler=TakenOver(1, 2))
+    assert [trial.status for trial in experiment.trials()] == ["paused", "complete"]
+
+
+def lose_leases(experiment, note):
+    """Take away the leases that hold this note, as a takeover does."""
+    for path in experiment.path.glob(f".trialstore/leases/*/{note}"):
+        shutil.rmtree(path.parent)
+
+
+def _finish_under_resumable(folder):
+    study = trialstore.open_study(experiment := experiment_at(folder))
+    study.optimize(trialstore.resumable(bowl, experiment, study), n_trials=1)
+
+
+def test_a_replaced_process_does_not_fail_the_row_that_another_has_taken_over(tmp_path):
+    experiment = experiment_at(tmp_path)
+
+    def objective(trial, run):
+        trial.suggest_float("x", -1, 1)
+        for _ in run.steps(9):
+            lose_leases(experiment, "trial")
+            lose_leases(experiment, "resumable")
+
+    study = trialstore.open_study(experiment)
+    with pytest.raises(trialstore.OwnershipLostError):
+        study.optimize(trialstore.resumable(objective, experiment, study), n_trials=1)
+    _finish_under_resumable(tmp_path)
+    assert (study.best_trial.number, experiment.trial(study.best_trial).id) == (0, "0")
+
+
+class HangsUpOnce(optuna.samplers.RandomSampler):
+    """Optuna asks a sampler to reseed while a trial is being claimed."""
+
+    has_hung_up = False
+
+    def reseed_rng(self):
+        if not self.has_hung_up:
+            self.has_hung_up = True
+            signal.raise_signal(signal.SIGHUP)
 
 
 @pytest.mark.parametrize("own_study", [False, True])
-def test_a_handler_that_raises_during_a_claim_leaves_the_trial_free(
-    tmp_path, monkeypatch, own_study
-):
-    experiment, claim = experiment_at(tmp_path), Coordinator._claim
+def test_a_handler_that_raises_during_a_claim_leaves_the_trial_free(tmp_path, own_study):
+    experiment = experiment_at(tmp_path)
+    search(bowl, experiment, n_trials=1)
+    study = trialstore.open_study(experiment, sampler=HangsUpOnce())
 
     def start():
-        if not own_study:
-            return search(bowl, experiment, n_trials=1)
-        study = trialstore.open_study(experiment)
-        study.optimize(trialstore.resumable(bowl, experiment, study), n_trials=1)
-        return study
+        if own_study:
+            study.optimize(trialstore.resumable(bowl, experiment, study), n_trials=1)
+        else:
+            search(bowl, experiment, n_trials=2, study=study)
 
     before = signal.signal(signal.SIGHUP, lambda *_: sys.exit("hung up"))
     try:
-        with monkeypatch.context() as patch, pytest.raises(SystemExit):
-            patch.setattr(
-                Coordinator, "_claim", lambda *a: signal.raise_signal(signal.SIGHUP) or claim(*a)
-            )
+        with pytest.raises(SystemExit):
             start()
     finally:
         signal.signal(signal.SIGHUP, before)
     assert "running" not in statuses(experiment)
-    assert_agree(experiment, start())
-    assert statuses(experiment) == {"complete": 1}
+    start()
+    assert_agree(experiment, study)
+    assert statuses(experiment) == {"complete": 2} and len(study.trials) == 2
+
+
+class FreezesOnce(optuna.samplers.RandomSampler):
+    """Optuna calls `after_trial` under the guard, just before it writes a trial's end."""
+
+    has_frozen = False
+
+    def after_trial(self, study, trial, state, values):
+        if not self.has_frozen:
+            self.has_frozen = True
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def _search_with_soft_locks(folder, when, sampler=None):
+    """Leave a paused trial that collection has pruned, whose row `when` is the time to finish."""
+    experiment = trialstore.Store(folder / "root", locks="soft", lease=1).experiment("t", "e")
+    storage = JournalStorage(JournalFileBackend(str(folder / "journal")))
+    options = {"study_name": "s", "storage": storage, "load_if_exists": True}
+    study = optuna.create_study(sampler=sampler, **options)
+
+    def objective(trial, run):
+        for _ in run.steps(2):
+            run.pause()
+
+    def prune_and_stop(study, row):
+        experiment.gc(ttl=0, include_paused=True)
+        study.stop()
+
+    if when == "later":
+        search(objective, experiment, n_trials=1, study=study)
+        experiment.gc(ttl=0, include_paused=True)
+        return
+    if when == "resumable":
+        trialstore.resumable(objective, experiment, study)
+    else:
+        search(objective, experiment, n_trials=1, study=study, callbacks=[prune_and_stop])
+    assert [row.state.name for row in study.trials] == ["PRUNED"]
+
+
+@pytest.mark.parametrize("when", ["opening", "closing", "resumable"])
+def test_a_process_that_is_frozen_past_its_lease_under_the_guard_moves_on(tmp_path, when):
+    if when != "closing":
+        assert call(_search_with_soft_locks, tmp_path, "later") == 0
+    with child(_search_with_soft_locks, tmp_path, when, FreezesOnce()) as frozen:
+        wait_until(lambda: state_of(frozen.pid) == "T", "the process to freeze")
+        assert call(_search_with_soft_locks, tmp_path, "opening") == 0
+        os.kill(frozen.pid, signal.SIGCONT)
+        assert finish(frozen) == 0
+
+
+SCRIPT_WITH_A_DATA_SET = """
+import multiprocessing, torch, trialstore
+
+class Square:
+    def __init__(self, index): self.value = index * index
+
+class Squares(torch.utils.data.Dataset):
+    def __len__(self): return 3
+    def __getitem__(self, index): return Square(index)
+
+def objective(trial):
+    batches = list(torch.utils.data.DataLoader(Squares(), None, num_workers=1))
+    assert all(type(batch) is Square for batch in batches)
+    return sum(batch.value for batch in batches)
+
+if __name__ == "__main__":
+    multiprocessing.set_start_method("forkserver")  # the default from Python 3.14
+    experiment = trialstore.Store("runs").experiment("a", "b")
+    print(trialstore.optimize(objective, experiment, n_trials=1, step_timeout="1h").best_value)
+"""
+
+
+def test_a_scripts_own_data_set_reaches_the_workers_of_a_loader_that_does_not_fork(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT_WITH_A_DATA_SET)
+    command = [sys.executable, "script.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.strip() == "5.0", done.stderr

@@ -251,7 +251,10 @@ class Search:
         experiment = self.experiment(folder)
         chains = {trial.id: [] for trial in experiment.trials()}
         for link in trialstore.open_study(experiment).trials:
-            agree(link.state != TrialState.RUNNING, link)
+            if link.state == TrialState.RUNNING:
+                status = experiment.trial(link).status
+                agree(status in ("new", "paused", "interrupted"), link)
+                agree(link.user_attrs["trialstore_status"] == status, link)
             if link.params or link.state == TrialState.COMPLETE:
                 agree(experiment.trial(link).id in chains, link)
                 chains[experiment.trial(link).id].append(link)
@@ -262,7 +265,8 @@ class Search:
             told = [link.value for link in chain if link.state == TrialState.COMPLETE]
             agree(told == ([trial.value] if trial.status == "complete" else []), (trial, chain))
             if trial.status in ("paused", "pruned") and not trial.ancestry:
-                agree(any(link.state == TrialState.PRUNED for link in chain), (trial, chain))
+                state = TrialState.RUNNING if trial.status == "paused" else TrialState.PRUNED
+                agree([link.state for link in chain] == [state], (trial, chain))
             if trial.status == "complete":
                 require(trial.value == trial.params["x"] + 1 / self.STEPS, "wrong values", trial)
 

@@ -51,6 +51,11 @@ def fault_of(device: Device, error: BaseException | None = None) -> str | None:
     return None
 
 
+def is_assertion(error: BaseException) -> bool:
+    """Whether a kernel has refused its input, such as a NaN. That spoils only the process."""
+    return isinstance(error, RuntimeError) and "device-side assert" in str(error)
+
+
 def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:200]
 

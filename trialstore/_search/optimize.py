@@ -2,43 +2,51 @@
 
 from __future__ import annotations
 
+import logging
 import math
+import platform
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import joblib
 import optuna
 
 from trialstore._backends.base import Lease
 from trialstore._checks import check_count, check_name
-from trialstore._errors import MisuseError, warn
+from trialstore._errors import MisuseError, OwnershipLostError, warn
 from trialstore._format.devices import Device
 from trialstore._handles.store import Experiment, directory_of
-from trialstore._search.objective import Objective, check_objective
-from trialstore._search.progress import showing
-from trialstore._search.study import samplers, studies
+from trialstore._search.objective import Objective, check_objective, fingerprint
+from trialstore._search.progress import say, showing
+from trialstore._search.study import checks, optuna_private
 from trialstore._search.study.journal import load_study
 from trialstore._search.workers import executors, ranks
+from trialstore._search.workers.spec import WorkerSpec
 from trialstore._search.workers.worker import Callback, Search
 from trialstore._signals import StopSignals
+from trialstore._store.record import Record
 from trialstore._store.steering import StopRequests
 from trialstore._torch import rng
 from trialstore._units import Duration, Size, format_size, parse_duration, parse_size
 from trialstore.schedulers.base import Scheduler
 from trialstore.schedulers.pbt import PBT
 
+_Result = TypeVar("_Result")
+
 
 class _InProcess:
+    """The executor of a call whose only worker is the calling process."""
+
     def __init__(self, search: Search) -> None:
         self._search = search
 
     def run(self, caller: Lease, is_on: Callable[[], bool]) -> bool:
         callers_rng = rng.capture()
         try:
-            return self._search.work(0, caller.token, apart=False, alone=True)
+            return self._search.work(WorkerSpec(0, caller.token, is_alone=True))
         finally:
             rng.restore(callers_rng)
 
@@ -64,14 +72,15 @@ def optimize(
     progress: bool = True,
     distributed: bool = False,
 ) -> optuna.Study:
-    """Run ``objective(trial, run)`` until `n_trials` or `step_budget` is used up.
+    """Run an Optuna objective until `n_trials` or `step_budget` is used up.
 
     Both count over all workers, hosts and restarts, so calling this again continues the search.
     It returns when no trial is running anywhere, or at the end of a step after `timeout` or
     `Experiment.stop`.
 
     Args:
-        objective: It gets an Optuna trial and a `Run`, and returns the trial's value.
+        objective: It gets an Optuna trial, and returns that trial's value. It also gets a `Run` if
+            its second positional parameter has no default, or is named ``run``.
         experiment: Where the trials are kept.
         n_trials: The experiment's total of configurations. Resumes and forks don't count.
         step_budget: The experiment's total of steps, without those that a kill lost or a fork
@@ -87,7 +96,7 @@ def optimize(
         max_retries: A trial that kills its worker more often than this, without progress, fails.
         seed: Seeds the default sampler, and each new trial's RNGs together with the trial's id.
         callbacks: Each is called as ``callback(study, frozen_trial)``, in the worker, whenever a
-            trial pauses, ends or is stopped.
+            trial pauses, ends or is stopped. Until the trial has ended, its state is RUNNING.
         devices: Dealt to the workers in turn, as `Run.device`.
         max_bytes: A disk budget for the experiment. It may prune paused trials.
         retry_failed: Whether to take failed trials up again from their last good step, or the ids
@@ -148,9 +157,10 @@ def optimize(
         if not team.is_leader:
             return team.follow(objective, directory, open_study, devices[0], catch)
         study = open_study()
-        studies.check_study(study, directory, has_scheduler=scheduler is not None)
+        checks.check_study(study, directory, has_scheduler=scheduler is not None)
         search = Search(
             objective=objective,
+            fingerprint=fingerprint(objective),
             experiment=directory,
             study=study,
             n_trials=n_trials,
@@ -167,13 +177,14 @@ def optimize(
             team=team,
         )
         if scheduler is not None:
-            samplers.warn_if_blind_to_pauses(study.sampler)
+            checks.warn_if_blind_to_pauses(study.sampler)
         executor = _InProcess(search) if distributed else _executor_for(search, n_jobs)
         _Call(search, executor, deadline).make(experiment if progress else None, retried)
     return study
 
 
 def _retried(given: Any, experiment: Experiment) -> bool | Collection[str]:
+    """Check `retry_failed`: it is True, False or the ids of some of the experiment's trials."""
     if not isinstance(given, Iterable):
         return bool(given)
     ids = {
@@ -185,6 +196,7 @@ def _retried(given: Any, experiment: Experiment) -> bool | Collection[str]:
 
 
 def _executor_for(search: Search, n_jobs: Any) -> executors.Executor:
+    """Choose how the workers are run, by `n_jobs` and joblib's backend."""
     if isinstance(n_jobs, bool) or not hasattr(n_jobs, "__index__") or n_jobs == 0:
         raise MisuseError(f"n_jobs is a number of workers, or -1 for one per core, not {n_jobs!r}.")
     backend = joblib.parallel.get_active_backend()[0]
@@ -192,7 +204,7 @@ def _executor_for(search: Search, n_jobs: Any) -> executors.Executor:
     shares_memory = getattr(backend, "supports_sharedmem", False)
     count = joblib.effective_n_jobs(n_jobs) if n_jobs < 0 or is_local or shares_memory else n_jobs
     if search.step_timeout is not None:
-        if search.experiment.folder.in_memory or studies.is_in_memory(search.study):
+        if search.experiment.folder.in_memory or optuna_private.is_in_memory(search.study):
             raise MisuseError(
                 "With step_timeout, trials run in a process that can be killed, which an in-memory "
                 "store or study can't be shared with. Keep them on disk."
@@ -201,7 +213,7 @@ def _executor_for(search: Search, n_jobs: Any) -> executors.Executor:
             return executors.Processes(search, count)
     if count == 1 and (is_local or shares_memory):
         return _InProcess(search)
-    if not shares_memory and studies.is_in_memory(search.study):
+    if not shares_memory and optuna_private.is_in_memory(search.study):
         raise MisuseError(
             "An in-memory study lives in one process: each worker would get a copy, and this one "
             "would see nothing. Leave out study=, give it a storage, or use n_jobs=1."
@@ -214,12 +226,17 @@ def _executor_for(search: Search, n_jobs: Any) -> executors.Executor:
 
 
 class _Call:
-    """Workers go on while this call's lease is held, so closing it stops them all."""
+    """One call of `optimize`, in the calling process: it opens the search, and runs the workers.
+
+    They go on while this call's lease is held, so closing that stops them all.
+    """
 
     def __init__(self, search: Search, executor: executors.Executor, deadline: float) -> None:
         self._search = search
         self._executor = executor
         self._deadline = deadline
+        self._is_in_process = isinstance(executor, _InProcess)
+        self._coordinator = search.new_coordinator()
         self._lease: Lease | None = None
 
     def _stop(self) -> None:
@@ -227,42 +244,98 @@ class _Call:
             lease.close()
 
     def make(self, shown: Experiment | None, retry_failed: bool | Collection[str]) -> None:
+        """Run the search, and show the progress of `shown`. Then pass on any stop signal."""
         search = self._search
-        experiment = self._search.experiment
-        alone = isinstance(self._executor, _InProcess)  # then the run gives notice itself
-        notice = "" if alone else "every worker will stop at the end of its step"
+        label = search.experiment.folder.label
+        # In this process, the run gives notice itself.
+        notice = "" if self._is_in_process else "every worker will stop at the end of its step"
         signals = StopSignals(notice, self._stop)
         try:
             with ExitStack() as stack:
-                search.hold_to_budget()
-                coordinator = search.coordinator()
-                with experiment.lock():
-                    coordinator.open(retry_failed)
+                search.keep_to_max_bytes()
+                self._under_the_guard(lambda: self._coordinator.open(retry_failed))
+                before = self._coordinator.records()
+                self._say_if_the_objective_changed(before)
                 if shown is not None:
                     stack.enter_context(showing(shown, search.n_trials, search.step_budget))
                 try:
-                    while not signals.received and time.monotonic() < self._deadline:
-                        if not alone and coordinator.is_finished():  # workers take seconds to start
-                            break
-                        if search.stop_requests.is_made() or self._one_round(signals):
-                            break
+                    is_finished = self._run_workers(signals)
                 except BaseException:
-                    with suppress(Exception), experiment.lock():  # it must not hide the first error
-                        coordinator.recovery.sweep()
+                    with suppress(Exception):  # it must not hide the first error
+                        self._under_the_guard(lambda: self._coordinator.sweep())
                     raise
-                with experiment.lock():
-                    coordinator.recovery.level()
-                report = search.hold_to_budget()
+                self._under_the_guard(lambda: self._coordinator.level())
+                report = search.keep_to_max_bytes()
         finally:
-            signals.pass_on(f"the search in {experiment.folder.label}")
+            signals.pass_on(f"the search in {label}")
+        if is_finished:
+            self._say_what_was_not_trained(before)
         if report is not None and not report.budget_met:
             warn(
-                f"{experiment.folder.label} holds {format_size(report.remaining_bytes)}, over "
-                "max_bytes: what is left is its best, pinned, running, or not checkpoints."
+                f"{label} holds {format_size(report.remaining_bytes)}, over max_bytes: what is "
+                "left is its best, pinned, running, or not checkpoints."
+            )
+
+    def _under_the_guard(self, action: Callable[[], object]) -> None:
+        def guarded() -> None:
+            with self._search.experiment.lock():
+                action()
+
+        self._outlasting_takeovers(guarded)
+
+    def _outlasting_takeovers(self, action: Callable[[], _Result]) -> _Result:
+        """Do something again if this process was frozen meanwhile, and another took the guard."""
+        while True:
+            try:
+                return action()
+            except OwnershipLostError as error:
+                logging.getLogger("trialstore").warning("%s", error)
+                # The old one may believe what it failed to write.
+                self._coordinator = self._search.new_coordinator()
+
+    def _run_workers(self, signals: StopSignals) -> bool:
+        """Returns True if the search is finished, and False if it was stopped."""
+        while not signals.received and time.monotonic() < self._deadline:
+            # Other processes take seconds to start, so first see whether any is needed.
+            if not self._is_in_process and self._is_finished():
+                return True
+            if self._search.stop_requests.is_made():
+                return False
+            if self._one_round(signals):
+                return True
+        return False
+
+    def _is_finished(self) -> bool:
+        return self._outlasting_takeovers(lambda: self._coordinator.is_finished())
+
+    def _say_if_the_objective_changed(self, records: Mapping[str, Record]) -> None:
+        # Another version of Python compiles the same source to other bytecode.
+        python = ".".join(platform.python_version_tuple()[:2]) + "."
+        checksum = self._search.fingerprint.checksum
+        last_runs = [record.runs[-1] for record in records.values() if record.runs]
+        comparable = [run for run in last_runs if (run.python or "").startswith(python)]
+        count = sum(run.objective not in (None, checksum) for run in comparable)
+        if count and checksum is not None:
+            say(
+                f"the objective has changed since {count} of this experiment's trials ran. They "
+                "still count, and compete with new ones. To start afresh, use a new experiment."
+            )
+
+    def _say_what_was_not_trained(self, before: Mapping[str, Record]) -> None:
+        waiting = self._coordinator.left_waiting()
+        if waiting:
+            warn(
+                f"The step budget has too few steps left for trial {', '.join(waiting)}, which "
+                "stays enqueued. Raise step_budget, and call optimize again."
+            )
+        elif before and _standings(before) == _standings(self._coordinator.records()):
+            say(
+                "this search was already finished, so nothing was trained. To go on, raise "
+                "n_trials or step_budget. To start afresh, use a new experiment."
             )
 
     def _one_round(self, signals: StopSignals) -> bool:
-        """False if the workers stopped early: for a signal, the time, or a lease that lapsed."""
+        """Run the workers once. False if they stopped early: for a signal, the time or a lease."""
         lease = self._lease = self._search.experiment.leases.lease()
         left = min(self._deadline - time.monotonic(), threading.TIMEOUT_MAX)
         timer = threading.Timer(left, self._stop)
@@ -275,3 +348,11 @@ class _Call:
         finally:
             timer.cancel()
             self._stop()
+
+
+def _standings(records: Mapping[str, Record]) -> dict[str, object]:
+    """What any attempt would change: each trial's status, its step and its row."""
+    return {
+        trial: (record.status, record.progress.step, record.search_state.attempt)
+        for trial, record in records.items()
+    }

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 from trialstore._checks import natural
-from trialstore._errors import TrialStoreError, plain
+from trialstore._errors import StateNotFoundError, TrialStoreError, plain
 from trialstore._handles.store import Experiment, directory_of
 from trialstore._search import terminal
 from trialstore._search.index import Index
@@ -28,20 +28,28 @@ _INTERVAL = 0.25
 _MOST_RUNGS = 8
 
 
+def say(line: str) -> None:
+    """Tell the user one thing about the search, on stderr."""
+    if sys.stderr is not None:
+        with suppress(OSError, ValueError):  # it may be closed
+            print(f"trialstore: {plain(line)}", file=sys.stderr, flush=True)
+
+
 class _Watcher:
+    """What the display knows of a search, and the text that it makes of that."""
+
     def __init__(
         self, experiment: Experiment, n_trials: int | None, step_budget: int | None
     ) -> None:
         self._experiment = experiment
         self._n_trials = n_trials
         self._step_budget = step_budget
-        self._sign = directory_of(experiment).settings().sign
         self._index = Index(
             directory_of(experiment), partial(TrialDir.current, repair=False), self._observe
         )
         self._seen: dict[str, tuple[Status, int]] = {}
         self._news: dict[str, str] = {}
-        self._best: tuple[float, str] | None = None
+        self._best = ""
         self._size = ""
         self._measure_at = 0.0
         self._measured: dict[str, tuple[Status, int]] | None = None
@@ -52,9 +60,6 @@ class _Watcher:
         if record is None:
             return
         progress = record.progress
-        for step in progress.ranked(progress.history, self._sign)[:1]:
-            entry = self._sign * progress.history[step], trial
-            self._best = min(self._best or entry, entry)
         now = record.status, progress.step
         if self._seen.get(trial) != now and record.status not in (Status.NEW, Status.RUNNING):
             value = f", value {record.value:.6g}" if isinstance(record.value, float) else ""
@@ -62,17 +67,33 @@ class _Watcher:
         self._seen[trial] = now
 
     def look(self, measure: bool) -> None:
+        """Read what has changed. With `measure`, also find the size and the best checkpoint."""
         self._index.refresh(again=True)
         if measure:
             start = time.monotonic()
             usage = self._experiment.usage()
             size = format_size(usage.disk_bytes or usage.memory_bytes)
             self._size = f"{size} {directory_of(self._experiment).folder.medium}"
+            self._best = self._describe_best()
             self._measured = dict(self._seen)
             self._measure_at = start + max(1, 50 * (time.monotonic() - start))
 
-    def is_size_stale(self) -> bool:
-        """Measuring walks every folder, so it gets a fiftieth of the time at most."""
+    def _describe_best(self) -> str:
+        """The checkpoint that `Experiment.best` gives, in words."""
+        try:
+            best = self._experiment.best()
+        except StateNotFoundError:
+            return ""
+        record = self._index.records.get(best.trial.id)
+        notes = [f"trial {best.trial.id}", f"step {best.step}"]
+        if record is not None and not record.is_feasible:
+            notes.append("infeasible")
+        if record is not None and len(record.values) > 1:
+            notes.append("by the value that it reported")
+        return f"{best.value:.6g} ({', '.join(notes)})"
+
+    def is_measure_due(self) -> bool:
+        """Whether to measure again. That walks every folder, so it gets a fiftieth of the time."""
         return time.monotonic() >= self._measure_at and self._seen != self._measured
 
     def _steps(self) -> int:
@@ -85,25 +106,26 @@ class _Watcher:
         counts = ", ".join(f"{statuses[s]} {s}" for s in Status if statuses[s])
         rungs = Counter(rung for record in records for rung in record.search_state.rungs)
         shown = sorted(rungs.items())[-_MOST_RUNGS:]
-        best = self._best and f"{self._sign * self._best[0]:.6g} (trial {self._best[1]})"
         started = str(len(self._index.configurations))
         started += "" if self._n_trials is None else f"/{self._n_trials}"
         facts = {
             "trials": f"{started} ({counts})" if counts else started,
             "steps": "" if self._step_budget is None else f"{self._steps()}/{self._step_budget}",
             "rungs": ", ".join(f"{count} at step {rung}" for rung, count in shown),
-            "best": best or "",
+            "best": self._best,
             "size": self._size,
         }
         return {name: text for name, text in facts.items() if text}
 
     def lines(self, last: bool) -> list[str]:
+        """A line for each trial that has stopped since the last call, and at `last` a summary."""
         lines = [self._news.pop(trial) for trial in sorted(self._news, key=natural)]
         if last:
             lines.append("; ".join(f"{name} {text}" for name, text in self._facts().items()))
         return lines
 
     def panel(self, stream: Any) -> str:
+        """The live display, drawn for that terminal."""
         from rich.console import Console
         from rich.progress_bar import ProgressBar
         from rich.table import Table
@@ -130,6 +152,7 @@ class _Watcher:
 def showing(
     experiment: Experiment, n_trials: int | None, step_budget: int | None
 ) -> Iterator[None]:
+    """Show the experiment's search on stderr for the length of the block."""
     watcher = _Watcher(experiment, n_trials, step_budget)
     done = threading.Event()
     stream = sys.stderr
@@ -138,7 +161,7 @@ def showing(
     def show(last: bool = False) -> None:
         # The workers report a fault in the store; the display must not add to it.
         with suppress(OSError, ValueError, TrialStoreError):
-            watcher.look(measure=last or (is_live and watcher.is_size_stale()))
+            watcher.look(measure=last or (is_live and watcher.is_measure_due()))
             text = "".join(f"trialstore: {plain(line)}\n" for line in watcher.lines(last))
             if is_live:
                 panel = watcher.panel(stream)

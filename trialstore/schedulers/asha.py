@@ -11,7 +11,7 @@ from trialstore._checks import check_count
 from trialstore._store import ranking
 from trialstore._store.record import Status
 from trialstore.schedulers.base import Resume, Scheduler
-from trialstore.schedulers.views import SearchView, TrialView
+from trialstore.schedulers.views import SearchView, TrialView, merit_at
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class ASHA(Scheduler):
     """Pause trials at `min_steps` times each power of `reduction_factor`, and resume the best.
 
     A trial goes on from a rung once it is in the top 1 / `reduction_factor` of those that have
-    reached it.
+    reached it, unless it only ties for the worst value there.
 
     Args:
         min_steps: The step of the first rung.
@@ -41,18 +41,25 @@ class ASHA(Scheduler):
         rung = trial.waits_at
         if rung is None or math.isnan(trial.rung_values[rung]):
             return False
-        return search.place(trial, rung) < len(search.reached[rung]) // self.reduction_factor
+        reached = search.reached[rung]
+        if merit_at(rung, search.sign, trial) == merit_at(rung, search.sign, reached[-1]):
+            return False
+        return search.place(trial, rung) < len(reached) // self.reduction_factor
 
     def decide(self, search: SearchView) -> Resume | None:
         for rung in sorted(search.waiting, reverse=True):
-            if self.goes_on(best := search.waiting[rung][0], search):
+            best = search.waiting[rung][0]
+            if self.goes_on(best, search):
                 return Resume(best.id)
         return None if search.can_start or search.running else _finalist(search)
 
 
 def _finalist(search: SearchView) -> Resume | None:
-    """A search must end with a complete trial, or the study has no best."""
-    standings = (ranking.Standing(t.id, Status(t.status), t.step, t.value) for t in search.trials)
+    """Train one trial to its end if none is complete and feasible, so that the study has a best."""
+    standings = (
+        ranking.Standing(t.id, Status(t.status), t.step, t.value, t.is_feasible)
+        for t in search.trials
+    )
     finalist = ranking.finalist(standings, search.sign)
     waiting = (t for t in search.trials if t.id == finalist and t.waits_at)
     return next((Resume(trial.id, to_end=True) for trial in waiting), None)

@@ -88,12 +88,20 @@ def _has_value(trial: TrialView) -> bool:
     return trial.value is not None and not math.isnan(trial.value)
 
 
+def _is_hopeful(trial: TrialView) -> bool:
+    return trial.waits_at is not None and trial.is_feasible and _has_value(trial)
+
+
 def _finalist(search: SearchView) -> Resume | None:
-    """A search ends with its best trial complete, or the study would name another."""
+    """Train the best trial to its end, unless it is complete. The study would name another."""
+
+    def rank(trial: TrialView) -> tuple[bool, float, int]:
+        return not trial.is_feasible, score(trial.value, search.sign), trial.waits_at or 0
+
     rivals = (
         t for t in search.trials if t.status == Status.COMPLETE or (t.waits_at and _has_value(t))
     )
-    best = min(rivals, key=lambda t: (score(t.value, search.sign), t.waits_at or 0), default=None)
+    best = min(rivals, key=rank, default=None)
     return Resume(best.id, to_end=True) if best is not None and best.waits_at else None
 
 
@@ -111,7 +119,10 @@ def _shortlist(search: SearchView) -> Sequence[TrialView]:
 
 @lru_cache(maxsize=2 * _MOST_TRIALS)
 def _observations(trial: TrialView, sign: int) -> list[tuple[int, float]]:
-    """Its best score so far, at its first rung and its last two. A NaN or a failure is worst."""
+    """A trial's best score so far, at its first rung and its last two.
+
+    A NaN, a failure and an infeasible trial are worst.
+    """
     found = []
     best = math.inf
     rungs = list(trial.rung_values)
@@ -119,7 +130,7 @@ def _observations(trial: TrialView, sign: int) -> list[tuple[int, float]]:
     for step, value in trial.history.items():
         best = min(best, score(value, sign))
         if step == last or (rungs and step >= rungs[0]):
-            found.append((step, math.inf if math.isnan(value) else best))
+            found.append((step, math.inf if math.isnan(value) or not trial.is_feasible else best))
             rungs = [rung for rung in rungs if rung > step]
     if trial.status == Status.FAILED:
         found.append((trial.step + 1, math.inf))
@@ -159,12 +170,14 @@ class _Sample:
         chosen = np.sort(order[np.bincount(owners)[order].cumsum() <= most])
         kept = np.isin(owners, chosen)
         self.trials = [trials[i] for i in chosen]
-        self.owners = np.searchsorted(chosen, owners[kept])  # each row's place in `trials`
+        self.owners = np.searchsorted(chosen, owners[kept])  # each row's position in `trials`
         self.steps = table[kept, 1]
         self.scores = scores[kept]
 
 
 class _Forecast:
+    """The model of a search's curves, and what it expects of waiting and of new trials."""
+
     def __init__(self, search: SearchView, trials: Sequence[TrialView], first: int) -> None:
         self._space = space = Space([trial for trial in trials if trial.history])
         seed = random.Random(f"{search.seed}/{len(search.trials)}").getrandbits(64)
@@ -193,7 +206,7 @@ class _Forecast:
         fitted = inputs(some.trials, some.owners, some.steps), some.scores
         self._model = CurveModel(seen, sample.scores, fitted, space.is_category)
         self._points = seen.points[np.unique(owners, return_index=True)[1]]
-        self._numbers = [i for i, t in enumerate(sample.trials) if t.waits_at and _has_value(t)]
+        self._numbers = [i for i, trial in enumerate(sample.trials) if _is_hopeful(trial)]
         self.waiting = [sample.trials[i] for i in self._numbers]
 
     def _improvement(self, points: Array, numbers: NDArray[np.int64]) -> tuple[Array, Array]:

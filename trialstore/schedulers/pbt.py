@@ -6,6 +6,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -15,7 +16,7 @@ from trialstore._checks import check_count
 from trialstore._errors import MisuseError
 from trialstore._store.record import FINISHED, Status
 from trialstore.schedulers.base import Fork, Resume, Retire, Scheduler
-from trialstore.schedulers.views import SearchView, TrialView, rank_at
+from trialstore.schedulers.views import SearchView, TrialView, merit_at
 
 _FACTORS = (0.8, 1.2)
 
@@ -27,6 +28,7 @@ class PBT(Scheduler):
     Args:
         interval: The steps in a generation.
         mutate: The names of the parameters that a fork has perturbed. It inherits the others.
+            Each is kept within the range that the fork's objective gives it.
     """
 
     interval: int
@@ -56,17 +58,20 @@ class PBT(Scheduler):
         if fork := self._next_fork(search, rung):
             return fork
         best = search.waiting[rung][0]
-        is_nan = math.isnan(best.rung_values[rung])
-        return Retire(best.id, "its value was NaN") if is_nan else Resume(best.id)
+        return Retire(best.id, "its value was NaN") if _is_nan(best, rung) else Resume(best.id)
 
     def _next_fork(self, search: SearchView, rung: int) -> Fork | None:
+        """A fork for the first weak trial that still waits at the rung, if any does."""
+        merit = partial(merit_at, rung, search.sign)
         ranking = [trial for trial in search.reached[rung] if trial.forked_at < rung]
         quarter = max(1, len(ranking) // 4)
-        rank = rank_at(rung, search.sign)
-        strong = [t for t in search.waiting[rung] if not rank(t)[0]][:quarter]
-        for place, weak in enumerate(ranking):
-            is_weak = weak.waits_at == rung and (place >= len(ranking) - quarter or rank(weak)[0])
-            if is_weak and (better := [t for t in strong if rank(t)[:2] < rank(weak)[:2]]):
+        sound = [trial for trial in search.waiting[rung] if not _is_nan(trial, rung)]
+        for position, weak in enumerate(ranking):
+            is_weak = position >= len(ranking) - quarter or _is_nan(weak, rung)
+            if not is_weak or weak.waits_at != rung:
+                continue
+            better = [trial for trial in sound[:quarter] if merit(trial) < merit(weak)]
+            if better:
                 chance = random.Random(f"{search.seed}/{weak.id}/{rung}")
                 parent = chance.choice(better)
                 return Fork(parent.id, weak.id, self._perturbed(parent, search, chance))
@@ -85,6 +90,10 @@ class PBT(Scheduler):
             for name in self.mutate
             if name in parent.distributions
         }
+
+
+def _is_nan(trial: TrialView, rung: int) -> bool:
+    return math.isnan(trial.rung_values[rung])
 
 
 def perturb(value: Any, space: Any, chance: random.Random) -> Any:

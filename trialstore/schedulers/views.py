@@ -10,6 +10,8 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution
 
+from trialstore._store import ranking
+
 
 @dataclass(frozen=True, eq=False)
 class TrialView:
@@ -19,7 +21,8 @@ class TrialView:
         id: Its folder's name.
         status: As `Trial.status`.
         step: The steps that it has trained. A running trial may be further on.
-        last_step: The n of its ``run.steps(n)``, if that is known.
+        last_step: The step at which it is expected to end, if that is known. That is its loop's
+            length, or in a search whose trials have several loops, a complete trial's total.
         params: Its parameters.
         distributions: Optuna's distribution for each parameter.
         history: The value that it reported at each step.
@@ -28,6 +31,7 @@ class TrialView:
         waits_at: The rung at which it waits for the scheduler, if it does.
         passed: The highest rung that it was let past.
         forked_at: The rung at which a scheduler forked it, or 0.
+        is_feasible: Whether it meets every constraint that it has set so far.
     """
 
     id: str
@@ -42,26 +46,32 @@ class TrialView:
     waits_at: int | None
     passed: int
     forked_at: int
+    is_feasible: bool = True
 
 
 def age(trial: TrialView) -> tuple[int, str]:
     """A sort key, oldest first."""
-    return len(trial.id), trial.id
+    return ranking.age(trial.id)
 
 
-def rank_at(rung: int, sign: int) -> Callable[[TrialView], tuple[bool, float, int, str]]:
-    """A sort key, best first. NaN is last, and of two equals the older is first."""
+def merit_at(rung: int, sign: int, trial: TrialView) -> tuple[bool, bool, float]:
+    """How good a trial is at a rung. Lower is better: feasible, then infeasible, then NaN."""
+    value = trial.rung_values[rung]
+    if math.isnan(value):
+        return True, True, 0
+    return False, not trial.is_feasible, sign * value
 
-    def rank(trial: TrialView) -> tuple[bool, float, int, str]:
-        is_nan = math.isnan(value := trial.rung_values[rung])
-        return is_nan, 0 if is_nan else sign * value, *age(trial)
 
-    return rank
+def rank_at(rung: int, sign: int) -> Callable[[TrialView], tuple[Any, ...]]:
+    """A sort key, best first. Of two equals, the older is first."""
+    return lambda trial: (merit_at(rung, sign, trial), age(trial))
 
 
 @dataclass(frozen=True, eq=False)
 class SearchView:
-    """A search, as its scheduler sees it. Rankings have the best trial first, and NaN last.
+    """A search, as its scheduler sees it. Rankings have the best trial first.
+
+    Feasible trials come before infeasible ones, and NaN is last.
 
     Attributes:
         trials: All of them, oldest first.

@@ -1,6 +1,7 @@
-"""Decide who runs what. Each worker has a coordinator, and uses it under the guard.
+"""Decide which trial runs next, and how far. Each worker has a coordinator of its own.
 
-A scheduler's decisions make trials ready; a worker takes up only what is ready.
+A scheduler's decisions make trials ready, and a worker takes up only what is ready. Each decision
+is one durable change to one record. Methods run under the guard, unless they say otherwise.
 """
 
 from __future__ import annotations
@@ -9,300 +10,567 @@ import math
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from functools import partial
+from typing import Any, NamedTuple
 
 import optuna
 from msgspec.structs import replace
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import FrozenTrial
 
 from trialstore._backends.base import Fence, Lease
 from trialstore._checks import natural
-from trialstore._errors import StateNotFoundError
-from trialstore._handles.store import ATTEMPT_ATTR
+from trialstore._errors import CorruptStateError, StateNotFoundError, warn
+from trialstore._format.records import Provenance
 from trialstore._search.index import Index
-from trialstore._search.plan.chooser import Choice, Chooser, note_search
-from trialstore._search.plan.schedule import Schedule, SchedulerFault
-from trialstore._search.plan.step_budget import StepBudget
-from trialstore._search.study import samplers
-from trialstore._search.study.recovery import Recovery, warn_if_stuck
-from trialstore._search.study.study_sync import StudySync
+from trialstore._search.plan.recovery import Recovery, warn_if_stuck
+from trialstore._search.plan.schedule import NoSchedule, Schedule, SchedulerFault
+from trialstore._search.plan.step_budget import NoStepBudget, StepBudget
+from trialstore._search.study import optuna_private, rows, samplers
+from trialstore._search.study.mirror import StudyMirror
+from trialstore._store import repair
 from trialstore._store.claim import Claim
 from trialstore._store.experiment_dir import ExperimentDir
-from trialstore._store.history import Progress
-from trialstore._store.record import (
-    EVERY_RUNG,
-    FINISHED,
-    Cause,
-    Outcome,
-    Record,
-    Status,
-)
+from trialstore._store.ranking import age
+from trialstore._store.record import EVERY_RUNG, Cause, Outcome, Record, SearchState, Status
 from trialstore._store.trial_dir import TrialDir
-from trialstore.schedulers.base import Resume
+from trialstore.schedulers.base import Decision, Fork, Resume, Retire
 from trialstore.schedulers.views import SearchView
 
 _OUT_OF_STEPS = Outcome(Status.PAUSED, Cause.BUDGET, "the step budget has no step left for it")
 
 
+class Taken(NamedTuple):
+    """A trial that a worker has claimed, and its row in the study."""
+
+    asked: optuna.Trial
+    claim: Claim
+
+
+class _Choice(NamedTuple):
+    """The trial that is to run next."""
+
+    trial: str
+    unwritten: Record | None = None  # a new or a promoted trial's record, which its claim writes
+
+
 class Coordinator:
+    """Which trial runs next: it starts, resumes, judges and retires the trials of one search.
+
+    Args:
+        max_retries: A trial that has killed more workers than this, without progress, fails.
+        schedule: By default there is no scheduler.
+        budget: By default there is no limit on the steps.
+        n_trials: The limit on the configurations.
+        ran: What runs the trials that it claims.
+    """
+
     def __init__(
         self,
         experiment: ExperimentDir,
         study: optuna.Study,
         max_retries: int,
         schedule: Schedule | None = None,
+        budget: StepBudget | None = None,
         n_trials: float = math.inf,
-        step_budget: int | None = None,
+        ran: Provenance | None = None,
     ) -> None:
-        self.experiment = experiment
-        self.sync = StudySync(study, experiment)
-        self.schedule = schedule
-        self._budget = None
-        if step_budget is not None:
-            self._budget = StepBudget(step_budget, experiment.settings().sign, schedule is not None)
-        self.index = Index(experiment, TrialDir.settle, self._observe)
-        self.chooser = Chooser(experiment, self.index, self.sync, schedule, self._budget, n_trials)
-        self.recovery = Recovery(experiment, self.index, self.sync, max_retries)
-        self._study = samplers.for_sampler(study)
-        for attempt in self.sync.all():
-            # An id is never used twice, even if its folder was deleted.
-            self.index.saw_id(self.sync.trial_of(attempt) or "")
+        self._experiment = experiment
+        self._sampler = study.sampler
+        self._schedule = schedule or NoSchedule()
+        self._budget = budget or NoStepBudget()
+        self._n_trials = n_trials
+        self._ran = ran
+        self._mirror = StudyMirror(study, experiment)
+        self._index = Index(experiment, TrialDir.settle, self._observe)
+        self._recovery = Recovery(experiment, self._index, self._mirror, max_retries)
+        self._question: SearchView | None = None  # what `take_up` needs a decision on
+        self._has_decided = False  # since the last `take_up`
+        self._successors: dict[str, str] = {}  # forks, by the trial that has yet to give way
+        self._own_trials: int | None = 0  # how many it has made; None once that doesn't matter
+        self._mirror.look()
+        for trial in self._mirror.last_rows():
+            self._index.saw_id(trial)  # an id is never used twice, even if its folder was deleted
 
     def _observe(self, trial: str, record: Record | None) -> None:
-        if self._budget is not None:
-            kept = self.index.records.get(trial, self.index.deleted.get(trial))
-            self._budget.observe(trial, kept)
-        self.recovery.follower.observe(trial, record)
-        self.chooser.observe(trial, record)
+        counted = self._index.records.get(trial, self._index.deleted.get(trial))
+        self._budget.observe(trial, counted)
+        self._mirror.observe(trial, record)
+        self._schedule.observe(trial, record)
+        if record is not None and record.search_state.replaces is not None:
+            self._successors[record.search_state.replaces] = trial
 
-    def _dir(self, trial: str) -> TrialDir:
-        return TrialDir(self.experiment, trial)
+    # The start and the end of a call
 
     def open(self, retry_failed: bool | Collection[str] = False) -> None:
         """At the start of a call: bring store and study level, and wake what waits for a call."""
-        told = self.recovery.recover_records()
-        for trial in sorted(self.index.records, key=natural):
-            record = self.index.records[trial]
-            is_settled = record.status not in (Status.NEW, Status.RUNNING, Status.INTERRUPTED)
-            if trial not in told and is_settled and record.cause is not Cause.ENQUEUED:
-                self._add_attempt(trial, self.sync.state_for(record))
+        self._recovery.recover_records()
+        for trial in sorted(self._index.records, key=natural):
+            record = self._index.records[trial]
             is_wanted = retry_failed if isinstance(retry_failed, bool) else trial in retry_failed
             if record.status is Status.FAILED and is_wanted:
-                self.index.amend(trial, _retry)
+                self._retry(trial, record)
             elif self._waits_for_a_call(record):
-                self.index.amend(trial, lambda record: note_search(record, ready=True))
-        self.recovery.level()
+                self._index.amend(trial, partial(_note_search, ready=True))
+        self.level()
+
+    def _retry(self, trial: str, record: Record) -> None:
+        if TrialDir(self._experiment, trial).can_go_on(record):
+            self._index.amend(trial, _make_interrupted)
+        else:
+            warn(f"Trial {trial} is not retried: its last checkpoint was collected or removed.")
 
     def _waits_for_a_call(self, record: Record) -> bool:
-        """It paused itself, or another scheduler left it where this one has no rung."""
+        """Whether it paused itself, or another scheduler left it where this one has no rung."""
         if record.status is not Status.PAUSED or record.is_ready:
             return False
-        is_stranded = self.schedule is not None and self.chooser.pending_rung(record) is None
+        is_stranded = self.has_scheduler and self._schedule.rungs.pending(record) is None
         return record.paused_itself or is_stranded
 
-    # Taking up the next trial
+    def level(self) -> None:
+        """See to all that was changed or deleted, and warn of what a user's study can't follow."""
+        self._recovery.sweep(catches_up=False)
+        self._index.drop_missing()
+        trials = {*self._index.records, *self._mirror.last_rows()}
+        self._mirror.follow(trials, self._index.records, warns=True)
 
-    def _attempt(self, choice: Choice, state: TrialState) -> FrozenTrial:
-        trial = choice.trial
-        record = choice.unwritten or self.index.records[choice.trial]
-        if record.status in FINISHED:
-            record = replace(record, progress=self._dir(trial).quietly_stored().progress)
-        parent = self.index.records.get(record.parent[0]) if record.parent else None
-        after = 0  # a pruner compares whole curves, and a complete trial's is for people
-        if self.schedule is not None and state != TrialState.COMPLETE:
-            rung = self.schedule.rungs.after(record.search_state.cleared)
-            if state.is_finished():
-                after = min(record.parent[1], record.progress.step - 1) if record.parent else 0
-            elif rung < (record.last_step or EVERY_RUNG):  # it may pause again
-                after = record.progress.step
-        return self.sync.attempt(trial, record, state, parent, after)
+    def sweep(self) -> None:
+        """Settle the trials and the rows that dead workers left."""
+        self._recovery.sweep()
 
-    def _add_attempt(self, trial: str, state: TrialState = TrialState.WAITING) -> None:
-        self.sync.study.add_trial(self._attempt(Choice(trial), state))
+    # What its worker asks about the search. None of this needs the guard.
 
-    def enqueue_ready(self, ending: int | None = None) -> None:
-        """For a caller that can't choose what is asked: queue an attempt for every ready trial.
+    @property
+    def has_scheduler(self) -> bool:
+        return not isinstance(self._schedule, NoSchedule)
 
-        `ending` is the number of an attempt that Optuna is about to close.
-        """
-        if self.index.ready:
-            unfinished = self.sync.all(TrialState.WAITING, TrialState.RUNNING)
-            queued = {
-                self.sync.trial_of(attempt) for attempt in unfinished if attempt.number != ending
-            }
-            for trial in self.chooser.ready():
-                if trial not in queued:
-                    self._add_attempt(trial)
+    @property
+    def has_running_trials(self) -> bool:
+        return bool(self._index.running)
 
-    def take_up(self, supervisor: str | None) -> tuple[optuna.Trial, Claim] | None:
-        """Claim the next trial to run. With None, see whether the chooser can `decide`."""
-        self.recovery.sweep()
-        while True:
-            if self._has_queued(has_room := self.chooser.has_room()):
-                self.chooser.start_over()
-                asked = self._study.ask()
-                if not has_room and ATTEMPT_ATTR not in asked.user_attrs:
-                    # Optuna hands out the oldest, so the user's surplus has to go behind a resume.
-                    self.sync.put_back(asked.number)
-                    continue
-                claim = self.claim(asked, supervisor, None)
-            elif (choice := self.chooser.choose()) is not None:
-                asked, claim = self._start(choice, supervisor)
-            else:
-                return None
-            if claim is not None:
-                return asked, claim
-            self.sync.close(asked.number)
+    def records(self) -> dict[str, Record]:
+        """The search's records, as they were last read."""
+        return dict(self._index.records)
 
-    def _start(self, choice: Choice, supervisor: str | None) -> tuple[optuna.Trial, Claim | None]:
-        """The lease comes first, so that one write to the study makes the attempt and names it."""
-        with ExitStack() as undo:
-            undo.callback((lease := self.experiment.leases.lease()).close)
-            asked = self.sync.start(self._attempt(choice, TrialState.RUNNING), lease.token)
-            if (claim := self._claim(asked, choice, supervisor, lease)) is not None:
-                undo.pop_all()
-            return asked, claim
+    def left_waiting(self) -> list[str]:
+        """The trials that a user has enqueued, and for which the step budget has too few steps."""
+        waiting = ((trial, self._index.records[trial]) for trial in self._index.ready)
+        enqueued = [t for t, r in waiting if r.cause is Cause.ENQUEUED or r.counts_as_complete]
+        is_ending = self._budget.is_ending()
+        return sorted((t for t in enqueued if is_ending or self._budget.falls_short(t)), key=age)
+
+    def has_news(self) -> bool:
+        """Whether `take_up` may find what it last did not."""
+        if self._index.is_outdated():
+            return True
+        self._mirror.look()
+        has_queued = self._mirror.next_queued(self._has_room()) is not None
+        return has_queued or any(self._mirror.dead_rows())
 
     def is_finished(self) -> bool:
         """Whether a worker would find nothing to do. It takes the guard, and starts nothing."""
-        with self.experiment.lock():
-            self.recovery.sweep()
-            self.chooser.retire_replaced()
-            if self.index.running or self._has_queued(self.chooser.has_room()):
+        with self._experiment.lock():
+            self._recovery.sweep()
+            self._retire_replaced()
+            if self._index.running or self._mirror.next_queued(self._has_room()):
                 return False
-            if self._budget is not None and self._budget.is_ending():
-                return self._budget.finalist() is None
-            if self.index.ready or self.chooser.can_start():
+            if self._budget.is_ending():
+                return self._last_to_run() is None
+            if self._ready() or self._can_start():
                 return False
-        return self.schedule is None or not self.schedule.decide(
-            self.chooser.view(self.schedule, False)
-        )
+        return self._schedule.decide(self._view(can_start=False)) is None
 
-    def has_news(self) -> bool:
-        """Without the guard: whether `take_up` may find what it last did not."""
-        if self.index.is_outdated() or self._has_queued(self.chooser.has_room()):
-            return True
-        return next(self.sync.dead(), None) is not None
+    def decide(self) -> bool:
+        """Get the scheduler's decision that `take_up` lacked, and say whether it lacked one."""
+        if self._question is None:
+            return False
+        self._schedule.decide(self._question)
+        self._has_decided = True
+        return True
 
-    def _has_queued(self, has_room: bool) -> bool:
-        waiting = self.sync.all(TrialState.WAITING)
-        return any(has_room or self.sync.trial_of(attempt) for attempt in waiting)
+    # Choosing the next trial
 
-    def claim(self, asked: optuna.Trial, supervisor: str | None, token: str | None) -> Claim | None:
-        """Claim the trial behind an Optuna trial just asked for, unless it is not ready to run.
+    def _has_room(self) -> bool:
+        return len(self._index.configurations) < self._n_trials and not self._budget.is_ending()
 
-        `token` is the lease that keeps the attempt alive, by default the claim's own.
-        """
-        trial = self.sync.trial_of(asked)
-        if is_new := trial is None and ATTEMPT_ATTR not in asked.user_attrs:
-            self.sync.mark(asked, trial := self.chooser.new_id())
+    def _can_start(self) -> bool:
+        return self._has_room() and not self._mirror.is_exhausted()
+
+    def _view(self, can_start: bool) -> SearchView:
+        return self._schedule.standings.view(can_start, self._budget.steps_left)
+
+    def _ready(self) -> list[str]:
+        """The trials that wait for a worker, in the order in which they get one."""
+
+        def order(trial: str) -> tuple[object, ...]:
+            record = self._index.records[trial]
+            return record.cause is not Cause.ENQUEUED, not record.paused_itself, age(trial)
+
+        return sorted((t for t in self._index.ready if not self._budget.falls_short(t)), key=order)
+
+    def _choose(self, is_recent: bool = False) -> _Choice | None:
+        """The next trial. `is_recent` says that the scheduler has only just made its decision."""
+        self._retire_replaced()
+        if self._budget.is_ending():
+            return self._choose_last()
+        while not (ready := self._ready()):
+            can_start = self._can_start()
+            view = self._view(can_start)
+            if not self._schedule.stands(view, is_recent):
+                self._question = view
+                return None
+            is_recent = False
+            decision = self._schedule.decision
+            if decision is None and can_start:
+                return self._new_trial()
+            if decision is None:
+                return self._choose() if self._index.drop_missing() else None
+            if self._index.drop_missing(_trials_in(decision)):
+                continue
+            if isinstance(decision, Resume) and (promoted := self._promoted(decision)):
+                return _Choice(decision.trial, promoted)
+            self._carry_out(decision)
+        return self._choose() if self._index.drop_missing(ready[:1]) else _Choice(ready[0])
+
+    def _last_to_run(self) -> str | None:
+        """The trial to take up once the steps that are left are all the finalist's."""
+        finalist = self._budget.finalist()
+        if finalist is not None:
+            record = self._index.records[finalist]
+            waits_for_a_call = record.paused_itself and not record.is_ready
+            if record.status is not Status.RUNNING and not waits_for_a_call:
+                return finalist
+        # Only its loop knows whether it needs another step. If it does, it pauses at once.
+        for trial in self._ready():
+            record = self._index.records[trial]
+            if record.status is Status.INTERRUPTED and record.progress.step:
+                return trial
+        return None
+
+    def _choose_last(self) -> _Choice | None:
+        trial = self._last_to_run()
         if trial is None:
             return None
-        if token is not None:
-            self.sync.name(asked, trial, token)
-        first = self.chooser.first_record() if is_new else None
-        claim = self._claim(asked, Choice(trial, first), supervisor)
-        if claim is not None and token is None:
-            try:
-                self.sync.name(asked, trial, claim.lease.token)
-            except BaseException:
-                claim.withdraw()
-                raise
-        return claim
+        if self._index.drop_missing([trial]):
+            return self._choose()
+        if trial == self._budget.finalist() and not self._promote(trial, EVERY_RUNG):
+            return self._choose()
+        return _Choice(trial)
+
+    def _new_trial(self) -> _Choice:
+        return _Choice(self._new_id(), Record(search=SearchState()))
+
+    def _new_id(self) -> str:
+        if self._own_trials is not None:
+            self._own_trials += 1
+        while True:
+            self._index.highest_id += 1
+            trial = str(self._index.highest_id)
+            if TrialDir(self._experiment, trial).folder.stat() is None:
+                return trial
+
+    # Carrying out a scheduler's decisions
+
+    def _carry_out(self, decision: Decision) -> None:
+        if isinstance(decision, Fork):
+            self._fork(decision)
+        elif isinstance(decision, Resume):
+            self._promote(decision.trial, EVERY_RUNG if decision.to_end else None)
+        elif isinstance(decision, Retire):
+            self._retire(decision.trial, decision.reason)
+        else:
+            params = samplers.open_to_a_scheduler(self._sampler, decision.params)
+            self._index.update(self._new_id(), partial(_note_search, proposed=params))
+
+    def _retire(self, trial: str, reason: str) -> None:
+        pruned = Outcome(Status.PRUNED, Cause.SCHEDULER, reason)
+        self._index.amend(trial, lambda record: record.become(pruned))
+
+    def _retire_replaced(self) -> None:
+        """A fork is made before the trial that it replaces is retired, so a crash loses neither."""
+        while self._successors and self.has_scheduler:
+            weak, fork = self._successors.popitem()
+            is_waiting = weak in self._index.records and self._index.records[weak].is_held
+            if is_waiting and not self._index.drop_missing([weak]):
+                self._retire(weak, f"it gave way to trial {fork}")
+
+    def _promote(self, trial: str, rung: int | None = None) -> bool:
+        """Let a trial past `rung`, by default the one where it waits. False if it has changed."""
+        return self._index.amend(trial, partial(self._let_past, rung)) is not None
+
+    def _let_past(self, rung: int | None, record: Record) -> None:
+        _note_search(record, cleared=rung or self._schedule.rungs.pending(record))
+        # If its value passed several rungs, it now waits at the next.
+        _note_search(record, ready=self._schedule.rungs.pending(record) is None)
+        self._schedule.note_rungs(record)
+
+    def _promoted(self, resume: Resume) -> Record | None:
+        """The record of a trial that is to run at once, so that its claim writes the decision."""
+        record = TrialDir(self._experiment, resume.trial).settle()
+        if not record.is_held or record.search != self._index.records[resume.trial].search:
+            return None
+        self._let_past(EVERY_RUNG if resume.to_end else None, record)
+        return record if record.is_ready else None
+
+    def _fork(self, fork: Fork) -> None:
+        parent = self._index.records[fork.parent]
+        rung = self._schedule.rungs.pending(parent) or 0
+        params = {**parent.params, **fork.params}
+        # They are only proposed, since a range may depend on a parameter that has changed.
+        inherited = {name: params[name] for name in parent.search_state.distributions}
+        search = SearchState(
+            ready=True,
+            cleared=rung,
+            replaces=fork.replaces,
+            since=rung,
+            place=self._index.records[fork.replaces].place(fork.replaces),
+            proposed={**parent.search_state.proposed, **inherited},
+        )
+        child = self._new_id()
+        directory = TrialDir(self._experiment, fork.parent)
+        try:
+            record = directory.fork(parent.progress.step, child, params, search)
+        except (CorruptStateError, FileNotFoundError) as error:
+            warn(f"Trial {fork.replaces} goes on, as trial {fork.parent} can't be forked: {error}")
+            self._promote(fork.replaces)
+            return
+        self._index.note(child, record)
+        self._retire_replaced()
+
+    # Taking a trial up
+
+    def take_up(self, supervisor: str | None) -> Taken | None:
+        """Claim the next trial to run. With None, see whether `decide` brings one.
+
+        `supervisor` is the lease of the process that started this one, if any did.
+        """
+        self._recovery.sweep()
+        while True:
+            is_recent = self._has_decided
+            self._has_decided = False
+            self._question = None
+            next_up = self._mirror.next_queued(self._has_room()) or self._choose(is_recent)
+            if next_up is None:
+                self._mirror.catch_up(self._index.records)  # with any trial that was just retired
+                return None
+            taken = self._start(next_up, supervisor)
+            if taken is not None:
+                return taken
+            self._mirror.look()
+
+    def _start(self, next_up: FrozenTrial | _Choice, supervisor: str | None) -> Taken | None:
+        """Claim a queued row's trial, or a chosen one. None if it turns out not to be ready."""
+        with ExitStack() as undo:
+            # The lease comes first, so that the write that makes a row also names its worker.
+            lease = self._experiment.leases.lease()
+            undo.callback(lease.close)
+            if isinstance(next_up, _Choice):
+                choice = next_up
+                asked = self._open_row(choice, lease.token)
+            elif (popped := self._mirror.take_queued(next_up)) is not None:
+                asked = popped
+                choice = self._name_row(asked, lease.token)
+            else:
+                return None
+            claim = self._claim(asked, choice, supervisor, lease)
+            if claim is not None:
+                undo.pop_all()
+                return Taken(asked, claim)
+        self._mirror.look()
+        self._mirror.settle(self._mirror.read(asked), self._index.records.get(choice.trial))
+        return None
+
+    def _open_row(self, choice: _Choice, token: str) -> optuna.Trial:
+        record = self._with_what_it_told(choice)
+        parent = self._index.records.get(record.parent[0]) if record.parent else None
+        self._mirror.catch_up(self._index.records)
+        return self._mirror.take_up(
+            choice.trial, record, parent, token, inherits_curve=not self.has_scheduler
+        )
+
+    def _with_what_it_told(self, choice: _Choice) -> Record:
+        """A trial's record. A user's fork has only its checkpoint to say what its parent told."""
+        record = choice.unwritten or self._index.records[choice.trial]
+        if record.parent and record.search_state.attempt is None and not record.search_state.told:
+            record = replace(record)
+            repair.catch_up(TrialDir(self._experiment, choice.trial).folder, record)
+        return record
+
+    def _name_row(self, asked: optuna.Trial, token: str) -> _Choice:
+        """Tie a row that has come from Optuna's queue to its trial, which may be a new one."""
+        trial = self._mirror.trial_of(asked)
+        choice = self._new_trial() if trial is None else _Choice(trial)
+        self._mirror.name(asked, choice.trial, token)
+        return choice
 
     def _claim(
-        self,
-        asked: optuna.Trial,
-        choice: Choice,
-        supervisor: str | None,
-        lease: Lease | None = None,
+        self, asked: optuna.Trial, choice: _Choice, supervisor: str | None, lease: Lease | None
     ) -> Claim | None:
         trial = choice.trial
-        record = choice.unwritten or self._dir(choice.trial).settle()
-        self.index.note(trial, record)
-        self.recovery.fail_if_deadly(trial)
-        if trial not in self.index.ready:
+        directory = TrialDir(self._experiment, trial)
+        record = choice.unwritten or directory.settle()
+        self._index.note(trial, record)
+        self._recovery.fail_if_deadly(trial)
+        if trial not in self._index.ready:
             return None
         warn_if_stuck(trial, record)
+        self._prepare_sampler(asked, record)
+        search = replace(
+            record.search_state,
+            attempt=asked.number,
+            number=self._mirror.first_number(trial, record, asked),
+            told=self._with_what_it_told(choice).search_state.told,
+            ready=False,
+            allowed=self._allow(trial, record, in_loop=False),
+        )
+        try:
+            return Claim(directory, supervisor, search, lease, record, self._ran)
+        except StateNotFoundError:
+            self._index.note(trial, Record())
+            return None
+
+    def _prepare_sampler(self, asked: optuna.Trial, record: Record) -> None:
         # A seed gives the same stream in every worker and after every restart, so only the
         # worker that has made every trial so far may keep it.
-        if self.chooser.created not in (None, len(self.index.records)):
-            self._study.sampler.reseed_rng()
-            self.chooser.created = None
-        if isinstance(self._study.sampler, optuna.samplers.QMCSampler) and not asked.params:
+        if self._own_trials not in (None, len(self._index.records)):
+            self._sampler.reseed_rng()
+            self._own_trials = None
+        is_undrawn = not asked.params and record.parent is None
+        if is_undrawn and isinstance(self._sampler, optuna.samplers.QMCSampler):
             _ = asked.relative_params  # it draws the next index without a lock of its own
-        search = replace(record.search_state, attempt=asked.number, ready=False)
-        search = replace(search, allowed=self._allow(trial, record, in_loop=False))
-        try:
-            return Claim(self._dir(trial), supervisor, search, lease, record)
-        except StateNotFoundError:
-            self.index.note(trial, Record())
-            return None
 
-    # Judging a running trial
+    # Under `resumable`, where Optuna asks for the rows and finishes them
+
+    def claim_asked(self, asked: optuna.Trial, token: str) -> Claim | None:
+        """Claim the trial behind a row that Optuna has handed out, unless it is not ready to run.
+
+        `token` is the lease that shows that the row is in use.
+        """
+        self._index.refresh()
+        self._mirror.look()
+        if self._mirror.trial_of(asked) is None and rows.link_of(optuna_private.snapshot_of(asked)):
+            return None  # it is another experiment's
+        return self._claim(asked, self._name_row(asked, token), None, None)
+
+    def enqueue_ready(self, ending: int | None = None) -> None:
+        """Put every ready trial in Optuna's queue. `ending` is a row that Optuna will finish."""
+        self._recovery.sweep()
+        ready = {trial: self._with_what_it_told(_Choice(trial)) for trial in self._ready()}
+        if ready:
+            self._mirror.enqueue(ready, self._index.records, ending)
+
+    def follow(self, trial: str) -> None:
+        """Withdraw a trial's earlier result if it no longer holds, or warn that it can't be."""
+        self._mirror.follow([trial], {}, warns=True)
+
+    def show_status(self, asked: optuna.Trial, record: Record) -> None:
+        """Show a trial's status on a row that Optuna is about to finish."""
+        self._mirror.note_status(asked, record)
+
+    def take_over_row(self, asked: optuna.Trial) -> None:
+        """Park or finish a row that Optuna won't, as the process may be about to end."""
+        self._index.refresh()
+        self._mirror.look()
+        self._recovery.settle_row(self._mirror.read(asked))
+
+    def give_up_row(self, asked: optuna.Trial) -> None:
+        """Keep Optuna from finishing a row whose trial another worker has taken over."""
+        self._mirror.divert(asked)
+
+    # Judging a running trial, and letting it go
 
     def _allow(self, trial: str, record: Record, in_loop: bool) -> int:
-        if self._budget is None:
-            return 0
-        cleared = record.search_state.cleared
-        rung = EVERY_RUNG if self.schedule is None else self.schedule.rungs.after(cleared)
+        rung = self._schedule.rungs.after(record.search_state.cleared)
         return self._budget.allow(trial, rung, in_loop)
 
-    def judge(self, claim: Claim, progress: Progress, last_step: int | None) -> Outcome | None:
-        """Take a running trial past the rungs that it has earned, or say why it has to pause."""
-        trial = claim.trial.id
-        before = claim.record.search_state
-        record = replace(claim.record, progress=progress, last_step=last_step)
-        needs_steps = self._budget is not None and progress.step >= before.allowed
-        if self.chooser.pending_rung(record) is None and not needs_steps:
+    def is_at_a_rung(self, record: Record) -> bool:
+        return self._schedule.rungs.pending(record) is not None
+
+    def judge(self, claim: Claim, record: Record) -> Outcome | None:
+        """Take a running trial past the rungs that it has earned, or say why it has to pause.
+
+        It takes the guard as it needs it, and never while the scheduler decides.
+
+        Args:
+            claim: The trial's.
+            record: A copy of its record, with all that the run knows by now.
+        """
+        if not self.is_at_a_rung(record) and not self._budget.has_used_up(record):
             return None
-        record.progress = progress.between(0, progress.step)  # the run goes on changing its own
+        trial = claim.trial.id
+        cleared = record.search_state.cleared
+        record.progress = record.progress.between(0, record.progress.step)  # the run's goes on
         record.become(Outcome(Status.PAUSED, Cause.SCHEDULER))  # as it is if it doesn't go on
-
-        def note() -> None:
-            self.index.refresh()
-            note_search(record, ready=self.chooser.pending_rung(record) is None)
-            self.index.note(trial, replace(record))
-
-        def go_on(allowed: int, stored: Record) -> None:
-            stored.progress = record.progress
-            stored.last_step = last_step
-            note_search(stored, cleared=record.search_state.cleared, allowed=allowed)
-            self.chooser.note_rungs(stored)
-
-        def look(schedule: Schedule, guard: Fence) -> SearchView:
-            note()
-            return self.chooser.view(schedule, self.chooser.can_start())
-
-        def write(guard: Fence) -> Record:
-            allowed = progress.step
-            if self._budget is not None and rung is None:
-                note()
-                allowed = self._allow(trial, record, in_loop=True)
-            return claim.update(partial(go_on, allowed))
-
-        while self.schedule is not None and (rung := self.chooser.pending_rung(record)) is not None:
-            view = self.experiment.transact(partial(look, self.schedule))
-            if self._budget is not None and self._budget.is_ending():
-                resume = Resume(trial, to_end=True) if self._budget.finalist() == trial else None
-            else:
-                resume = self.schedule.passes(trial, view)
-            if resume is None:
-                break
-            note_search(record, cleared=EVERY_RUNG if resume.to_end else rung)
-        rung = self.chooser.pending_rung(record)
-        if rung is None or record.search_state.cleared != before.cleared:
-            self.index.note(trial, self.experiment.transact(write))
+        rung = self._pass_rungs(trial, record)
+        if rung is None or record.search_state.cleared != cleared:
+            written = self._experiment.transact(partial(self._write_verdict, claim, record))
+            self._index.note(trial, written)
         if rung is not None:
             return Outcome(Status.PAUSED, Cause.SCHEDULER, f"it waits at the rung of step {rung}")
-        is_spent = self._budget is not None and claim.record.search_state.allowed <= progress.step
-        return _OUT_OF_STEPS if is_spent else None
+        return _OUT_OF_STEPS if self._budget.has_used_up(claim.record) else None
+
+    def _pass_rungs(self, trial: str, record: Record) -> int | None:
+        """Clear in `record` the rungs that it passes, and return the one at which it waits."""
+        while (rung := self._schedule.rungs.pending(record)) is not None:
+            view = self._experiment.transact(partial(self._view_with, trial, record))
+            if self._budget.is_ending():
+                resume = Resume(trial, to_end=True) if self._budget.finalist() == trial else None
+            else:
+                resume = self._schedule.passes(trial, view)
+            if resume is None:
+                return rung
+            _note_search(record, cleared=EVERY_RUNG if resume.to_end else rung)
+        return None
+
+    def _note_as_paused(self, trial: str, record: Record) -> None:
+        self._index.refresh()
+        _note_search(record, ready=not self.is_at_a_rung(record))
+        self._index.note(trial, replace(record))
+
+    def _view_with(self, trial: str, record: Record, guard: Fence) -> SearchView:
+        self._note_as_paused(trial, record)
+        return self._view(self._can_start())
+
+    def _write_verdict(self, claim: Claim, record: Record, guard: Fence) -> Record:
+        """Write the rungs that a running trial has cleared, and the steps that it may train."""
+        allowed = record.progress.step
+        if self._budget.steps_left is not None and not self.is_at_a_rung(record):
+            self._note_as_paused(claim.trial.id, record)
+            allowed = self._allow(claim.trial.id, record, in_loop=True)
+
+        def go_on(stored: Record) -> None:
+            stored.progress = record.progress
+            stored.last_step = record.last_step
+            stored.has_several_loops = record.has_several_loops
+            stored.constraints = record.constraints
+            stored.params = record.params
+            stored.search = replace(record.search_state, ready=False, allowed=allowed)
+            self._schedule.note_rungs(stored)
+
+        return claim.update(go_on)
 
     def note_release(self, record: Record) -> None:
-        note_search(record, ready=record.cause is Cause.BUDGET)
+        """Put into the record of a trial that is being let go whether it waits, and where."""
+        _note_search(record, ready=record.cause is Cause.BUDGET)
         with suppress(SchedulerFault):  # `judge` has met it too, and the trial must be let go
-            self.chooser.note_rungs(record)
+            self._schedule.note_rungs(record)
+
+    def release_row(self, asked: optuna.Trial, record: Record) -> None:
+        """Park or finish the row of a trial that has just been let go."""
+        self._mirror.release(asked, record)
+
+    def read_row(self, asked: optuna.Trial) -> FrozenTrial:
+        return self._mirror.read(asked)
 
 
-def _retry(record: Record) -> None:
+def _note_search(record: Record, **fields: Any) -> None:
+    record.search = replace(record.search_state, **fields)
+
+
+def _trials_in(decision: Decision) -> list[str]:
+    if isinstance(decision, Fork):
+        return [decision.parent, decision.replaces]
+    return [decision.trial] if isinstance(decision, Resume | Retire) else []
+
+
+def _make_interrupted(record: Record) -> None:
     record.become(Outcome(Status.INTERRUPTED, record.cause, record.reason, record.traceback))
     record.deaths = 0

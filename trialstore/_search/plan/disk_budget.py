@@ -6,6 +6,7 @@ work beside it, its worker makes room first. It says so in its lease, for any th
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
@@ -15,8 +16,8 @@ from trialstore._gc.gauge import Gauge
 from trialstore._gc.policy import Policy
 from trialstore._gc.scan import ExperimentScan, scan_experiment
 from trialstore._gc.usage import unique_bytes
-from trialstore._search.plan.schedule import Schedule, SchedulerFault
-from trialstore._search.plan.step_budget import StepBudget
+from trialstore._search.plan.schedule import NoSchedule, Schedule, SchedulerFault
+from trialstore._search.plan.step_budget import NoStepBudget, StepBudget
 from trialstore._store.claim import Claim
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.trial_dir import TrialDir, trial_of_lease
@@ -26,30 +27,37 @@ _LEASE_BYTES = 16 * 1024
 
 
 class DiskBudget:
-    """`schedule` makes one that has seen no trial."""
+    """One worker's share in keeping its search within `max_bytes`.
+
+    Args:
+        new_schedule: Makes a schedule that has seen no trial.
+        new_step_budget: Likewise, a step budget.
+        n_trials: The limit on the configurations.
+    """
 
     def __init__(
         self,
         experiment: ExperimentDir,
         max_bytes: int,
-        schedule: Callable[[], Schedule | None],
-        n_trials: int | None,
-        step_budget: int | None,
+        new_schedule: Callable[[], Schedule] = NoSchedule,
+        new_step_budget: Callable[[], StepBudget] = NoStepBudget,
+        n_trials: float = math.inf,
     ) -> None:
         self._experiment = experiment
         self._max_bytes = max_bytes
         self._gauge = Gauge(experiment)
-        self._schedule = schedule
+        self._new_schedule = new_schedule
+        self._new_step_budget = new_step_budget
         self._n_trials = n_trials
-        self._step_budget = step_budget
         self._growth = 0  # the most that the bookkeeping has grown between two readings
         self._room = 0  # the largest trial for which room has had to be made
 
-    def hold(self) -> CollectionReport:
-        """At the start and the end of a call. It trusts no earlier reading."""
+    def enforce(self) -> CollectionReport:
+        """Collect, at the start and the end of a call. It trusts no earlier reading."""
         return self._collect(self._max_bytes)
 
     def before_stop(self, claim: Claim) -> None:
+        """Make room for a trial that is about to stop, and so to count."""
         # Nothing may keep the trial from being let go, and `after_stop` meets the same faults.
         with suppress(OSError, SchedulerFault):
             claim.trial.commit([self._experiment.lease_note(claim.lease.token, _STOPPING)])
@@ -60,7 +68,7 @@ class DiskBudget:
                 self._collect(limit, stopping)
 
     def after_stop(self) -> None:
-        """Once room has had to be made, it is made here, where the last trial can go too."""
+        """Collect what is too much, and make room for the next trial while the last can go too."""
         used, limit, _ = self._read()
         if used > limit - self._room:
             self._collect(limit - self._room)
@@ -95,24 +103,15 @@ class DiskBudget:
         return report
 
     def _with_prospects(self, policy: Policy, scanned: ExperimentScan) -> Policy:
-        """From the scan's records, since on a full disk the guard may be out of reach."""
+        """Add which trials are likeliest to go on. It takes no guard, as the disk may be full."""
         records = {t.dir.id: t.record for t in scanned.trials if t.record.search is not None}
-        schedule = self._schedule()
-        steps_left = None
-        if self._step_budget is not None:
-            budget = StepBudget(self._step_budget, scanned.sign, schedule is not None)
-            for trial, record in records.items():
-                budget.observe(trial, record)
-            policy = replace(policy, finalist=budget.finalist())
-            steps_left = max(0, budget.left)
-        if schedule is None:
-            return policy
+        schedule = self._new_schedule()
+        budget = self._new_step_budget()
         for trial, record in records.items():
-            schedule.standings.observe(trial, record)
+            budget.observe(trial, record)
+            schedule.observe(trial, record)
+        finalist = budget.finalist()
         started = len({record.place(trial) for trial, record in records.items()} - {None})
-        view = schedule.standings.view(
-            self._n_trials is None or started < self._n_trials, steps_left
-        )
-        return replace(
-            policy, prospects=[t for t in schedule.prospects(view) if t != policy.finalist]
-        )
+        view = schedule.standings.view(started < self._n_trials, budget.steps_left)
+        prospects = [trial for trial in schedule.prospects(view) if trial != finalist]
+        return replace(policy, finalist=finalist, prospects=prospects)

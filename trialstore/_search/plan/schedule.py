@@ -11,24 +11,33 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
 from optuna.distributions import BaseDistribution
 
 from trialstore._checks import check_count
 from trialstore._errors import Interrupted, MisuseError
 from trialstore._search.plan.standings import Rungs, Standings
-from trialstore._search.study.study_sync import contains
+from trialstore._search.study.params import contains
 from trialstore._storage.meta import plain_json
-from trialstore._store.record import EVERY_RUNG
+from trialstore._store.record import EVERY_RUNG, Record, Status
 from trialstore.schedulers.base import Decision, Fork, Resume, Retire, Scheduler, Start
 from trialstore.schedulers.views import SearchView, TrialView
 
 
 class SchedulerFault(MisuseError):
-    """It is no trial's fault, so `catch` does not apply."""
+    """A scheduler raised, or answered wrongly. No trial is to blame, so `catch` does not apply."""
 
 
 class Schedule:
+    """One worker's scheduler, with the rungs and standings that it goes by.
+
+    Attributes:
+        rungs: The steps at which it judges trials.
+        standings: The views that it is shown.
+        decision: What it last decided.
+    """
+
     def __init__(self, scheduler: Scheduler, sign: int, seed: object) -> None:
         self._scheduler = scheduler
         self._name = type(scheduler).__name__
@@ -38,6 +47,18 @@ class Schedule:
         self.standings = Standings(self.rungs, sign, seed)
         self._seen: SearchView | None = None  # what `decision` was made on
         self.decision: Decision | None = None
+
+    def observe(self, trial: str, record: Record | None) -> None:
+        """Hear that a trial's record has changed, or with None that the trial is gone."""
+        self.standings.observe(trial, record)
+
+    def note_rungs(self, record: Record) -> None:
+        """Put into a record the rungs at which its trial has been judged."""
+        since = record.search_state.since
+        reached = [rung for rung, _ in self.rungs.values(record) if rung > since]
+        if record.status is Status.COMPLETE:  # its last step was never judged
+            reached = [rung for rung in reached if rung < record.progress.step]
+        record.search = msgspec.structs.replace(record.search_state, rungs=tuple(reached))
 
     @contextmanager
     def _calling(self, method: str) -> Iterator[None]:
@@ -64,6 +85,7 @@ class Schedule:
             raise
 
     def decide(self, search: SearchView) -> Decision | None:
+        """The scheduler's decision on this view. It is asked only once for each view."""
         if search is not self._seen:
             with self._calling("decide"):
                 self.decision = self._checked(self._scheduler.decide(search), search)
@@ -85,7 +107,7 @@ class Schedule:
         return isinstance(decision, Start) and now.can_start and len(now.trials) == len(seen.trials)
 
     def passes(self, trial: str, search: SearchView) -> Resume | None:
-        """For a trial that has just reached its rung, and is shown as waiting there."""
+        """The leave to go on, if any, for a trial that has just come to wait at its rung."""
         with self._calling("goes_on"):
             goes_on = self._scheduler.goes_on(self.standings.trials[trial], search)
             if not isinstance(goes_on, bool | np.bool_ | None):
@@ -96,7 +118,7 @@ class Schedule:
         return decision if isinstance(decision, Resume) and decision.trial == trial else None
 
     def prospects(self, search: SearchView) -> list[str]:
-        """Any waiting trial that the scheduler leaves out comes last."""
+        """The waiting trials, the likeliest to be resumed first. Any left out come last."""
         with self._calling("prospects"):
             named = [self._waiting(trial).id for trial in self._scheduler.prospects(search)]
         return list(dict.fromkeys([*named, *Scheduler.prospects(self._scheduler, search)]))
@@ -134,6 +156,32 @@ class Schedule:
         elif decision is not None:
             raise MisuseError(f"{decision!r} is not a Start, Resume, Fork, Retire or None.")
         return decision
+
+
+class _NoScheduler(Scheduler):
+    """A scheduler that has no rungs, and decides nothing."""
+
+    def rungs(self) -> list[int]:
+        return []
+
+    def decide(self, search: SearchView) -> None:
+        return None
+
+
+class NoSchedule(Schedule):
+    """Stands in for the schedule of a search without a scheduler. It keeps no standings."""
+
+    def __init__(self) -> None:
+        super().__init__(_NoScheduler(), sign=1, seed=None)
+
+    def observe(self, trial: str, record: Record | None) -> None:
+        pass
+
+    def note_rungs(self, record: Record) -> None:
+        pass
+
+    def stands(self, now: SearchView, is_recent: bool) -> bool:
+        return True
 
 
 def _checked_params(params: Any, spaces: Mapping[str, BaseDistribution]) -> dict[str, Any]:

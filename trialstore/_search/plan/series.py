@@ -14,7 +14,10 @@ _NUMBERS: tuple[type, ...] = int, Real
 
 
 class _Series(Mapping[int, float]):
-    """It answers all that a dict's proxy does, so that code tried on short curves works on long."""
+    """A long curve, in chunks that other curves may share.
+
+    It answers all that a dict's proxy does, so that code tried on short curves works on long ones.
+    """
 
     __slots__ = ("_chunks",)
 
@@ -59,13 +62,13 @@ class _Series(Mapping[int, float]):
 
 
 class SeriesPool:
-    """The series that it makes share the stretches in which they are equal."""
+    """A maker of curves, which share the stretches in which they are equal."""
 
     def __init__(self) -> None:
         self._chunks: dict[bytes, dict[int, float]] = {}
 
     def series(self, pairs: Iterable[tuple[int, float]]) -> Mapping[int, float]:
-        """`pairs` are in the order of their steps."""
+        """A read-only curve of `pairs`, which are in the order of their steps."""
         rest = iter(pairs)
         chunks = []
         while len(chunk := dict(islice(rest, _CHUNK))) == _CHUNK:

@@ -1,14 +1,18 @@
-"""Turn records into a scheduler's views. The rankings are kept sorted as records change, so a
-decision need not look at every trial."""
+"""Turn records into a scheduler's views.
+
+The rankings are kept sorted as records change, so a decision need not look at every trial.
+"""
 
 from __future__ import annotations
 
 import copy
+import dataclasses
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
+from trialstore._search.plan.lengths import Lengths
 from trialstore._search.plan.series import SeriesPool
 from trialstore._search.study.params import distributions
 from trialstore._store.record import EVERY_RUNG, Record, Status
@@ -16,13 +20,17 @@ from trialstore.schedulers.views import SearchView, TrialView, age, rank_at
 
 
 class Rungs:
-    """`next_rung` gives them one by one, and `EVERY_RUNG` when there is no other."""
+    """The steps at which a scheduler judges trials.
+
+    `next_rung` gives them one by one, and `EVERY_RUNG` when there is no other.
+    """
 
     def __init__(self, next_rung: Callable[[int], int]) -> None:
         self._next_rung = next_rung
         self._steps = [0]
 
     def after(self, step: int) -> int:
+        """The first rung past `step`."""
         if step >= EVERY_RUNG:
             return EVERY_RUNG
         while self._steps[-1] <= step:
@@ -35,7 +43,7 @@ class Rungs:
         return rung if next(reversed(record.progress.history), 0) >= rung else None
 
     def values(self, record: Record) -> Iterator[tuple[int, float]]:
-        """At each rung that it has come to, its first value at or past it."""
+        """Each rung that a trial has come to, with its first value at or past that."""
         rung = self.after(0)
         cleared = record.search_state.cleared
         for step, value in record.progress.history.items():
@@ -47,6 +55,8 @@ class Rungs:
 
 
 class _Sorted:
+    """Trials that are kept in the order of a key."""
+
     def __init__(self, key: Callable[[TrialView], Any]) -> None:
         self._key = key
         self._trials = list[TrialView]()
@@ -67,6 +77,8 @@ class _Sorted:
 
 
 class Standings:
+    """The trials of a search as its scheduler sees them, ranked at each rung."""
+
     def __init__(self, rungs: Rungs, sign: int, seed: object) -> None:
         self.trials: dict[str, TrialView] = {}
         self._rungs = rungs
@@ -80,14 +92,20 @@ class Standings:
         self._spaces: dict[object, Mapping[str, Any]] = {}  # most trials share one
         self._view: SearchView | None = None
         self._pool = SeriesPool()
+        self._lengths = Lengths()
 
     def observe(self, trial: str, record: Record | None) -> None:
-        """A trial may have changed, or with None is gone."""
+        """Hear that a trial's record may have changed, or with None that the trial is gone."""
+        if record is not None and self._lengths.observe(record):
+            for other in list(self.trials.values()):
+                self._put(other.id, dataclasses.replace(other, last_step=self._lengths.of(record)))
         facts = record and self._facts_of(record)
         if self._facts.get(trial) == facts:
             return
-        new = None if record is None else self._view_of(trial, record)
+        self._put(trial, None if record is None else self._view_of(trial, record))
         self._facts[trial] = facts
+
+    def _put(self, trial: str, new: TrialView | None) -> None:
         self._view = None
         if (old := self.trials.pop(trial, None)) is not None:
             for group in self._groups(old):
@@ -104,8 +122,9 @@ class Standings:
         """What tells that a view is out of date."""
         progress = record.progress
         search = record.search_state
-        place = record.status, progress.step, record.last_step, search.cleared, record.is_held
-        return place, repr(progress.value), record.created, record.params, len(search.distributions)
+        standing = (record.status, record.is_held, search.cleared, record.is_feasible)
+        training = (progress.step, record.last_step, repr(progress.value))
+        return standing, training, record.created, record.params, len(search.distributions)
 
     def _view_of(self, trial: str, record: Record) -> TrialView:
         progress = record.progress
@@ -118,7 +137,7 @@ class Standings:
             id=trial,
             status=str(record.status),
             step=progress.step,
-            last_step=record.last_step,
+            last_step=self._lengths.of(record),
             params=MappingProxyType(copy.deepcopy({**proposed, **record.params})),
             distributions=self._spaces[space],
             history=self._pool.series(progress.history.items()),
@@ -127,6 +146,7 @@ class Standings:
             waits_at=self._waits_at(record),
             passed=search.cleared,
             forked_at=search.since,
+            is_feasible=record.is_feasible,
         )
 
     def _groups(self, trial: TrialView) -> Iterator[_Sorted]:
@@ -145,7 +165,7 @@ class Standings:
             yield at(self._waiting, trial.waits_at)
 
     def view(self, can_start: bool, steps_left: int | None) -> SearchView:
-        """The same object for as long as nothing changes."""
+        """The whole search. It is the same object for as long as nothing changes."""
 
         def frozen(groups: dict[int, _Sorted]) -> MappingProxyType[int, tuple[TrialView, ...]]:
             rankings = ((rung, groups[rung].frozen()) for rung in sorted(groups))

@@ -15,11 +15,11 @@ from trialstore._backends.base import Folder
 from trialstore._checks import is_name
 from trialstore._format.journal_lines import LineChecker
 from trialstore._handles.store import Experiment, directory_of
-from trialstore._search.study.following import Follower
-from trialstore._search.study.study_sync import StudySync
+from trialstore._search.study.mirror import StudyMirror
 from trialstore._store.change_log import ChangeReader
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.journal_file import JournalFile
+from trialstore._store.trial_dir import possible_trials
 
 
 class Journal(BaseJournalBackend):
@@ -56,7 +56,6 @@ class _Storage(JournalStorage):
         for trial_id in list(self._file.withdrawn):
             trial = super().get_trial(trial_id)  # the storage's own object, not a copy
             trial.state = TrialState.PRUNED
-            trial.values = None
             self._file.withdrawn.discard(trial_id)
         return had_any
 
@@ -74,13 +73,13 @@ class _Storage(JournalStorage):
         self._directory.folder.refresh()
         changed, is_all = self._changes.read()
         study = optuna.load_study(study_name=self.get_study_name_from_id(study_id), storage=self)
-        _follow(study, self._directory, changed if is_all else self._directory.folder.names())
+        _follow(study, self._directory, changed if is_all else possible_trials(self._directory))
         return super().get_best_trial(study_id)
 
 
 def _follow(study: optuna.Study, directory: ExperimentDir, names: Iterable[str]) -> None:
     with suppress(OSError):  # a reader may have no right to write
-        Follower(StudySync(study, directory), directory).follow(list(filter(is_name, names)))
+        StudyMirror(study, directory).follow(filter(is_name, names), {})
 
 
 def load_study(
@@ -124,5 +123,5 @@ def open_study(
     """
     (directory := directory_of(experiment)).folder.refresh()
     study = load_study(directory, sampler, pruner)
-    _follow(study, directory, directory.folder.names())
+    _follow(study, directory, possible_trials(directory))
     return study

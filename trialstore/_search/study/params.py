@@ -7,15 +7,42 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import optuna
 from msgspec.structs import replace
-from optuna.distributions import BaseDistribution, distribution_to_json, json_to_distribution
+from optuna.distributions import (
+    BaseDistribution,
+    FloatDistribution,
+    IntDistribution,
+    distribution_to_json,
+    json_to_distribution,
+)
 
 from trialstore._search.study.choices import member_of
 from trialstore._storage.meta import plain_json
 from trialstore._store.record import MEMBERS, TUPLES, Record
 
 
+def contains(space: BaseDistribution, value: Any) -> bool:
+    """Whether a value is in a distribution's range, or among its choices."""
+    try:
+        optuna.trial.create_trial(
+            state=optuna.trial.TrialState.WAITING, params={"": value}, distributions={"": space}
+        )
+    except ValueError:
+        return False
+    return True
+
+
+def nearest(space: BaseDistribution, value: float) -> float:
+    """The number in a numeric distribution that is closest to `value`."""
+    assert isinstance(space, FloatDistribution | IntDistribution)
+    if space.step is not None:
+        value = space.low + round((value - space.low) / space.step) * space.step
+    return min(max(value, space.low), space.high)
+
+
 def distributions(record: Record) -> dict[str, BaseDistribution]:
+    """Optuna's distribution for each of a trial's parameters."""
     return {k: json_to_distribution(v) for k, v in record.search_state.distributions.items()}
 
 
@@ -25,21 +52,23 @@ def unstored(record: Record) -> set[str]:
     return set(record.params).difference(search.distributions, search.proposed)
 
 
-def _marked(text: str, choices: Sequence[Any]) -> str:
+def _annotated(text: str, choices: Sequence[Any]) -> str:
     """Say what JSON loses of its choices, under keys that Optuna passes over."""
-    marks: dict[str, Any] = {}
+    extras: dict[str, Any] = {}
     if any(isinstance(c, tuple) for c in choices) and not any(type(c) is list for c in choices):
-        marks[TUPLES] = True
+        extras[TUPLES] = True
     if any(members := [member_of(choice) for choice in choices]):
-        marks[MEMBERS] = members
-    return json.dumps(json.loads(text) | marks) if marks else text
+        extras[MEMBERS] = members
+    return json.dumps(json.loads(text) | extras) if extras else text
 
 
-def mark_choices(record: Record, offered: Mapping[str, Sequence[Any]]) -> None:
-    """Parameters that came back from the study after a death have been through JSON."""
+def annotate_choices(record: Record, offered: Mapping[str, Sequence[Any]]) -> None:
+    """Note which choices are tuples or enums' members. The study has lost that after a death."""
     texts = record.search_state.distributions
-    if marked := {name: _marked(texts[name], offered[name]) for name in texts if name in offered}:
-        record.search = replace(record.search_state, distributions={**texts, **marked})
+    if annotated := {
+        name: _annotated(texts[name], offered[name]) for name in texts if name in offered
+    }:
+        record.search = replace(record.search_state, distributions={**texts, **annotated})
 
 
 def add_params(
@@ -57,8 +86,16 @@ def add_params(
                 choices = getattr(spaces[name], "choices", ())
                 value = next((each for each in choices if each == params[name]), params[name])
                 new[name] = plain_json(value)
-                texts[name] = _marked(text, choices)
+                texts[name] = _annotated(text, choices)
     if new:
         record.params = {**record.params, **new}
         record.search = replace(record.search_state, distributions=texts)
     return bool(new)
+
+
+def drop_unsuggested(record: Record) -> None:
+    """Drop what a scheduler's fork inherited, and its objective has not suggested."""
+    search = record.search_state
+    if search.replaces is not None:
+        unused = search.proposed.keys() - search.distributions.keys()
+        record.params = {k: v for k, v in record.params.items() if k not in unused}

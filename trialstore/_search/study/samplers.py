@@ -1,4 +1,4 @@
-"""What Optuna's samplers need in order to work with trials that pause."""
+"""The study as its sampler sees it: each trial once, and a paused one as if it were pruned."""
 
 from __future__ import annotations
 
@@ -7,119 +7,122 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 import optuna
-from optuna import samplers
+from optuna.samplers import (
+    BaseSampler,
+    BruteForceSampler,
+    CmaEsSampler,
+    GridSampler,
+    QMCSampler,
+    RandomSampler,
+    TPESampler,
+)
+from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from trialstore._errors import warn
-from trialstore._handles.store import ATTEMPT_ATTR
-from trialstore._search.study.choices import stand_in
+from trialstore._search.study import optuna_private, rows
+from trialstore._search.study.optuna_private import RowTable, unwrapped
 
 
-def unwrapped(sampler: samplers.BaseSampler) -> samplers.BaseSampler:
-    """The one inside a PartialFixedSampler."""
-    inner = getattr(sampler, "_base_sampler", None)
-    return sampler if inner is None else unwrapped(inner)
+def is_enumerating(sampler: BaseSampler) -> bool:
+    """Whether the sampler goes through a fixed set of configurations."""
+    return isinstance(unwrapped(sampler), GridSampler | BruteForceSampler)
 
 
-def open_to_a_scheduler(sampler: samplers.BaseSampler, params: Mapping[str, Any]) -> dict[str, Any]:
+def open_to_a_scheduler(sampler: BaseSampler, params: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a scheduler's parameters that the user has not settled through the sampler."""
-    if isinstance(sampler, samplers.PartialFixedSampler):
-        fixed = vars(sampler)["_fixed_params"]
-        inner = vars(sampler)["_base_sampler"]
-        return open_to_a_scheduler(inner, {k: v for k, v in params.items() if k not in fixed})
-    return {} if is_enumerating(sampler) else dict(params)
+    if is_enumerating(sampler):
+        return {}
+    fixed = optuna_private.fixed_by(sampler)
+    return {name: value for name, value in params.items() if name not in fixed}
 
 
-def is_enumerating(sampler: samplers.BaseSampler) -> bool:
-    """Whether it goes through a fixed set of configurations."""
-    return isinstance(unwrapped(sampler), samplers.GridSampler | samplers.BruteForceSampler)
+def learns_from_pauses(sampler: BaseSampler) -> bool:
+    """Whether the sampler makes use of a PRUNED row, and can bear to see it turn COMPLETE.
 
-
-def make_grid_storable(sampler: samplers.BaseSampler) -> None:
-    """A grid knows its trials by a copy of itself in each, which must equal it after JSON too."""
-    if isinstance(grid := unwrapped(sampler), samplers.GridSampler):
-        vars(grid)["_search_space"] = stand_in(vars(grid)["_search_space"], keeps_objects=False)
-
-
-def has_constraints(sampler: samplers.BaseSampler) -> bool:
-    return getattr(unwrapped(sampler), "_constraints_func", None) is not None
-
-
-def warn_if_blind_to_pauses(sampler: samplers.BaseSampler) -> None:
+    The others keep caches that skip for good a row which they have once seen as PRUNED.
+    """
     sampler = unwrapped(sampler)
-    remedy = "TPESampler learns from paused trials"
-    blind = samplers.GPSampler | samplers.NSGAIISampler | samplers.NSGAIIISampler
-    if isinstance(sampler, samplers.CmaEsSampler):
-        if getattr(sampler, "_consider_pruned_trials", False):
-            return
-        remedy = f"Give it consider_pruned_trials=True. {remedy} too"
-    elif not isinstance(sampler, blind):
-        return
-    warn(
-        f"{type(sampler).__name__} learns only from complete trials, and a scheduler pauses most, "
-        f"so what it draws is close to a random search. {remedy}, and so does the Gaussian "
-        "process of scheduler=trialstore.FreezeThaw(), which needs no sampler of your own."
-    )
+    if isinstance(sampler, CmaEsSampler):
+        return optuna_private.considers_pruned_trials(sampler)
+    return isinstance(sampler, TPESampler | QMCSampler) or is_enumerating(sampler)
 
 
-class _WithoutSuperseded:
-    """A study's storage, which lists a trial once however often it was paused or interrupted."""
+def _as_pruned(row: FrozenTrial) -> FrozenTrial:
+    pruned = copy.copy(row)
+    pruned.state = TrialState.PRUNED
+    return pruned
 
-    def __init__(self, storage: Any) -> None:
-        self._whole = storage
-        self._backend = getattr(storage, "_backend", storage)
+
+def _without_superseded(listed: list[FrozenTrial]) -> list[FrozenTrial]:
+    """Drop the rows that a later row of the same trial has replaced.
+
+    TPE would count such a trial twice. To BruteForceSampler, a row that failed amid its
+    suggestions is a search space that has changed.
+    """
+    shown = []
+    continued: set[object] = set()
+    valued: set[object] = set()
+    for row in reversed(listed):
+        link = rows.link_of(row)
+        trial = (link["experiment"], link["trial"]) if link else row.number
+        if row.state == TrialState.FAIL:
+            is_hidden = trial in continued or not row.params
+        else:
+            is_hidden = row.state == TrialState.PRUNED and trial in valued
+        if not is_hidden:
+            shown.append(row)
+        continued.add(trial)
+        if row.state in (TrialState.PRUNED, TrialState.COMPLETE):
+            valued.add(trial)
+    return shown[::-1]
+
+
+def _itself(storage: BaseStorage) -> BaseStorage:
+    return storage
+
+
+class SamplersView:
+    """A study's storage, whose listings are what suits the sampler. All else is passed on."""
+
+    def __init__(self, table: RowTable, sampler: BaseSampler) -> None:
+        self.behind_the_view = table.storage
+        self._table = table
+        self._learns = learns_from_pauses(sampler)
+        self._hides = isinstance(unwrapped(sampler), TPESampler | BruteForceSampler)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _WithoutSuperseded, (self._whole,)
+        return _itself, (self.behind_the_view,)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._whole, name)
+        return getattr(self.behind_the_view, name)
 
     def get_all_trials(
         self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None
-    ) -> Any:
-        if states is not None and TrialState.PRUNED not in states:
-            return self._whole.get_all_trials(study_id, deepcopy, states)
-        shown: list[FrozenTrial] = []
-        continued = set()
-        valued = set()
-        for attempt in reversed(self._whole.get_all_trials(study_id, deepcopy)):
-            mark = attempt.user_attrs.get(ATTEMPT_ATTR)
-            state = attempt.state
-            trial = (mark["experiment"], mark["trial"]) if mark else attempt.number
-            if state == TrialState.FAIL:
-                is_hidden = trial in continued or not attempt.params
-            else:
-                is_hidden = state == TrialState.PRUNED and trial in valued
-            if not is_hidden and (states is None or state in states):
-                shown.append(attempt)
-            continued.add(trial)
-            if state in (TrialState.PRUNED, TrialState.COMPLETE):
-                valued.add(trial)
-        return shown[::-1]
+    ) -> list[FrozenTrial]:
+        shown = self.listing(states)
+        return copy.deepcopy(shown) if deepcopy else shown
 
+    def listing(self, states: Container[TrialState] | None = None) -> list[FrozenTrial]:
+        """The rows that the sampler takes to be in these states."""
+        shown = [self._shown(row, states is not None) for row in self._table.refresh()]
+        if self._hides:
+            shown = _without_superseded(shown)
+        return [row for row in shown if states is None or row.state in states]
 
-def for_sampler(study: optuna.Study) -> optuna.Study:
-    """The handle to ask and tell on.
-
-    TPE would count a trial once for each pause, and to BruteForceSampler an attempt that died
-    amid its suggestions is a search space that has changed.
-    """
-    if not isinstance(unwrapped(study.sampler), samplers.TPESampler | samplers.BruteForceSampler):
-        return study
-    shown = copy.copy(study)
-    storage = _WithoutSuperseded(vars(study)["_storage"])
-    vars(shown).update(_storage=storage, get_trials=study.get_trials)  # users still see them all
-    return shown
-
-
-def listed(study: optuna.Study) -> list[FrozenTrial]:
-    """The trials as the sampler sees them, on a handle from `for_sampler`."""
-    return optuna.Study.get_trials(study, deepcopy=False)
+    def _shown(self, row: FrozenTrial, is_by_state: bool) -> FrozenTrial:
+        if row.state != TrialState.RUNNING:
+            return row
+        # A trial that was promoted keeps its value. As a RUNNING one, TPE would count it as bad.
+        if self._learns and rows.was_paused(row):
+            return _as_pruned(row)
+        # No cache is filled by state. And GP would take each paused trial for a pending one.
+        if is_by_state and rows.is_paused(row):
+            return _as_pruned(row)
+        return row
 
 
 def without_sampler(study: optuna.Study) -> optuna.Study:
-    """A handle to tell on that the study's sampler does not hear."""
+    """A handle on the study, through which its sampler does not hear that a trial has ended."""
     unheard = copy.copy(study)
-    unheard.sampler = samplers.RandomSampler()
+    unheard.sampler = RandomSampler()
     return unheard

@@ -14,8 +14,9 @@ from optuna.trial import FrozenTrial, TrialState
 from trialstore._checks import check_count
 from trialstore._errors import MisuseError
 from trialstore._handles.store import Experiment, directory_of
-from trialstore._search.study.params import distributions
-from trialstore._search.study.study_sync import contains, marks
+from trialstore._search.study.optuna_private import constraint_attrs
+from trialstore._search.study.params import contains, distributions
+from trialstore._search.study.rows import link_attrs
 from trialstore._store.record import Record, Status
 from trialstore._store.trial_dir import current_records
 
@@ -52,7 +53,7 @@ def summary_study(experiment: Experiment, *, step: int | None = None) -> optuna.
     for trial, record in records.items():
         summary = _summary(record, spaces, _values(record, step), len(directions))
         about = {"status": record.status.value, "step": record.progress.step}
-        summary.user_attrs = {**marks(settings.uid, trial), **about}
+        summary.user_attrs = {**link_attrs(settings.uid, trial), **about}
         study.add_trial(summary)
     return study
 
@@ -75,6 +76,7 @@ def _summary(
         values=values if state == TrialState.COMPLETE else None,
         params=params,
         distributions={name: spaces[name] for name in params},
+        system_attrs=constraint_attrs(record.constraints, has_function=False),
         intermediate_values=dict(record.progress.history) if objectives == 1 else {},
     )
     summary.datetime_start = datetime.fromtimestamp(record.created)

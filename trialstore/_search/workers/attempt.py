@@ -1,60 +1,114 @@
-"""One call of the objective: a claimed trial, its Optuna trial, and the hooks between them."""
+"""One call of the objective: a claimed trial, its row in the study, and the hooks between them."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any
-from weakref import WeakSet
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, Protocol
 
 import optuna
 import torch
-from optuna.distributions import BaseDistribution
+from msgspec.structs import replace
+from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
 
-from trialstore._errors import MisuseError, warn
+from trialstore._errors import MisuseError
+from trialstore._format.devices import is_assertion
 from trialstore._handles.trial import Run, Trial
 from trialstore._run.hooks import Hooks
-from trialstore._search.objective import Objective, call_objective
-from trialstore._search.plan.coordinator import Coordinator
+from trialstore._search.objective import Objective, call_objective, offer_value
+from trialstore._search.plan.coordinator import Coordinator, Taken
 from trialstore._search.plan.schedule import SchedulerFault
-from trialstore._search.study import params, studies
-from trialstore._search.study.choices import TypedTrial
-from trialstore._search.study.study_sync import contains
+from trialstore._search.study import optuna_private, params
+from trialstore._search.study.reports import Reports
+from trialstore._search.study.trial import DRAW_ANOTHER, Listener, ObjectiveTrial
 from trialstore._store.claim import Claim
 from trialstore._store.history import Progress
 from trialstore._store.record import EVERY_RUNG, Cause, Outcome, Record, Status
 from trialstore._store.trial_dir import TrialDir
 
-_VALUED = Status.PAUSED, Status.PRUNED
-_warned: WeakSet[Coordinator] = WeakSet()  # that their objective reports nothing
+if TYPE_CHECKING:
+    from trialstore._ranks.messages import Ranks
+
+TrialClass = Callable[[optuna.Trial, Listener], ObjectiveTrial]
+
+_ENDS_WELL = (Status.COMPLETE, Status.PAUSED, Status.PRUNED)
+
+
+class Runner(Protocol):
+    """What runs attempts: a worker of `optimize`, or the objective that `resumable` returns."""
+
+    def must_stop(self) -> bool:
+        """Whether the trial is to stop at the end of its step."""
+
+    def watch(self, trial: str, doing: str | None) -> None:
+        """Hear what the objective is doing now, or with None that it has the floor no more."""
+
+    def releasing(self, attempt: Attempt, outcome: Outcome) -> AbstractContextManager[None]:
+        """What is done around the write of the trial's new status."""
 
 
 class Attempt(Hooks):
-    spares_idle_trials = False
+    """One call of the objective within a search, from a trial's claim to its release.
 
-    def __init__(self, coordinator: Coordinator, asked: optuna.Trial, claim: Claim) -> None:
-        self.coordinator = coordinator
-        self.asked = asked
-        self.claimed = claim
-        self.record: Record | None = None  # as it was released
+    It is the run's hooks, and answers for the objective's Optuna trial where pauses matter.
+
+    Args:
+        runner: What runs it.
+        coordinator: That of its search.
+        taken: Its trial's claim, and its row.
+        device: The run's.
+        seed: Seeds the RNGs of a trial that is new.
+        gives_notice: Whether the run says that it has heard a stop signal.
+        ranks: Those of a distributed search.
+        trial_class: Makes the Optuna trial that the objective gets.
+
+    Attributes:
+        record: The trial's record as it was released, or None until then.
+        returned: What the objective returned.
+    """
+
+    spares_idle_trials = False
+    has_several_loops = False
+
+    def __init__(
+        self,
+        runner: Runner,
+        coordinator: Coordinator,
+        taken: Taken,
+        *,
+        device: Any = "cpu",
+        seed: int | None = None,
+        gives_notice: bool = True,
+        ranks: Ranks | None = None,
+        trial_class: TrialClass = ObjectiveTrial,
+    ) -> None:
+        self.asked, self.claimed = taken
+        self.device = device
+        self.seed = seed
+        self.gives_notice = gives_notice
+        self.ranks = ranks
+        self.record: Record | None = None
         self.returned: Any = None
-        self.make_trial: Callable[..., TypedTrial] = TypedTrial
+        self._runner = runner
+        self._coordinator = coordinator
+        self._trial_class = trial_class
+        self._objectives = len(self.asked.study.directions)
+        self._run: Run | None = None
+        self._begun_reports: Reports | None = None
+        self._progress = self.claimed.before.progress  # the run's own, once it has been judged
+        self._judged_step: int | None = None
+        self._choices: dict[str, list[Any]] = {}
+        self._lost_params = params.unstored(self.claimed.record) - self.asked.params.keys()
+        self._error: Exception | None = None  # the objective's
         self._fault: SchedulerFault | None = None
-        self._objectives = len(asked.study.directions)
-        self._told: set[int] = set()  # the steps whose values Optuna has
-        self._judged: int | None = None
-        self._progress = claim.before.progress  # the run's own, once its loop has begun
-        self._params: tuple[dict[str, Any], dict[str, Any]] = {}, {}
-        self._offered: dict[str, list[Any]] = {}
-        self._study_failed = False
-        self._lost = {name for name in params.unstored(claim.record) if name not in asked.params}
 
     @property
-    def lost_its_device(self) -> bool:
-        return self.record is not None and self.record.cause is Cause.DEVICE
+    def trial_id(self) -> str:
+        return self.claimed.trial.id
 
     @property
     def has_other_objectives(self) -> bool:
@@ -63,150 +117,199 @@ class Attempt(Hooks):
         return count > 1 and count != self._objectives and _values(self.returned, count) is not None
 
     def run(self, objective: Objective) -> None:
+        """Call the objective, and let the trial go however that ends."""
         try:
-            self._told.update(self.coordinator.sync.all()[self.asked.number].intermediate_values)
-            keeps_objects = studies.holds_objects(self.asked.study)
-            typed = self.make_trial(self.asked, keeps_objects, self._may_fix, self._offered)
-            with Run(Trial(self.claimed.trial), self) as run, self._using_study():
+            with Run(Trial(self.claimed.trial), self) as run, self._noting_errors():
+                self._run = run
+                self._begun_reports = Reports(self.asked, self.claimed, run.step)
+                trial = self._trial_class(self.asked, self)
                 self.begin("before its loop")
-                self.returned = call_objective(objective, typed, run)
+                self.returned = call_objective(objective, trial, run)
         except optuna.TrialPruned:
             pass
         finally:
+            self._run = None  # or the trial's model would live for as long as this attempt
+            self._error = None
             self.begin(None)
             self.claimed.close()
         if self._fault is not None:
             raise self._fault
-        self._check_reports()
 
-    def _may_fix(self, name: str, space: BaseDistribution) -> bool:
-        """A scheduler proposes a value before the objective has said what it takes."""
+    @contextmanager
+    def _noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._error = error
+            raise
+
+    @property
+    def _reports(self) -> Reports:
+        assert self._begun_reports is not None
+        return self._begun_reports
+
+    # What the objective's Optuna trial asks
+
+    @property
+    def number(self) -> int:
+        number = self.claimed.record.search_state.number
+        return self.asked.number if number is None else number
+
+    def fit_queued(self, name: str, space: BaseDistribution, value: Any) -> Any:
+        """A scheduler proposes a value before the objective has said which range it takes."""
         record = self.claimed.record
-        if record.parent is not None or name not in record.search_state.proposed:
-            return True
-        if contains(space, value := record.search_state.proposed[name]):
-            return True
+        is_schedulers = record.parent is None or record.search_state.replaces is not None
+        if not is_schedulers or name not in record.search_state.proposed:
+            return value
+        if params.contains(space, value):
+            return value
         try:
             space.to_internal_repr(value)
         except ValueError as error:
-            self._fault = SchedulerFault(
-                f"The scheduler started trial {self.claimed.trial.id} with {name}={value!r}: "
-                f"{error} No trial is harmed, as the sampler drew it instead: mend the scheduler, "
-                "and call optimize again."
-            )
+            if record.parent is None:
+                self._fault = SchedulerFault(
+                    f"The scheduler started trial {self.trial_id} with {name}={value!r}: {error} "
+                    "No trial is harmed, as the sampler drew it instead: mend the scheduler, and "
+                    "call optimize again."
+                )
+            return DRAW_ANOTHER
+        others = (row.distributions for row in self.asked.study.get_trials(deepcopy=False))
+        if not any(name in spaces and params.contains(spaces[name], value) for spaces in others):
+            return value  # it is in no trial's range, and so has left the range on purpose
+        if record.parent is None or isinstance(space, CategoricalDistribution):
+            return DRAW_ANOTHER
+        return params.nearest(space, value)
+
+    def note_choices(self, name: str, stand_ins: list[Any]) -> None:
+        self._choices[name] = stand_ins
+
+    def report(self, value: float, step: int) -> None:
+        run = self._open_run("report")
+        self._reports.report(value, step, run.step)
+        offer_value(run, value)
+
+    def set_constraint(self, key: str, value: float) -> None:
+        self._reports.set_constraint(key, value, self._open_run("set_constraint").step)
+
+    def _open_run(self, call: str) -> Run:
+        if self._run is None:
+            raise MisuseError(f"trial.{call}() works only until the objective has returned.")
+        return self._run
+
+    def should_prune(self) -> bool:
+        """The pruner's answer. It has no say under a scheduler, or in a trial that must end."""
+        must_end = self.claimed.record.search_state.cleared == EVERY_RUNG
+        if self._coordinator.has_scheduler or must_end:
             return False
-        # It went by another trial's range, unless it has left the range on purpose.
-        others = (each.distributions for each in self.coordinator.sync.all())
-        return not any(name in spaces and contains(spaces[name], value) for spaces in others)
+        return self.asked.should_prune()
 
-    def _check_reports(self) -> None:
-        coordinator = self.coordinator
-        record = self.record
-        if coordinator.schedule is None or record is None or coordinator in _warned:
-            return
-        has_run = record.status is Status.COMPLETE or record.cause is Cause.SCHEDULER
-        if has_run and not record.progress.history:
-            records = coordinator.index.records.values()
-            if not record.progress.step and any(each.progress.history for each in records):
-                return  # the objective turned this configuration down before its loop
-            _warned.add(coordinator)
-            warn(
-                f"Trial {self.claimed.trial.id} never gave run.report a value, so the scheduler "
-                "has nothing to judge. Report one in each step of run.steps(n), or train with "
-                "trialstore.lightning.fit or trialstore.transformers.train."
-            )
-
-    @contextmanager
-    def _using_study(self) -> Iterator[None]:
-        try:
-            yield
-        except (StorageInternalError, UpdateFinishedTrialError):
-            self._study_failed = True
-            raise
+    # The run's hooks
 
     def claim(self, trial: TrialDir) -> Claim:
         return self.claimed
 
+    def wants_stop(self) -> bool:
+        return self._runner.must_stop()
+
+    def begin(self, doing: str | None) -> None:
+        self._runner.watch(self.trial_id, doing)
+
     def add_params(self, record: Record) -> bool:
-        suggested = self.asked.params
-        if len(suggested) != len(self._params[0]):
-            self._params = suggested, self.asked.distributions
-        return params.add_params(record, *self._params)
+        self._reports.note_for_checkpoint(record)
+        return self._note_params(record)
+
+    def _note_params(self, record: Record) -> bool:
+        row = optuna_private.snapshot_of(self.asked)
+        has_new = params.add_params(record, row.params, row.distributions)
+        if self._judged_step is not None:  # so its objective has come to its loop
+            params.drop_unsuggested(record)
+        return has_new
 
     def _check_params(self) -> None:
         """What the store can't hold, only an in-memory study can, and only while it lasts."""
-        names = self._lost or params.unstored(self.claimed.record)
-        if names and (self._lost or not studies.holds_objects(self.asked.study)):
+        names = self._lost_params or params.unstored(self.claimed.record)
+        if names and (self._lost_params or not optuna_private.holds_objects(self.asked.study)):
             raise MisuseError(
-                f"Trial {self.claimed.trial.id} can't be resumed with its {min(names)!r}, whose "
+                f"Trial {self.trial_id} can't be resumed with its {min(names)!r}, whose "
                 "choices don't survive JSON. Use names for objects."
             )
 
-    def _report(self, progress: Progress, is_last: bool) -> None:
-        """An attempt may have begun without the early values, which a trial's last one gets."""
-        if self._judged is None:  # under a scheduler, earlier attempts have the values so far
-            is_whole = self.coordinator.schedule is None
-            self._judged = max(self._told, default=0) if is_whole else progress.step
-        self._tell(progress.between(0 if is_last else self._judged, progress.step).history)
-        self._judged = progress.step
-        self._progress = progress
-
-    def _tell(self, values: Mapping[int, float]) -> None:
-        if new := [step for step in values if step not in self._told]:
-            self.claimed.check()  # an owner that was replaced tells Optuna nothing
-            with self._using_study():
-                for step in new:
-                    self.asked.report(values[step], step)
-        self._told.update(new)
-
     def judge(self, progress: Progress, is_last: bool) -> Outcome | None:
         self._check_params()
-        if self._objectives == 1:
-            self._report(progress, is_last)
+        with self._noting_errors():
+            self._reports.copy_history(progress)
+        self._progress = progress
+        self._judged_step = progress.step
         if is_last:
             return None
-        if (
-            self._objectives == 1
-            and self.coordinator.schedule is None
-            and (pruned := self._prune(progress))
-        ):
-            return pruned
+        if self._is_for_the_pruner(progress) and self.should_prune():
+            pruner = type(self.asked.study.pruner).__name__
+            return Outcome(Status.PRUNED, Cause.SCHEDULER, f"{pruner} pruned it")
         try:
-            return self.coordinator.judge(self.claimed, progress, self.last_step)
+            return self._coordinator.judge(self.claimed, self._record_with(progress))
         except SchedulerFault as fault:
             self._fault = fault  # raised from here, it would fail the trial
             return Outcome(Status.PAUSED, Cause.SCHEDULER, "its scheduler failed")
 
-    def _prune(self, progress: Progress) -> Outcome | None:
-        is_exempt = self.claimed.record.search_state.cleared == EVERY_RUNG
-        if progress.step in progress.history and not is_exempt and self.asked.should_prune():
-            pruner = type(self.asked.study.pruner).__name__
-            return Outcome(Status.PRUNED, Cause.SCHEDULER, f"{pruner} pruned it")
-        return None
+    def _is_for_the_pruner(self, progress: Progress) -> bool:
+        """Whether we ask the pruner now. An objective that calls ``trial.report`` asks itself."""
+        before = self.claimed.before
+        was_judged = before.status is Status.PAUSED and before.progress.step == progress.step
+        has_value = self._objectives == 1 and progress.step in progress.history
+        return has_value and not was_judged and not self._reports.has_own_steps
+
+    def _record_with(self, progress: Progress) -> Record:
+        """A copy of the trial's record, with all that the run knows by now."""
+        record = replace(self.claimed.record, progress=progress, last_step=self.last_step)
+        record.has_several_loops |= self.has_several_loops
+        if self._coordinator.is_at_a_rung(record):
+            self._reports.ask_constraints_func()
+            self._note_params(record)
+        record.constraints = self._reports.constraints
+        return record
 
     def release(self, claim: Claim, outcome: Outcome) -> None:
-        def amend(record: Record) -> None:
-            self.add_params(record)
-            params.mark_choices(record, self._offered)
-            self.coordinator.note_release(record)
-
+        self.begin(None)
         outcome = self._final(outcome)
-        progress = self._progress
+        ends_well = outcome.status in _ENDS_WELL
+        if ends_well:
+            self._tell_the_rest(is_complete=outcome.status is Status.COMPLETE)
+
+        def amend(record: Record) -> None:
+            self._note_params(record)
+            params.annotate_choices(record, self._choices)
+            if ends_well:  # or else they are those of the checkpoint from which it goes on
+                record.constraints = self._reports.constraints
+            if self._judged_step is not None:  # its loop may be longer than its checkpoint's
+                record.last_step = self.last_step
+            self._coordinator.note_release(record)
+
+        with self._runner.releasing(self, outcome):
+            self.record = claim.release(outcome, amend)
+
+    def _tell_the_rest(self, is_complete: bool) -> None:
         # It may have returned before its loop, or left a step by an error that it caught.
-        curve = progress.between(0, progress.step if self._judged is None else self._judged).history
-        if self._objectives == 1 and outcome.status is Status.COMPLETE:
-            self._tell(curve)
-        elif self._objectives == 1 and outcome.status in _VALUED and not self._told:
-            self._tell(dict([*curve.items()][-1:]))  # samplers see only a trial's last attempt
-        self.record = claim.release(outcome, amend)
+        last = self._progress.step if self._judged_step is None else self._judged_step
+        if self.claimed.record.parent is not None:
+            self._reports.add_inherited(self._progress.between(0, last), is_complete)
+        self._reports.ask_constraints_func()
 
     def _final(self, outcome: Outcome) -> Outcome:
-        if outcome.status is Status.FAILED and self._study_failed:  # the database's fault
-            return replace(outcome, status=Status.INTERRUPTED, traceback=None)
+        """The run's outcome, corrected by what only a search knows."""
+        error = self._error
+        is_databases_fault = isinstance(error, StorageInternalError | UpdateFinishedTrialError)
+        if outcome.status is Status.FAILED and is_databases_fault:
+            return dataclasses.replace(outcome, status=Status.INTERRUPTED, traceback=None)
+        if outcome.cause is Cause.DEVICE and error is not None and is_assertion(error):
+            # It would trip the same assertion on any other worker.
+            reason = traceback.format_exception_only(error)[0].strip()
+            details = "".join(traceback.format_exception(error))
+            return Outcome(Status.FAILED, Cause.ERROR, reason, details)
         if outcome.status is not Status.COMPLETE:
             return outcome
-        if (result := _values(self.returned, self._objectives)) is not None:
-            return replace(outcome, result=result)
+        result = _values(self.returned, self._objectives)
+        if result is not None:
+            return dataclasses.replace(outcome, result=result)
         wanted = "a number" if self._objectives == 1 else f"{self._objectives} numbers"
         reason = f"the objective returned {self.returned!r:.80}, not {wanted}"
         if self._objectives == 1 and isinstance(self.returned, tuple | list):
@@ -215,10 +318,12 @@ class Attempt(Hooks):
 
 
 def _values(returned: Any, count: int) -> list[float] | None:
+    """What an objective returned, as `count` numbers. None if it is not that, or has a NaN."""
+    if isinstance(returned, str | bytes):
+        return None
     values = returned if isinstance(returned, Sequence) else [returned]
     try:
         numbers = [float(v.detach() if isinstance(v, torch.Tensor) else v) for v in values]
     except (TypeError, ValueError, RuntimeError):
         return None
-    is_text = isinstance(returned, str | bytes)
-    return None if is_text or len(numbers) != count or any(map(math.isnan, numbers)) else numbers
+    return None if len(numbers) != count or any(map(math.isnan, numbers)) else numbers

@@ -18,7 +18,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -26,7 +26,8 @@ from trialstore._backends.base import Folder, Lease
 from trialstore._errors import DeviceFailedError, MisuseError, RemoteError, TrialStoreError
 from trialstore._search.terminal import erasing_the_panel
 from trialstore._search.workers import children
-from trialstore._search.workers.watchdog import HangReport, Watchdog
+from trialstore._search.workers.spec import DeviceGoneError, WorkerSpec
+from trialstore._search.workers.watchdog import HangReport
 from trialstore._signals import STOP_SIGNALS, StopSignals
 from trialstore._store.change_log import ChangeReader
 
@@ -40,9 +41,12 @@ _PATIENCE = 60.0
 
 @dataclass
 class WorkerResult:
-    finished: bool = False
+    """How one worker ended."""
+
+    finished: bool = False  # it saw that nothing is left to do
     error: RemoteError | None = None
     lost_its_device: bool = False
+    needs_new_process: bool = False  # and the device may well work in one
 
 
 def _code_in(filename: str, make: Callable[..., CodeType], arguments: tuple[Any, ...]) -> CodeType:
@@ -50,15 +54,18 @@ def _code_in(filename: str, make: Callable[..., CodeType], arguments: tuple[Any,
 
 
 def pack(search: Search) -> bytes:
+    """Pickle a search for other processes, or say which of its parts can't be."""
     import cloudpickle
 
-    from trialstore._search.study.samplers import unwrapped
+    from trialstore._search.study.optuna_private import unwrapped
 
     # Optuna's genetic samplers hold a lock. Each worker's copy gets a new one.
     held = vars(unwrapped(search.study.sampler)).values()
     locks = {id(each) for each in held if isinstance(each, type(threading.Lock()))}
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        """cloudpickle's pickler, which also keeps file names and renews those locks."""
+
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, CodeType):  # cloudpickle drops the file that tracebacks name
                 return _code_in, (value.co_filename, *self.dispatch_table[CodeType](value))
@@ -81,29 +88,26 @@ def pack(search: Search) -> bytes:
     return dumps(search, "The objective and the callbacks are")
 
 
-def work(
-    search: Search | bytes,
-    index: int,
-    caller: str,
-    is_signalled: Callable[[], bool] = bool,
-    hang_file: str | None = None,
-) -> WorkerResult:
-    """Errors are returned, because a backend would answer one by killing the other workers."""
+def work(search: Search | bytes, spec: WorkerSpec) -> WorkerResult:
+    """Be one worker. An error is returned, since a backend would answer it by killing the rest."""
     try:
         if isinstance(search, bytes):
-            # A backend's workers may be daemons, as Dask's are, and those may start no process:
-            # not even a DataLoader's.
-            multiprocessing.current_process().daemon = False
-            return WorkerResult(_work(pickle.loads(search), index, caller, is_signalled, hang_file))
-        return WorkerResult(search.work(index, caller, False))
+            return WorkerResult(_work_apart(search, replace(spec, is_apart=True)))
+        return WorkerResult(search.work(spec))
     except DeviceFailedError as error:
         logging.getLogger("trialstore").warning("%s", error)
-        return WorkerResult(error=RemoteError(error), lost_its_device=True)
+        return WorkerResult(
+            error=RemoteError(error),
+            lost_its_device=True,
+            needs_new_process=not isinstance(error, DeviceGoneError),
+        )
     except BaseException as error:
         return WorkerResult(error=RemoteError(error))
 
 
 class _CallersLease(Lease):
+    """Another process's lease, which this one can only revoke."""
+
     def __init__(self, leases: Folder, token: str) -> None:
         self._leases = leases
         self.token = token
@@ -112,40 +116,43 @@ class _CallersLease(Lease):
         self._leases.revoke(self.token)
 
 
-def _work(
-    search: Search, index: int, caller: str, is_signalled: Callable[[], bool], hang_file: str | None
-) -> bool:
-    if search.step_timeout is None:
-        return search.work(index, caller, True, is_signalled)
-    if hang_file is not None:
-        watchdog = Watchdog(hang_file, search.step_timeout)
-        return search.work(index, caller, True, is_signalled, watchdog)
+def _work_apart(packed: bytes, spec: WorkerSpec) -> bool:
+    # A backend's workers may be daemons, as Dask's are, and those may start no process: not even
+    # a DataLoader's.
+    multiprocessing.current_process().daemon = False
+    children.send_the_script_by_value()
+    search: Search = pickle.loads(packed)
+    if search.step_timeout is None or spec.hang_file is not None:
+        return search.work(spec)
     # This process is a backend's, and not ours to kill.
-    lease = _CallersLease(search.experiment.leases, caller)
-    return Processes(search, 1, first=index).run(lease, lambda: search.is_on(caller))
+    lease = _CallersLease(search.experiment.leases, spec.caller)
+    return Processes(search, 1, first=spec.index).run(lease, lambda: search.is_on(spec.caller))
 
 
-def _process_main(
-    search: bytes, index: int, caller: str, pipe: Any, start_method: Any, hang_file: str | None
-) -> None:
+def _process_main(search: bytes, spec: WorkerSpec, pipe: Any, start_method: str | None) -> None:
     signals = StopSignals()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     # Or a DataLoader would start its workers the way that this one was started.
     multiprocessing.set_start_method(start_method, force=True)
     with erasing_the_panel():
-        result = work(search, index, caller, lambda: bool(signals.received), hang_file)
+        result = work(search, replace(spec, signals=signals))
     signals.insisted = True  # it is ending anyway
     with suppress(OSError):  # the caller may be dead
         pipe.send(result)
 
 
 class Executor(Protocol):
+    """What runs the workers of one call."""
+
     def run(self, caller: Lease, is_on: Callable[[], bool]) -> bool:
         """Return when every worker has ended: True if one of them saw the search finished."""
 
 
 def _conclude(results: list[WorkerResult]) -> bool:
-    """A lost device is an error only if it left no worker to go on."""
+    """Raise the first error, or say whether the search is finished.
+
+    A lost device is an error only if it left no worker to go on.
+    """
     others = [result for result in results if not result.lost_its_device]
     for result in others or results:
         if result.error is not None:
@@ -155,6 +162,8 @@ def _conclude(results: list[WorkerResult]) -> bool:
 
 class _Replacing(ABC):
     """Workers that can die, and are then replaced one by one."""
+
+    _makes_new_processes = False
 
     def __init__(self, search: Search, count: int, first: int = 0) -> None:
         self._indices = range(first, first + count)
@@ -166,7 +175,7 @@ class _Replacing(ABC):
         self._fruitless_deaths = 0
 
     @abstractmethod
-    def _start(self, index: int, caller: str) -> None: ...
+    def _start(self, spec: WorkerSpec) -> None: ...
 
     @abstractmethod
     def _reap(self) -> list[tuple[int, WorkerResult | str]]:
@@ -180,19 +189,21 @@ class _Replacing(ABC):
         results: list[WorkerResult] = []
         try:
             for index in self._indices:
-                self._start(index, caller.token)
+                self._start(WorkerSpec(index, caller.token))
             while self._workers:
                 for index, result in self._reap():
                     if isinstance(result, str):
                         self._note_death(result)
                         result = WorkerResult()
-                    results.append(result)
-                    if result.lost_its_device:
+                    if result.needs_new_process and self._makes_new_processes:
+                        if is_on():
+                            self._start(WorkerSpec(index, caller.token, follows_a_fault=True))
                         continue
-                    if result.error is not None:
+                    results.append(result)
+                    if result.error is not None and not result.lost_its_device:
                         caller.close()
-                    elif is_on() and not result.finished:
-                        self._start(index, caller.token)
+                    elif result.error is None and not result.finished and is_on():
+                        self._start(WorkerSpec(index, caller.token))
         except BaseException as error:
             caller.close()
             self._dismiss(at_once=isinstance(error, KeyboardInterrupt))
@@ -214,13 +225,15 @@ class _Replacing(ABC):
 class Processes(_Replacing):
     """joblib's loky processes, but not its pool, which kills them all when one dies."""
 
+    _makes_new_processes = True
+
     def __init__(self, search: Search, count: int, first: int = 0) -> None:
         super().__init__(search, count, first)
         self._leaving: list[Any] = []
         self._step_timeout = search.step_timeout
         self._hangs = dict[int, HangReport]()
 
-    def _start(self, index: int, caller: str) -> None:
+    def _start(self, spec: WorkerSpec) -> None:
         import joblib
         from joblib.externals.loky.backend import get_context
 
@@ -229,13 +242,12 @@ class Processes(_Replacing):
         env = {} if is_limited else dict.fromkeys(_THREAD_LIMITS, threads)
         context = get_context("loky")
         reader, writer = context.Pipe(duplex=False)
-        method = multiprocessing.get_start_method(allow_none=True)
-        hang_file = None
         if self._step_timeout is not None:
-            self._hangs[index] = HangReport(self._step_timeout)
-            hang_file = self._hangs[index].path
-        arguments = self._search, index, caller, writer, None if method == "loky" else method
-        process = context.Process(target=_process_main, args=(*arguments, hang_file), env=env)
+            self._hangs[spec.index] = HangReport(self._step_timeout)
+            spec = replace(spec, hang_file=self._hangs[spec.index].path)
+        method = multiprocessing.get_start_method(allow_none=True)
+        arguments = (self._search, spec, writer, None if method == "loky" else method)
+        process = context.Process(target=_process_main, args=arguments, env=env)
         # The mask is inherited, so a signal waits until the worker can handle it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
@@ -243,7 +255,7 @@ class Processes(_Replacing):
             multiprocessing.resource_tracker.ensure_running()
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
             process.start()
-            self._workers[index] = process, reader
+            self._workers[spec.index] = process, reader
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             writer.close()
@@ -273,26 +285,27 @@ class Processes(_Replacing):
     def _dismiss(self, at_once: bool) -> None:
         deadline = time.monotonic() + _PATIENCE
         while self._workers:
-            for process, _ in self._workers.values() if at_once else ():
+            if at_once:
                 # Its second SIGINT ends a worker's step, but never a save.
-                late = time.monotonic() > deadline
-                children.send(process, signal.SIGKILL if late else signal.SIGINT)
+                signum = signal.SIGKILL if time.monotonic() > deadline else signal.SIGINT
+                for process, _ in self._workers.values():
+                    children.send(process, signum)
             self._reap()
         while self._leaving:  # a thread of the objective's can't keep one
             children.end(self._leaving.pop(), _PATIENCE)
 
 
 class DaskTasks(_Replacing):
-    """Through the backend's client, as joblib waits for ever on a task that Dask has given up."""
+    """Workers as tasks of Dask's client, since joblib waits for ever on one that Dask gave up."""
 
     def __init__(self, search: Search, count: int, backend: Any) -> None:
         super().__init__(search, count)
         self._client = backend.client
         self._options = backend.submit_kwargs
 
-    def _start(self, index: int, caller: str) -> None:
+    def _start(self, spec: WorkerSpec) -> None:
         options = {**self._options, "pure": False}
-        self._workers[index] = self._client.submit(work, self._search, index, caller, **options)
+        self._workers[spec.index] = self._client.submit(work, self._search, spec, **options)
 
     def _reap(self) -> list[tuple[int, WorkerResult | str]]:
         from distributed import KilledWorker
@@ -311,7 +324,7 @@ class DaskTasks(_Replacing):
 
 
 class JoblibTasks:
-    """Any other backend: threads, or one that a third party has registered."""
+    """Workers on any other backend of joblib's: threads, or one that a third party registered."""
 
     def __init__(self, search: Search, count: int, shares_memory: bool) -> None:
         self._search = search if shares_memory else pack(search)
@@ -320,5 +333,6 @@ class JoblibTasks:
     def run(self, caller: Lease, is_on: Callable[[], bool]) -> bool:
         import joblib
 
-        tasks = [joblib.delayed(work)(self._search, i, caller.token) for i in range(self._count)]
+        specs = [WorkerSpec(index, caller.token) for index in range(self._count)]
+        tasks = [joblib.delayed(work)(self._search, spec) for spec in specs]
         return _conclude(joblib.Parallel(self._count, batch_size=1, pre_dispatch="all")(tasks))

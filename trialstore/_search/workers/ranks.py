@@ -13,6 +13,7 @@ import pickle
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import optuna
@@ -23,22 +24,26 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from trialstore._errors import Interrupted, MisuseError
 from trialstore._format.devices import Device, check_device
 from trialstore._handles.trial import Run, Trial
+from trialstore._ranks.messages import Ranks
 from trialstore._run.hooks import Hooks
-from trialstore._search.objective import Objective, call_objective
-from trialstore._search.study import studies
-from trialstore._search.study.choices import TypedTrial, stand_in
-from trialstore._search.workers.attempt import Attempt
+from trialstore._search.objective import Objective, call_objective, offer_value
+from trialstore._search.plan.coordinator import Taken
+from trialstore._search.study import optuna_private
+from trialstore._search.study.choices import stand_in
+from trialstore._search.study.trial import Listener, ObjectiveTrial
+from trialstore._search.workers.attempt import TrialClass
 from trialstore._signals import StopSignals
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.trial_dir import TrialDir
 from trialstore._torch import rng
-from trialstore._torch.distributed import Ranks
 
 _WAIT = "wait"
 _END = "end"
 
 
 class _Turn(NamedTuple):
+    """Rank 0's word to run a trial, with what its Optuna trial holds so far."""
+
     trial: str
     seed: int | None
     number: int
@@ -48,7 +53,7 @@ class _Turn(NamedTuple):
 
 
 def _picklable(values: dict[str, Any]) -> dict[str, Any]:
-    """A study in memory may hold any object."""
+    """The values that can be sent to another rank. A study in memory may hold any object."""
     found = {}
     for name, value in values.items():
         with suppress(pickle.PicklingError, AttributeError, TypeError):
@@ -58,6 +63,7 @@ def _picklable(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def check(experiment: ExperimentDir, n_jobs: Any, step_timeout: Any) -> None:
+    """Raise `MisuseError` unless a distributed search can run with these arguments."""
     if not (dist.is_available() and dist.is_initialized()):
         raise MisuseError(
             "distributed=True needs the ranks' process group. Start the script with torchrun, and "
@@ -87,14 +93,14 @@ class Team:
     def __init__(self, together: bool = False) -> None:
         self._ranks = Ranks(together)
         self._last: Ranks | None = None  # those of the last run
-        self._stop_request = studies.StopRequest()  # a follower's
+        self._stop_flag = optuna_private.StopFlag()  # a follower's
         self.is_asked_to_stop = False  # by any follower's ``trial.study.stop()``
         self.is_leader = self._ranks.rank == 0
         self.is_several = self._ranks.size > 1
 
     @contextmanager
     def calling(self, what: str) -> Iterator[None]:
-        """However one rank's call ends, the others hear of it, and before a signal ends it."""
+        """Let the other ranks hear how this one's call ends, before any signal ends its process."""
         if not self.is_several:
             yield
             return
@@ -113,12 +119,12 @@ class Team:
                 self._signals.pass_on(what)
 
     def _say(self, word: Any) -> Any:
-        """After a run that lost contact, the model's process group is of no more use."""
+        """Meet the other ranks, and return rank 0's word. Raises if the last run lost contact."""
         last = self._last
         if self._signals.received:
             name = signal.Signals(self._signals.received[0]).name
             raise Interrupted(f"{name} stopped rank {self._ranks.rank}, and the search with it")
-        own = word, last is not None and last.has_lost_contact, self._stop_request.made
+        own = word, last is not None and last.has_lost_contact, self._stop_flag.is_set
         try:
             words, losses, stops = zip(*self._ranks.gather(own), strict=True)
         except Exception as error:
@@ -132,22 +138,31 @@ class Team:
         return words[0]
 
     def keep_waiting(self) -> None:
+        """On rank 0, at each turn of its loop: tell the followers that it is alive."""
         if self.is_several:
             self._say(_WAIT)
 
-    def begin(self, attempt: Attempt) -> None:
-        if self.is_several:
-            asked = attempt.asked
-            claimed = attempt.claimed
-            known = map(_picklable, (asked.user_attrs, asked.params, asked.distributions))
-            turn = _Turn(claimed.trial.id, attempt.seed, asked.number, *known)
-            try:
-                self._say(turn)
-            except BaseException:
-                claimed.withdraw()
-                raise
-            attempt.ranks = ranks = self._last = Ranks(True, self._ranks)
-            attempt.make_trial = lambda *arguments: _LeadingTrial(ranks, *arguments)
+    def begin(self, taken: Taken, seed: int) -> tuple[Ranks | None, TrialClass]:
+        """On rank 0: have the followers run a trial. Returns its ranks, and its trial's class."""
+        if not self.is_several:
+            return None, ObjectiveTrial
+        asked, claim = taken
+        number = claim.record.search_state.number
+        turn = _Turn(
+            trial=claim.trial.id,
+            seed=seed,
+            number=asked.number if number is None else number,
+            user_attrs=_picklable(asked.user_attrs),
+            params=_picklable(asked.params),
+            distributions=_picklable(asked.distributions),
+        )
+        try:
+            self._say(turn)
+        except BaseException:
+            claim.withdraw()
+            raise
+        self._last = Ranks(True, self._ranks)
+        return self._last, partial(_LeadingTrial, self._last)
 
     def follow(
         self,
@@ -157,6 +172,7 @@ class Team:
         device: Device,
         catch: tuple[type[BaseException], ...],
     ) -> optuna.Study:
+        """Be a follower: run each trial that rank 0 names, until it ends the call."""
         hooks = Hooks()
         callers_rng = rng.capture()
         hooks.device = device = check_device(device)
@@ -166,7 +182,7 @@ class Team:
                 # which rank 0 has made by now
                 word = self._say(None)
                 opened = study()
-                lent, self._stop_request = studies.borrow(opened)
+                lent, self._stop_flag = optuna_private.borrow(opened)
                 while word != _END:
                     if isinstance(word, _Turn):
                         trial = Trial(TrialDir(experiment, word.trial))
@@ -190,7 +206,7 @@ class Team:
         hooks.ranks = ranks = self._last = Ranks(True, self._ranks)
         try:
             with Run(trial, hooks) as run:
-                call_objective(objective, _FollowingTrial(ranks, turn, study), run)
+                call_objective(objective, _FollowingTrial(ranks, turn, study, run), run)
         except optuna.TrialPruned:
             pass
         except Exception as error:
@@ -199,13 +215,13 @@ class Team:
                 raise
 
 
-class _LeadingTrial(TypedTrial):
-    """Rank 0's. It leaves each answer for the followers, which need not ask in the same order."""
+class _LeadingTrial(ObjectiveTrial):
+    """Rank 0's Optuna trial. It posts each answer, so followers may ask in another order."""
 
     __slots__ = ("_questions", "_ranks")
 
-    def __init__(self, ranks: Ranks, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, ranks: Ranks, asked: optuna.Trial, listener: Listener) -> None:
+        super().__init__(asked, listener)
         self._ranks = ranks
         self._questions = itertools.count()
 
@@ -226,7 +242,8 @@ class _LeadingTrial(TypedTrial):
         return value
 
     def should_prune(self) -> bool:
-        self._ranks.post(f"prune {next(self._questions)}", answer := super().should_prune())
+        answer = super().should_prune()
+        self._ranks.post(f"prune {next(self._questions)}", answer)
         return answer
 
 
@@ -239,9 +256,10 @@ def _outline(choice: Any) -> str:
 
 
 class _FollowingTrial(optuna.trial.FixedTrial):
-    """It gives rank 0's answers, and tells the study nothing."""
+    """A follower's Optuna trial. It gives rank 0's answers, and tells the study nothing."""
 
-    def __init__(self, ranks: Ranks, turn: _Turn, study: optuna.Study) -> None:
+    def __init__(self, ranks: Ranks, turn: _Turn, study: optuna.Study, run: Run) -> None:
+        self._run = run
         self._given = turn.params
         self._spaces = turn.distributions
         self._choices: dict[str, list[Any]] = {}
@@ -284,6 +302,9 @@ class _FollowingTrial(optuna.trial.FixedTrial):
         self._given[name] = offered[index]
         self._choices[name] = offered
         return offered[index]
+
+    def report(self, value: float, step: int) -> None:
+        offer_value(self._run, value)
 
     def should_prune(self) -> bool:
         return bool(self._answer(f"prune {next(self._questions)}", "trial.should_prune()"))

@@ -23,7 +23,7 @@ _GRACE = 5.0  # for the timer, before the parent takes it that the whole process
 
 
 class Watchdog:
-    """In the worker."""
+    """The timer in a worker, which ends its process if the objective takes too long."""
 
     def __init__(self, path: str, seconds: float) -> None:
         import torch
@@ -34,17 +34,17 @@ class Watchdog:
         # A process's first optimizer imports for seconds. That is start-up, not the objective.
         torch.optim.SGD([torch.zeros(1)], lr=0).step()
 
-    def watch(self, trial: str, place: str | None) -> None:
-        """Start the time anew, or with None stop it."""
+    def watch(self, trial: str, doing: str | None) -> None:
+        """Start the time anew for what a trial is `doing`, or with None stop it."""
         faulthandler.cancel_dump_traceback_later()
         os.ftruncate(self._fd, 0)
-        if place is not None:
-            os.write(self._fd, json.dumps([trial, place]).encode() + b"\n")
+        if doing is not None:
+            os.write(self._fd, json.dumps([trial, doing]).encode() + b"\n")
             faulthandler.dump_traceback_later(self._seconds, exit=True, file=self._fd)
 
 
 class HangReport:
-    """In the worker's parent."""
+    """What a worker's parent learns from its watchdog: whether it hung, and where."""
 
     def __init__(self, seconds: float) -> None:
         self._fd, self.path = tempfile.mkstemp(prefix="trialstore-hang-")
@@ -52,6 +52,7 @@ class HangReport:
         self._was_frozen = False
 
     def is_overdue(self) -> bool:
+        """Whether the worker is so frozen that not even its timer has ended it."""
         status = os.fstat(self._fd)
         self._was_frozen |= bool(
             status.st_size and time.time() > status.st_mtime + self._seconds + _GRACE
@@ -59,7 +60,7 @@ class HangReport:
         return self._was_frozen
 
     def close(self, experiment: ExperimentDir) -> None:
-        """Once the worker has ended. If it hung, that goes to the log and to its trial's record."""
+        """Clear up after the worker's end. If it hung, log that, and put it in the record."""
         with suppress(FileNotFoundError):
             os.unlink(self.path)
         with open(self._fd, errors="replace") as file:
@@ -67,8 +68,8 @@ class HangReport:
             stacks = file.read()
         if not (first and (stacks or self._was_frozen)):
             return
-        trial, place = json.loads(first)
-        reason = f"it hung {place}, for over step_timeout={self._seconds:g} s"
+        trial, doing = json.loads(first)
+        reason = f"it hung {doing}, for over step_timeout={self._seconds:g} s"
         # The main thread comes last, and its innermost frame first.
         if frame := re.search('File (".*)', stacks.rpartition("\nThread ")[2]):
             reason += f", at {frame[1]}"

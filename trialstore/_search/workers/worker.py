@@ -6,29 +6,43 @@ and how it notices that its caller was killed.
 
 from __future__ import annotations
 
+import gc
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import optuna
 import torch
+from optuna.trial import FrozenTrial, TrialState
 
-from trialstore._errors import DeviceFailedError, Interrupted, MisuseError, OwnershipLostError
+from trialstore._errors import (
+    DeviceFailedError,
+    DeviceUnavailableError,
+    Interrupted,
+    LostStateError,
+    MisuseError,
+    OwnershipLostError,
+    warn,
+)
 from trialstore._format.devices import check_device, fault_of
+from trialstore._format.records import Provenance
 from trialstore._gc.collect import CollectionReport
-from trialstore._search.objective import Objective
-from trialstore._search.plan.coordinator import Coordinator
+from trialstore._search.objective import Fingerprint, Objective
+from trialstore._search.plan.coordinator import Coordinator, Taken
 from trialstore._search.plan.disk_budget import DiskBudget
-from trialstore._search.plan.schedule import Schedule, SchedulerFault
-from trialstore._search.study import studies
-from trialstore._search.study.recovery import warn_failed
+from trialstore._search.plan.recovery import warn_failed
+from trialstore._search.plan.schedule import NoSchedule, Schedule, SchedulerFault
+from trialstore._search.plan.step_budget import NoStepBudget, StepBudget
+from trialstore._search.study import optuna_private
 from trialstore._search.workers.attempt import Attempt
 from trialstore._search.workers.ranks import Team
+from trialstore._search.workers.spec import DeviceGoneError, WorkerSpec
 from trialstore._search.workers.watchdog import Watchdog
+from trialstore._store import provenance
 from trialstore._store.claim import Claim
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.record import FINISHED, Cause, Outcome, Record, Status
@@ -36,18 +50,21 @@ from trialstore._store.steering import StopRequests
 from trialstore._torch import rng
 from trialstore.schedulers.base import Scheduler
 
-Callback = Callable[[optuna.Study, optuna.trial.FrozenTrial], object]
+Callback = Callable[[optuna.Study, FrozenTrial], object]
 
 _WIND_DOWN = "wind-down"  # a note in the caller's lease: finish the trials under way, start none
 _MOST_STEPLESS = 100
+_SHORTEST_NAP = 0.01
+_LONGEST_NAP = 0.25
 _log = logging.getLogger("trialstore")
 
 
 @dataclass(frozen=True)
 class Search:
-    """All that a worker needs to know."""
+    """One call of `optimize`: all that each of its workers needs to know. Most are arguments."""
 
     objective: Objective
+    fingerprint: Fingerprint
     experiment: ExperimentDir
     study: optuna.Study
     n_trials: int | None
@@ -63,212 +80,283 @@ class Search:
     stop_requests: StopRequests
     team: Team
 
-    def _schedule(self) -> Schedule | None:
-        sign = self.experiment.settings().sign
-        return None if self.scheduler is None else Schedule(self.scheduler, sign, self.seed)
+    def _new_schedule(self) -> Schedule:
+        if self.scheduler is None:
+            return NoSchedule()
+        return Schedule(self.scheduler, self.experiment.settings().sign, self.seed)
 
-    def coordinator(self) -> Coordinator:
-        limits = math.inf if self.n_trials is None else self.n_trials, self.step_budget
-        return Coordinator(self.experiment, self.study, self.max_retries, self._schedule(), *limits)
+    def _new_step_budget(self) -> StepBudget:
+        if self.step_budget is None:
+            return NoStepBudget()
+        sign = self.experiment.settings().sign
+        return StepBudget(self.step_budget, sign, has_scheduler=self.scheduler is not None)
+
+    @property
+    def _most_trials(self) -> float:
+        return math.inf if self.n_trials is None else self.n_trials
+
+    def new_coordinator(self, ran: Provenance | None = None) -> Coordinator:
+        """A coordinator that has yet to read the store. `ran` is what runs its trials."""
+        return Coordinator(
+            self.experiment,
+            self.study,
+            self.max_retries,
+            self._new_schedule(),
+            self._new_step_budget(),
+            self._most_trials,
+            ran,
+        )
+
+    def new_disk_budget(self) -> DiskBudget | None:
+        if self.max_bytes is None:
+            return None
+        return DiskBudget(
+            self.experiment,
+            self.max_bytes,
+            self._new_schedule,
+            self._new_step_budget,
+            self._most_trials,
+        )
+
+    def keep_to_max_bytes(self) -> CollectionReport | None:
+        """Collect what exceeds `max_bytes`, if there is such a limit."""
+        budget = self.new_disk_budget()
+        return None if budget is None else budget.enforce()
 
     def is_on(self, caller: str) -> bool:
         """Whether the workers of the call with that lease are to go on."""
         return self.experiment.leases.is_held(caller) and not self.stop_requests.is_made()
 
-    def disk_budget(self) -> DiskBudget | None:
-        if self.max_bytes is None:
-            return None
-        limits = self.n_trials, self.step_budget
-        return DiskBudget(self.experiment, self.max_bytes, self._schedule, *limits)
+    def work(self, spec: WorkerSpec) -> bool:
+        """Be one worker. Returns True if nothing is left to do, and False if it was stopped.
 
-    def hold_to_budget(self) -> CollectionReport | None:
-        return None if (budget := self.disk_budget()) is None else budget.hold()
-
-    def work(
-        self,
-        index: int,
-        caller: str,
-        apart: bool,
-        is_signalled: Callable[[], bool] = bool,
-        watchdog: Watchdog | None = None,
-        alone: bool = False,
-    ) -> bool:
-        """True if nothing is left to do, False if stopped. An error stops the other workers too.
-
-        `caller` is the caller's lease, and `apart` says that it is another process's. `alone` says
-        that the call has no other worker.
+        Any error but that of its own device stops the other workers too.
         """
         try:
             self.experiment.root.check_root()
-            device = check_device(self.devices[index % len(self.devices)])
+            device = self._device_for(spec)
             with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-                return _Worker(self, device, caller, apart, is_signalled, watchdog, alone).work()
+                return Worker(self, spec, device).work()
         except DeviceFailedError:
-            raise  # the others go on, with its trial too
+            raise
         except BaseException:
             with suppress(OSError):
-                self.experiment.leases.revoke(caller)
+                self.experiment.leases.revoke(spec.caller)
+            raise
+
+    def _device_for(self, spec: WorkerSpec) -> torch.device:
+        try:
+            return check_device(self.devices[spec.index % len(self.devices)])
+        except DeviceUnavailableError as error:
+            if spec.follows_a_fault:
+                raise DeviceGoneError(f"A new process finds the device bad too. {error}") from error
             raise
 
 
-class _Worker:
-    def __init__(
-        self,
-        search: Search,
-        device: torch.device,
-        caller: str,
-        apart: bool,
-        is_signalled: Callable[[], bool],
-        watchdog: Watchdog | None,
-        alone: bool,
-    ) -> None:
-        self.watchdog = watchdog
-        self.disk_budget = search.disk_budget()
-        self._alone = alone
-        self.search = search
-        self.device = device
-        self.coordinator = search.coordinator()
+class Worker:
+    """One process's loop over trials: it runs each attempt, and deals with how that ended."""
+
+    def __init__(self, search: Search, spec: WorkerSpec, device: torch.device) -> None:
+        self._search = search
+        self._spec = spec
+        self._device = device
         self._experiment = search.experiment
-        self._caller = caller
-        self._is_signalled = is_signalled
-        self.supervisor = caller if apart else None
-        self._study, self._stop_request = studies.borrow(search.study)
+        self._watchdog = None
+        if spec.hang_file is not None and search.step_timeout is not None:
+            self._watchdog = Watchdog(spec.hang_file, search.step_timeout)
+        self._ran = provenance.look(*search.fingerprint)
+        self._coordinator = search.new_coordinator(self._ran)
+        self._disk_budget = search.new_disk_budget()
+        self._callbacks_study, self._stop_flag = optuna_private.borrow(search.study)
+        self._is_row_released = False  # that of the attempt under way
+        self._released_row: FrozenTrial | None = None  # for the callbacks
         self._stepless = 0  # attempts in a row that ended their trial without a step
-
-    def must_stop(self) -> bool:
-        return self._is_signalled() or not self.search.is_on(self._caller)
-
-    def has_company(self, claim: Claim) -> bool:
-        """By the leases, since another call may have begun while this trial ran."""
-        own = {self._caller, claim.lease.token}
-        with suppress(OSError):
-            return not (self._alone and own.issuperset(self._experiment.leases.names()))
-        return False
+        self._has_warned_of_silence = False
 
     def work(self) -> bool:
-        nap = 0.01
+        """Returns True if nothing is left to do, and False if it was stopped."""
+        team = self._search.team
+        nap = _SHORTEST_NAP
         is_idle = False
-        team = self.search.team
         while not self.must_stop():
             team.keep_waiting()
-            if team.is_asked_to_stop or self._experiment.has_note(self._caller, _WIND_DOWN):
+            if team.is_asked_to_stop or self._experiment.has_note(self._spec.caller, _WIND_DOWN):
                 return True
             try:
                 if is_idle:
                     time.sleep(nap)
-                    nap = min(nap * 1.5, 0.25)
-                    is_idle = not self.coordinator.has_news()
-                elif (attempt := self._take_up()) is not None:
-                    self._run(attempt)
-                    nap = 0.01
-                elif self.coordinator.chooser.decide():
+                    nap = min(nap * 1.5, _LONGEST_NAP)
+                    is_idle = not self._coordinator.has_news()
+                elif (taken := self._take_up()) is not None:
+                    self._run(taken)
+                    nap = _SHORTEST_NAP
+                elif self._coordinator.decide():
                     continue
-                elif self.coordinator.index.running:
-                    is_idle = True  # it may die, or give the scheduler reason to resume another
+                elif self._coordinator.has_running_trials:
+                    is_idle = True  # one may die, or give the scheduler reason to resume another
                 else:
                     return True
             except OwnershipLostError as error:
                 _log.warning("%s", error)
                 # The old one may believe what it failed to write.
-                self.coordinator = self.search.coordinator()
+                self._coordinator = self._search.new_coordinator(self._ran)
             except Interrupted:
                 break
         return False
 
-    def _take_up(self) -> _GuardedAttempt | None:
-        attempt = None
+    def _take_up(self) -> Taken | None:
+        supervisor = self._spec.caller if self._spec.is_apart else None
         with ExitStack() as undo:  # leaving the guard delivers signals, whose handlers may raise
             with self._experiment.lock():
-                if (taken := self.coordinator.take_up(self.supervisor)) is not None:
-                    undo.callback(taken[1].withdraw)
-                    attempt = _GuardedAttempt(self, *taken)
+                taken = self._coordinator.take_up(supervisor)
+                if taken is not None:
+                    undo.callback(taken.claim.withdraw)
             undo.pop_all()
-        return attempt
+        return taken
 
-    def _run(self, attempt: _GuardedAttempt) -> None:
-        search = self.search
-        trial = attempt.claimed.trial.id
-        search.team.begin(attempt)
+    def _run(self, taken: Taken) -> None:
+        seed = rng.derive_seed(self._search.seed, taken.claim.trial.id)
+        ranks, trial_class = self._search.team.begin(taken, seed)
+        attempt = Attempt(
+            self,
+            self._coordinator,
+            taken,
+            device=self._device,
+            seed=seed,
+            gives_notice=not self._spec.is_apart,  # or each worker would repeat its caller's
+            ranks=ranks,
+            trial_class=trial_class,
+        )
+        self._is_row_released = False
+        self._released_row = None
+        fault = None
         try:
-            attempt.run(search.objective)
+            attempt.run(self._search.objective)
         except Exception as error:
-            if attempt.claimed.was_replaced and not isinstance(error, Interrupted):
-                lost = f"Trial {trial} was taken over while this worker was silent."
-                raise OwnershipLostError(lost) from error
-            if attempt.lost_its_device:
-                raise self._device_failed(f"It hands trial {trial} back after: {error}") from error
-            # `catch` is for the objective's faults, not the disk's.
-            status = attempt.record and attempt.record.status
-            is_trials_fault = (
-                status not in (None, Status.INTERRUPTED) and attempt.closed is not None
-            )
-            if isinstance(error, Interrupted | SchedulerFault) or not is_trials_fault:
-                raise
-            if not isinstance(error, search.catch):
-                raise
-        if attempt.record is not None and attempt.record.status is Status.FAILED:
-            warn_failed(trial, attempt.record)
-        if self.disk_budget is not None:
-            self.disk_budget.after_stop()
-        for callback in search.callbacks if attempt.closed is not None else ():
-            callback(self._study, attempt.closed)  # type: ignore[arg-type]
-        if self._stop_request.made and not self.must_stop():
-            self._experiment.folder.commit([self._experiment.lease_note(self._caller, _WIND_DOWN)])
-        if fault := fault_of(self.device):  # the objective may have caught the error itself
-            raise self._device_failed(f"After trial {trial}, the device fails: {fault}")
-        if search.n_trials is None and attempt.record is not None:
-            self._check_spending(attempt.record)
-        if attempt.has_other_objectives and attempt.record and attempt.record.progress.step:
-            self._refuse_to_train_in_vain(trial, len(attempt.returned))
+            self._raise_unless_caught(attempt, error)
+            fault = fault_of(self._device, error)
+        self._after(attempt)
+        self._give_memory_back()
+        fault = fault or fault_of(self._device)  # the objective may have caught the error itself
+        if fault:
+            raise self._device_failed(f"After trial {attempt.trial_id}, the device fails: {fault}")
+        self._check_that_it_can_end(attempt)
 
-    def _refuse_to_train_in_vain(self, trial: str, count: int) -> None:
-        if not self.coordinator.sync.all(optuna.trial.TrialState.COMPLETE):
+    def _raise_unless_caught(self, attempt: Attempt, error: Exception) -> None:
+        trial = attempt.trial_id
+        if attempt.claimed.was_replaced and not isinstance(error, Interrupted):
+            lost = f"Trial {trial} was taken over while this worker was silent."
+            raise OwnershipLostError(lost) from error
+        record = attempt.record
+        if record is not None and record.cause is Cause.DEVICE:
+            raise self._device_failed(f"It hands trial {trial} back after: {error}") from error
+        # `catch` is for the objective's faults, not the disk's or the study's.
+        is_interrupted = record is None or record.status is Status.INTERRUPTED
+        is_never_caught = isinstance(error, Interrupted | SchedulerFault | LostStateError)
+        if is_interrupted or is_never_caught or not self._is_row_released:
+            raise error
+        if not isinstance(error, self._search.catch):
+            raise error
+
+    def _after(self, attempt: Attempt) -> None:
+        """Tell the user and the callbacks of an attempt's end, and keep to `max_bytes`."""
+        record = attempt.record
+        if record is not None and record.status is Status.FAILED:
+            warn_failed(attempt.trial_id, record)
+        elif record is not None:
+            self._warn_if_silent(attempt.trial_id, record)
+        if self._disk_budget is not None:
+            self._disk_budget.after_stop()
+        if self._released_row is not None:
+            for callback in self._search.callbacks:
+                callback(self._callbacks_study, self._released_row)
+        if self._stop_flag.is_set and not self.must_stop():
+            note = self._experiment.lease_note(self._spec.caller, _WIND_DOWN)
+            self._experiment.folder.commit([note])
+
+    def _give_memory_back(self) -> None:
+        """Free what the last trial left on the GPU, which other workers may share."""
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            gc.collect()  # a model is often part of a cycle
+            with suppress(RuntimeError):  # the caller checks the device next
+                torch.cuda.empty_cache()
+
+    def _warn_if_silent(self, trial: str, record: Record) -> None:
+        """Warn once of an objective that gives its scheduler no value."""
+        has_run = record.status is Status.COMPLETE or record.cause is Cause.SCHEDULER
+        is_silent = has_run and not record.progress.history
+        if not (is_silent and self._coordinator.has_scheduler) or self._has_warned_of_silence:
+            return
+        others = self._coordinator.records().values()
+        if not record.progress.step and any(each.progress.history for each in others):
+            return  # the objective turned this configuration down before its loop
+        self._has_warned_of_silence = True
+        warn(
+            f"Trial {trial} never reported a value, so the scheduler has nothing to judge. Call "
+            "trial.report or run.report within trialstore.loop(...) or run.steps(n), or train "
+            "with trialstore.lightning.fit or trialstore.transformers.train."
+        )
+
+    def _check_that_it_can_end(self, attempt: Attempt) -> None:
+        """Raise if the search would go on for ever, or train every trial in vain."""
+        record = attempt.record
+        if record is None:
+            return
+        if record.progress.step:
+            self._stepless = 0
+        elif record.status in FINISHED:
+            self._stepless += 1
+        if self._search.n_trials is None and self._stepless >= _MOST_STEPLESS:
             raise MisuseError(
-                f"Trial {trial} returned {count} values where the study takes "
-                f"{len(self._study.directions)}, so every trial would train to its "
-                f"end and fail. Open a new experiment with direction=[...], a list of {count}."
+                f"{_MOST_STEPLESS} trials in a row ended before their first step, so step_budget "
+                "would never be spent. Loop over trialstore.loop(...) or run.steps(n) in the "
+                "objective, or give n_trials."
+            )
+        study = self._search.study
+        was_in_vain = attempt.has_other_objectives and record.progress.step
+        if was_in_vain and not study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]):
+            count = len(attempt.returned)
+            raise MisuseError(
+                f"Trial {attempt.trial_id} returned {count} values where the study takes "
+                f"{len(study.directions)}, so every trial would train to its end and fail. Open a "
+                f"new experiment with direction=[...], a list of {count}."
             )
 
     def _device_failed(self, what: str) -> DeviceFailedError:
         cause = what.splitlines()[0].rstrip(".")
         return DeviceFailedError(
-            f"The worker on {self.device} stops. {cause}. Only a new process can use the device "
+            f"The worker on {self._device} stops. {cause}. Only a new process can use the device "
             "again, and the search continues when it is run in one."
         )
 
-    def _check_spending(self, record: Record) -> None:
-        self._stepless = 0 if record.progress.step else self._stepless + (record.status in FINISHED)
-        if self._stepless >= _MOST_STEPLESS:
-            raise MisuseError(
-                f"{_MOST_STEPLESS} trials in a row ended before their first step, so step_budget "
-                "would never be spent. Loop over run.steps(n) in the objective, or give n_trials."
-            )
+    # What an attempt asks of its runner
 
+    def must_stop(self) -> bool:
+        signals = self._spec.signals
+        is_signalled = signals is not None and bool(signals.received)
+        return is_signalled or not self._search.is_on(self._spec.caller)
 
-class _GuardedAttempt(Attempt):
-    """Optuna is told under the guard that releases the trial, so the two are never seen apart."""
+    def watch(self, trial: str, doing: str | None) -> None:
+        if self._watchdog is not None:
+            self._watchdog.watch(trial, doing)
 
-    def __init__(self, worker: _Worker, asked: optuna.Trial, claim: Claim) -> None:
-        super().__init__(worker.coordinator, asked, claim)
-        self.device = worker.device
-        self.seed = rng.derive_seed(worker.search.seed, claim.trial.id)
-        self.closed: optuna.trial.FrozenTrial | None = None
-        self._worker = worker
-        self.gives_notice = worker.supervisor is None  # or each would repeat its caller's
+    @contextmanager
+    def releasing(self, attempt: Attempt, outcome: Outcome) -> Iterator[None]:
+        """Tell Optuna under the guard that releases the trial, so that none sees the two apart."""
+        has_time = outcome.cause is not Cause.STOP  # a preemption leaves none
+        if self._disk_budget is not None and has_time and self._has_company(attempt.claimed):
+            self._disk_budget.before_stop(attempt.claimed)
+        with self._experiment.lock():
+            yield
+            assert attempt.record is not None
+            self._coordinator.release_row(attempt.asked, attempt.record)
+            if self._search.callbacks:
+                self._released_row = self._coordinator.read_row(attempt.asked)
+            self._is_row_released = True
 
-    def wants_stop(self) -> bool:
-        return self._worker.must_stop()
-
-    def begin(self, place: str | None) -> None:
-        if self._worker.watchdog is not None:
-            self._worker.watchdog.watch(self.claimed.trial.id, place)
-
-    def release(self, claim: Claim, outcome: Outcome) -> None:
-        self.begin(None)
-        budget = self._worker.disk_budget
-        # A preemption leaves no time for it.
-        if budget and outcome.cause is not Cause.STOP and self._worker.has_company(claim):
-            budget.before_stop(claim)
-        with self.coordinator.experiment.lock():
-            super().release(claim, outcome)
-            self.closed = self.coordinator.sync.close(self.asked.number, self.record)
+    def _has_company(self, claim: Claim) -> bool:
+        """Whether others work beside it. Another call may have begun while this trial ran."""
+        own = {self._spec.caller, claim.lease.token}
+        with suppress(OSError):
+            return not (self._spec.is_alone and own.issuperset(self._experiment.leases.names()))
+        return False

@@ -1,3 +1,0 @@
-from trialstore._ranks.messages import Ranks
-
-__all__ = ["Ranks"]
