@@ -20,6 +20,7 @@ NAMES = [
     "history",
     "trials",
     "overhead",
+    "crowded_study",
     "growth",
     "digits",
     "trainers",

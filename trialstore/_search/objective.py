@@ -128,7 +128,8 @@ def _functions_in(value: Any) -> list[FunctionType]:
         return [inner if type(inner) is FunctionType else value]
     if not callable(value):
         return []
-    members = vars(value if issubclass(kind, type) else kind).values()
+    owner = value if issubclass(kind, type) else kind
+    members = [inspect.getattr_static(owner, "__call__", None), *vars(owner).values()]
     kinds = (FunctionType, staticmethod, classmethod)
     return [each for member in members if type(member) in kinds for each in _functions_in(member)]
 

@@ -15,13 +15,13 @@ from functools import partial
 from typing import Any
 
 from trialstore._checks import natural
-from trialstore._errors import StateNotFoundError, TrialStoreError, plain
+from trialstore._errors import TrialStoreError, plain
 from trialstore._handles.store import Experiment, directory_of
 from trialstore._search import terminal
 from trialstore._search.index import Index
 from trialstore._search.plan.step_budget import steps_trained
 from trialstore._store.record import Record, Status
-from trialstore._store.trial_dir import TrialDir
+from trialstore._store.trial_dir import TrialDir, best_of, trials_in
 from trialstore._units import format_size
 
 _INTERVAL = 0.25
@@ -80,16 +80,17 @@ class _Watcher:
 
     def _describe_best(self) -> str:
         """The checkpoint that `Experiment.best` gives, in words."""
-        try:
-            best = self._experiment.best()
-        except StateNotFoundError:
+        directory = directory_of(self._experiment)
+        # Not through the handle, which would wait for the saves that run in the background.
+        best = best_of(trials_in(directory), directory.settings().directions)
+        if best is None:
             return ""
-        record = self._index.records.get(best.trial.id)
-        notes = [f"trial {best.trial.id}", f"step {best.step}"]
+        record = self._index.records.get(best.trial)
+        notes = [f"trial {best.trial}", f"step {best.step}"]
         if record is not None and not record.is_feasible:
             notes.append("infeasible")
         if record is not None and len(record.values) > 1:
-            notes.append("by the value that it reported")
+            notes.append("by the first objective")
         return f"{best.value:.6g} ({', '.join(notes)})"
 
     def is_measure_due(self) -> bool:

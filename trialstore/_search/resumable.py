@@ -24,7 +24,7 @@ from trialstore._handles.store import Experiment, directory_of
 from trialstore._search.objective import Objective, check_objective, fingerprint
 from trialstore._search.plan.coordinator import Coordinator, Taken
 from trialstore._search.study import checks, optuna_private
-from trialstore._search.study.mirror import ASKS_UNGUARDED, unguarded_askers
+from trialstore._search.study.row_index import ASKS_UNGUARDED, unguarded_askers
 from trialstore._search.workers.attempt import Attempt
 from trialstore._signals import StopSignals
 from trialstore._store import provenance
@@ -178,7 +178,7 @@ class _Resumable:
                     self._take_lease()  # after a fork, or a freeze that outlasted the old one
                 claim = self._coordinator.claim_asked(asked, self._lease.token)
                 if claim is not None:
-                    undo.callback(self._hand_over_row, asked)
+                    undo.callback(self._settle_row, asked)
                     undo.callback(claim.withdraw)
                 self._coordinator.enqueue_ready()
             undo.pop_all()
@@ -191,7 +191,7 @@ class _Resumable:
         signals.close()
         is_fatal = any(signal.getsignal(signum) == signal.SIG_DFL for signum in signals.received)
         if is_fatal and attempt is not None:
-            self._hand_over_row(attempt.asked)
+            self._settle_row(attempt.asked)
         signals.pass_on(f"the search in {self._experiment.folder.label}")
 
     def _after_error(
@@ -212,16 +212,16 @@ class _Resumable:
             with suppress(Exception):  # it must not hide the first error
                 self._show_status(attempt)
         else:  # Optuna lets such an error pass, and does not finish the row
-            self._hand_over_row(asked)
+            self._settle_row(asked)
 
     def _show_status(self, attempt: Attempt) -> None:
         if attempt.record is not None:
             with self._experiment.lock():
                 self._coordinator.show_status(attempt.asked, attempt.record)
 
-    def _hand_over_row(self, asked: optuna.Trial) -> None:
+    def _settle_row(self, asked: optuna.Trial) -> None:
         with suppress(OSError), self._experiment.lock():
-            self._coordinator.take_over_row(asked)
+            self._coordinator.settle_row(asked)
 
     # What an attempt asks of its runner
 

@@ -1,7 +1,7 @@
 """Decide which trial runs next, and how far. Each worker has a coordinator of its own.
 
-A scheduler's decisions make trials ready, and a worker takes up only what is ready. Each decision
-is one durable change to one record. Methods run under the guard, unless they say otherwise.
+A scheduler's decisions make trials ready, and a worker takes up only what is ready. Methods run
+under the guard, unless they say otherwise.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import math
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import optuna
 from msgspec.structs import replace
@@ -18,21 +18,23 @@ from optuna.trial import FrozenTrial
 
 from trialstore._backends.base import Fence, Lease
 from trialstore._checks import natural
-from trialstore._errors import CorruptStateError, StateNotFoundError, warn
+from trialstore._errors import StateNotFoundError, warn
 from trialstore._format.records import Provenance
 from trialstore._search.index import Index
+from trialstore._search.plan.decisions import Decisions, note_search, trials_in
 from trialstore._search.plan.recovery import Recovery, warn_if_stuck
 from trialstore._search.plan.schedule import NoSchedule, Schedule, SchedulerFault
 from trialstore._search.plan.step_budget import NoStepBudget, StepBudget
-from trialstore._search.study import optuna_private, rows, samplers
+from trialstore._search.study import optuna_private, rows
 from trialstore._search.study.mirror import StudyMirror
+from trialstore._search.study.row_index import RowIndex
 from trialstore._store import repair
 from trialstore._store.claim import Claim
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.ranking import age
 from trialstore._store.record import EVERY_RUNG, Cause, Outcome, Record, SearchState, Status
 from trialstore._store.trial_dir import TrialDir
-from trialstore.schedulers.base import Decision, Fork, Resume, Retire
+from trialstore.schedulers.base import Resume
 from trialstore.schedulers.views import SearchView
 
 _OUT_OF_STEPS = Outcome(Status.PAUSED, Cause.BUDGET, "the step budget has no step left for it")
@@ -79,15 +81,16 @@ class Coordinator:
         self._budget = budget or NoStepBudget()
         self._n_trials = n_trials
         self._ran = ran
-        self._mirror = StudyMirror(study, experiment)
+        self._rows = RowIndex(study, experiment)
+        self._mirror = StudyMirror(study, experiment, self._rows)
         self._index = Index(experiment, TrialDir.settle, self._observe)
-        self._recovery = Recovery(experiment, self._index, self._mirror, max_retries)
+        self._recovery = Recovery(experiment, self._index, self._rows, self._mirror, max_retries)
+        self._decisions = Decisions(experiment, self._index, self._schedule, study.sampler)
         self._question: SearchView | None = None  # what `take_up` needs a decision on
         self._has_decided = False  # since the last `take_up`
-        self._successors: dict[str, str] = {}  # forks, by the trial that has yet to give way
-        self._own_trials: int | None = 0  # how many it has made; None once that doesn't matter
-        self._mirror.look()
-        for trial in self._mirror.last_rows():
+        self._has_reseeded = False
+        self._rows.look()
+        for trial in self._rows.trials:
             self._index.saw_id(trial)  # an id is never used twice, even if its folder was deleted
 
     def _observe(self, trial: str, record: Record | None) -> None:
@@ -95,8 +98,7 @@ class Coordinator:
         self._budget.observe(trial, counted)
         self._mirror.observe(trial, record)
         self._schedule.observe(trial, record)
-        if record is not None and record.search_state.replaces is not None:
-            self._successors[record.search_state.replaces] = trial
+        self._decisions.observe(trial, record)
 
     # The start and the end of a call
 
@@ -109,7 +111,7 @@ class Coordinator:
             if record.status is Status.FAILED and is_wanted:
                 self._retry(trial, record)
             elif self._waits_for_a_call(record):
-                self._index.amend(trial, partial(_note_search, ready=True))
+                self._index.amend(trial, partial(note_search, ready=True))
         self.level()
 
     def _retry(self, trial: str, record: Record) -> None:
@@ -129,14 +131,14 @@ class Coordinator:
         """See to all that was changed or deleted, and warn of what a user's study can't follow."""
         self._recovery.sweep(catches_up=False)
         self._index.drop_missing()
-        trials = {*self._index.records, *self._mirror.last_rows()}
+        trials = {*self._index.records, *self._rows.trials}
         self._mirror.follow(trials, self._index.records, warns=True)
 
     def sweep(self) -> None:
         """Settle the trials and the rows that dead workers left."""
         self._recovery.sweep()
 
-    # What its worker asks about the search. None of this needs the guard.
+    # What is asked about the search, outside the guard
 
     @property
     def has_scheduler(self) -> bool:
@@ -161,16 +163,16 @@ class Coordinator:
         """Whether `take_up` may find what it last did not."""
         if self._index.is_outdated():
             return True
-        self._mirror.look()
-        has_queued = self._mirror.next_queued(self._has_room()) is not None
-        return has_queued or any(self._mirror.dead_rows())
+        self._rows.look()
+        has_queued = self._rows.next_queued(self._has_room()) is not None
+        return has_queued or any(self._rows.dead_rows())
 
     def is_finished(self) -> bool:
         """Whether a worker would find nothing to do. It takes the guard, and starts nothing."""
         with self._experiment.lock():
             self._recovery.sweep()
-            self._retire_replaced()
-            if self._index.running or self._mirror.next_queued(self._has_room()):
+            self._decisions.retire_replaced()
+            if self._index.running or self._rows.next_queued(self._has_room()):
                 return False
             if self._budget.is_ending():
                 return self._last_to_run() is None
@@ -208,7 +210,7 @@ class Coordinator:
 
     def _choose(self, is_recent: bool = False) -> _Choice | None:
         """The next trial. `is_recent` says that the scheduler has only just made its decision."""
-        self._retire_replaced()
+        self._decisions.retire_replaced()
         if self._budget.is_ending():
             return self._choose_last()
         while not (ready := self._ready()):
@@ -223,11 +225,11 @@ class Coordinator:
                 return self._new_trial()
             if decision is None:
                 return self._choose() if self._index.drop_missing() else None
-            if self._index.drop_missing(_trials_in(decision)):
+            if self._index.drop_missing(trials_in(decision)):
                 continue
-            if isinstance(decision, Resume) and (promoted := self._promoted(decision)):
+            if isinstance(decision, Resume) and (promoted := self._decisions.promoted(decision)):
                 return _Choice(decision.trial, promoted)
-            self._carry_out(decision)
+            self._decisions.carry_out(decision)
         return self._choose() if self._index.drop_missing(ready[:1]) else _Choice(ready[0])
 
     def _last_to_run(self) -> str | None:
@@ -251,89 +253,12 @@ class Coordinator:
             return None
         if self._index.drop_missing([trial]):
             return self._choose()
-        if trial == self._budget.finalist() and not self._promote(trial, EVERY_RUNG):
+        if trial == self._budget.finalist() and not self._decisions.promote(trial, EVERY_RUNG):
             return self._choose()
         return _Choice(trial)
 
     def _new_trial(self) -> _Choice:
-        return _Choice(self._new_id(), Record(search=SearchState()))
-
-    def _new_id(self) -> str:
-        if self._own_trials is not None:
-            self._own_trials += 1
-        while True:
-            self._index.highest_id += 1
-            trial = str(self._index.highest_id)
-            if TrialDir(self._experiment, trial).folder.stat() is None:
-                return trial
-
-    # Carrying out a scheduler's decisions
-
-    def _carry_out(self, decision: Decision) -> None:
-        if isinstance(decision, Fork):
-            self._fork(decision)
-        elif isinstance(decision, Resume):
-            self._promote(decision.trial, EVERY_RUNG if decision.to_end else None)
-        elif isinstance(decision, Retire):
-            self._retire(decision.trial, decision.reason)
-        else:
-            params = samplers.open_to_a_scheduler(self._sampler, decision.params)
-            self._index.update(self._new_id(), partial(_note_search, proposed=params))
-
-    def _retire(self, trial: str, reason: str) -> None:
-        pruned = Outcome(Status.PRUNED, Cause.SCHEDULER, reason)
-        self._index.amend(trial, lambda record: record.become(pruned))
-
-    def _retire_replaced(self) -> None:
-        """A fork is made before the trial that it replaces is retired, so a crash loses neither."""
-        while self._successors and self.has_scheduler:
-            weak, fork = self._successors.popitem()
-            is_waiting = weak in self._index.records and self._index.records[weak].is_held
-            if is_waiting and not self._index.drop_missing([weak]):
-                self._retire(weak, f"it gave way to trial {fork}")
-
-    def _promote(self, trial: str, rung: int | None = None) -> bool:
-        """Let a trial past `rung`, by default the one where it waits. False if it has changed."""
-        return self._index.amend(trial, partial(self._let_past, rung)) is not None
-
-    def _let_past(self, rung: int | None, record: Record) -> None:
-        _note_search(record, cleared=rung or self._schedule.rungs.pending(record))
-        # If its value passed several rungs, it now waits at the next.
-        _note_search(record, ready=self._schedule.rungs.pending(record) is None)
-        self._schedule.note_rungs(record)
-
-    def _promoted(self, resume: Resume) -> Record | None:
-        """The record of a trial that is to run at once, so that its claim writes the decision."""
-        record = TrialDir(self._experiment, resume.trial).settle()
-        if not record.is_held or record.search != self._index.records[resume.trial].search:
-            return None
-        self._let_past(EVERY_RUNG if resume.to_end else None, record)
-        return record if record.is_ready else None
-
-    def _fork(self, fork: Fork) -> None:
-        parent = self._index.records[fork.parent]
-        rung = self._schedule.rungs.pending(parent) or 0
-        params = {**parent.params, **fork.params}
-        # They are only proposed, since a range may depend on a parameter that has changed.
-        inherited = {name: params[name] for name in parent.search_state.distributions}
-        search = SearchState(
-            ready=True,
-            cleared=rung,
-            replaces=fork.replaces,
-            since=rung,
-            place=self._index.records[fork.replaces].place(fork.replaces),
-            proposed={**parent.search_state.proposed, **inherited},
-        )
-        child = self._new_id()
-        directory = TrialDir(self._experiment, fork.parent)
-        try:
-            record = directory.fork(parent.progress.step, child, params, search)
-        except (CorruptStateError, FileNotFoundError) as error:
-            warn(f"Trial {fork.replaces} goes on, as trial {fork.parent} can't be forked: {error}")
-            self._promote(fork.replaces)
-            return
-        self._index.note(child, record)
-        self._retire_replaced()
+        return _Choice(self._decisions.new_id(), Record(search=SearchState()))
 
     # Taking a trial up
 
@@ -347,14 +272,14 @@ class Coordinator:
             is_recent = self._has_decided
             self._has_decided = False
             self._question = None
-            next_up = self._mirror.next_queued(self._has_room()) or self._choose(is_recent)
+            next_up = self._rows.next_queued(self._has_room()) or self._choose(is_recent)
             if next_up is None:
                 self._mirror.catch_up(self._index.records)  # with any trial that was just retired
                 return None
             taken = self._start(next_up, supervisor)
             if taken is not None:
                 return taken
-            self._mirror.look()
+            self._rows.look()
 
     def _start(self, next_up: FrozenTrial | _Choice, supervisor: str | None) -> Taken | None:
         """Claim a queued row's trial, or a chosen one. None if it turns out not to be ready."""
@@ -374,7 +299,7 @@ class Coordinator:
             if claim is not None:
                 undo.pop_all()
                 return Taken(asked, claim)
-        self._mirror.look()
+        self._rows.look()
         self._mirror.settle(self._mirror.read(asked), self._index.records.get(choice.trial))
         return None
 
@@ -396,7 +321,7 @@ class Coordinator:
 
     def _name_row(self, asked: optuna.Trial, token: str) -> _Choice:
         """Tie a row that has come from Optuna's queue to its trial, which may be a new one."""
-        trial = self._mirror.trial_of(asked)
+        trial = self._rows.trial_of(asked)
         choice = self._new_trial() if trial is None else _Choice(trial)
         self._mirror.name(asked, choice.trial, token)
         return choice
@@ -430,9 +355,9 @@ class Coordinator:
     def _prepare_sampler(self, asked: optuna.Trial, record: Record) -> None:
         # A seed gives the same stream in every worker and after every restart, so only the
         # worker that has made every trial so far may keep it.
-        if self._own_trials not in (None, len(self._index.records)):
+        if not self._has_reseeded and self._decisions.trials_made != len(self._index.records):
             self._sampler.reseed_rng()
-            self._own_trials = None
+            self._has_reseeded = True
         is_undrawn = not asked.params and record.parent is None
         if is_undrawn and isinstance(self._sampler, optuna.samplers.QMCSampler):
             _ = asked.relative_params  # it draws the next index without a lock of its own
@@ -445,8 +370,8 @@ class Coordinator:
         `token` is the lease that shows that the row is in use.
         """
         self._index.refresh()
-        self._mirror.look()
-        if self._mirror.trial_of(asked) is None and rows.link_of(optuna_private.snapshot_of(asked)):
+        self._rows.look()
+        if self._rows.trial_of(asked) is None and rows.link_of(optuna_private.snapshot_of(asked)):
             return None  # it is another experiment's
         return self._claim(asked, self._name_row(asked, token), None, None)
 
@@ -465,10 +390,10 @@ class Coordinator:
         """Show a trial's status on a row that Optuna is about to finish."""
         self._mirror.note_status(asked, record)
 
-    def take_over_row(self, asked: optuna.Trial) -> None:
+    def settle_row(self, asked: optuna.Trial) -> None:
         """Park or finish a row that Optuna won't, as the process may be about to end."""
         self._index.refresh()
-        self._mirror.look()
+        self._rows.look()
         self._recovery.settle_row(self._mirror.read(asked))
 
     def give_up_row(self, asked: optuna.Trial) -> None:
@@ -517,12 +442,12 @@ class Coordinator:
                 resume = self._schedule.passes(trial, view)
             if resume is None:
                 return rung
-            _note_search(record, cleared=EVERY_RUNG if resume.to_end else rung)
+            note_search(record, cleared=EVERY_RUNG if resume.to_end else rung)
         return None
 
     def _note_as_paused(self, trial: str, record: Record) -> None:
         self._index.refresh()
-        _note_search(record, ready=not self.is_at_a_rung(record))
+        note_search(record, ready=not self.is_at_a_rung(record))
         self._index.note(trial, replace(record))
 
     def _view_with(self, trial: str, record: Record, guard: Fence) -> SearchView:
@@ -549,7 +474,7 @@ class Coordinator:
 
     def note_release(self, record: Record) -> None:
         """Put into the record of a trial that is being let go whether it waits, and where."""
-        _note_search(record, ready=record.cause is Cause.BUDGET)
+        note_search(record, ready=record.cause is Cause.BUDGET)
         with suppress(SchedulerFault):  # `judge` has met it too, and the trial must be let go
             self._schedule.note_rungs(record)
 
@@ -559,16 +484,6 @@ class Coordinator:
 
     def read_row(self, asked: optuna.Trial) -> FrozenTrial:
         return self._mirror.read(asked)
-
-
-def _note_search(record: Record, **fields: Any) -> None:
-    record.search = replace(record.search_state, **fields)
-
-
-def _trials_in(decision: Decision) -> list[str]:
-    if isinstance(decision, Fork):
-        return [decision.parent, decision.replaces]
-    return [decision.trial] if isinstance(decision, Resume | Retire) else []
 
 
 def _make_interrupted(record: Record) -> None:

@@ -11,6 +11,7 @@ from trialstore._search.index import Index
 from trialstore._search.study.mirror import StudyMirror
 from trialstore._search.study.optuna_private import constraints_of
 from trialstore._search.study.params import add_params
+from trialstore._search.study.row_index import RowIndex
 from trialstore._search.study.rows import FIXED_PARAMS
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.record import TRANSITIONS, Cause, Outcome, Record, Status
@@ -39,18 +40,24 @@ class Recovery:
     """The part of a coordinator that clears up after dead workers. It runs under the guard."""
 
     def __init__(
-        self, experiment: ExperimentDir, index: Index, mirror: StudyMirror, max_retries: int
+        self,
+        experiment: ExperimentDir,
+        index: Index,
+        row_index: RowIndex,
+        mirror: StudyMirror,
+        max_retries: int,
     ) -> None:
         self._experiment = experiment
         self._index = index
+        self._rows = row_index
         self._mirror = mirror
         self._max_retries = max_retries
 
     def recover_records(self) -> None:
         """At the start of a call: give each record that lacks something what its row knows."""
         self._index.refresh()
-        self._mirror.look()
-        for trial, row in self._mirror.last_rows().items():
+        self._rows.look()
+        for trial, row in self._rows.last_rows().items():
             if trial in self._index.deleted:
                 continue
             record = self._index.records.get(trial)
@@ -93,18 +100,18 @@ class Recovery:
         With `catches_up`, the study then follows the records that have changed.
         """
         self._index.refresh()
-        self._mirror.look()
+        self._rows.look()
         for trial in sorted(self._index.ready):
             record = self._index.records.get(trial)
             is_rebuilt = record is not None and record.cause is Cause.REBUILT
-            if is_rebuilt and (complete := self._mirror.complete_row(trial)):
+            if is_rebuilt and (complete := self._rows.complete_row(trial)):
                 self._recover(trial, complete)
             self.fail_if_deadly(trial)
-        dead_rows = list(self._mirror.dead_rows())
+        dead_rows = list(self._rows.dead_rows())
         for row in dead_rows:
             self.settle_row(row)
         if dead_rows:
-            self._mirror.look()
+            self._rows.look()
         if catches_up:
             self._mirror.catch_up(self._index.records)
 
@@ -125,7 +132,7 @@ class Recovery:
 
     def settle_row(self, row: FrozenTrial) -> None:
         """Park or finish a row that nobody runs, and keep its parameters in its trial's record."""
-        trial = self._mirror.trial_of(row)
+        trial = self._rows.trial_of(row)
         if trial is None:
             self._mirror.put_back(row)
             return

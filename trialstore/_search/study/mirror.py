@@ -8,37 +8,28 @@ from __future__ import annotations
 
 import copy
 import math
-import time
-from bisect import insort
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import optuna
 from optuna.exceptions import UpdateFinishedTrialError
-from optuna.samplers import BruteForceSampler, GridSampler
 from optuna.trial import FrozenTrial, TrialState
 
 from trialstore._checks import natural
 from trialstore._errors import warn
-from trialstore._handles.store import ATTEMPT_ATTR, TRIAL_ATTR, trial_id_of
+from trialstore._handles.store import ATTEMPT_ATTR, TRIAL_ATTR
 from trialstore._search.study import optuna_private, rows, samplers
 from trialstore._search.study.reports import curve_of
+from trialstore._search.study.row_index import RowIndex
 from trialstore._search.study.rows import FIXED_PARAMS, NOBODY, QUEUED, STATUS_ATTR
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.record import FINISHED, Cause, Record, Status
 from trialstore._store.trial_dir import TrialDir, is_trial
 
-ASKS_UNGUARDED = "resumable"  # a note in the lease of a process whose asks we can't lock
 _OUTDATED_ATTR = "trialstore_outdated"  # of a user's study: the numbers that we have warned of
 _DELETED = "deleted"  # the status of a row whose trial is gone
-_GRACE_SECONDS = 60.0
-
-
-def unguarded_askers(experiment: ExperimentDir) -> list[str]:
-    """The leases of the processes that search under `resumable`."""
-    tokens = experiment.leases.names()
-    return [token for token in tokens if experiment.has_note(token, ASKS_UNGUARDED)]
+_REPLACED = "replaced"  # that of a row whose trial has gone on in another
 
 
 class _Difference(NamedTuple):
@@ -54,96 +45,40 @@ class _Difference(NamedTuple):
 class StudyMirror:
     """Optuna's copy of an experiment's records.
 
-    A look costs nothing for a parked row, unless `observe` has heard that its trial has changed.
+    Args:
+        row_index: That of the study's rows, if the caller reads it too.
 
     Attributes:
         study: A handle on the study, whose ``stop`` works anywhere.
     """
 
-    def __init__(self, study: optuna.Study, experiment: ExperimentDir) -> None:
+    def __init__(
+        self, study: optuna.Study, experiment: ExperimentDir, row_index: RowIndex | None = None
+    ) -> None:
+        row_index = row_index or RowIndex(study, experiment)
         self.study, self._sampler_stop = optuna_private.borrow(study)
         optuna_private.make_grid_storable(study.sampler)
         self._experiment = experiment
         self._uid = experiment.settings().uid
         self._journal = optuna_private.journal_in(study, experiment)
         self._has_constraints_func = optuna_private.constraints_func_of(study.sampler) is not None
-        self._table = optuna_private.RowTable(self.study, rows.is_parked)
+        self._rows = row_index
+        self._table = row_index.table
         self._view = samplers.SamplersView(self._table, study.sampler)
         self._heard = optuna_private.with_storage(self.study, self._view)
         self._unheard = samplers.without_sampler(self._heard)
-        self._numbers: dict[str, list[int]] = {}  # of each trial's rows
         self._first_numbers: dict[int, str] = {}  # the trial whose objective sees each number
-        self._watched: set[int] = set()  # the rows that are neither finished nor parked
-        self._row_count = 0
         self._changed: set[str] = set()  # the trials that `catch_up` is to look at
-        self._unnamed_since: dict[int, float] = {}
 
     # Reading
 
     def observe(self, trial: str, record: Record | None) -> None:
         """Hear that a trial's record has changed, or with None that the trial is gone."""
-        if record is not None or trial in self._numbers:
+        if record is not None or trial in self._rows.trials:
             self._changed.add(trial)
-        self._expect_change(trial)
+        self._rows.expect_change(trial)
         if record is not None and record.search_state.number is not None:
             self._first_numbers[record.search_state.number] = trial
-
-    def _expect_change(self, trial: str) -> None:
-        for row in self._rows_of(trial):
-            if not row.state.is_finished():
-                self._table.expect_change(row)
-                self._watched.add(row.number)
-
-    def look(self) -> None:
-        """Read the rows that are new or may have changed."""
-        listed = self._table.refresh()
-        self._watched.update(range(self._row_count, len(listed)))
-        self._row_count = len(listed)
-        for row in self._watched_rows():
-            trial = self.trial_of(row)
-            if trial is not None and row.number not in self._numbers.setdefault(trial, []):
-                insort(self._numbers[trial], row.number)
-            if row.state.is_finished() or rows.is_parked(row) or self._is_foreign(row):
-                self._watched.remove(row.number)
-
-    def _watched_rows(self) -> list[FrozenTrial]:
-        return [self._table.rows[number] for number in sorted(self._watched)]
-
-    def _is_foreign(self, row: FrozenTrial) -> bool:
-        """Whether an unfinished row is another experiment's, or plain Optuna is running it."""
-        if self.trial_of(row) is not None:
-            return False
-        has_begun = row.state == TrialState.RUNNING and bool(row.params)
-        return has_begun or ATTEMPT_ATTR in row.user_attrs
-
-    def trial_of(self, row: optuna.Trial | FrozenTrial) -> str | None:
-        return trial_id_of(row, self._uid)
-
-    def _rows_of(self, trial: str) -> list[FrozenTrial]:
-        return [self._table.rows[number] for number in self._numbers.get(trial, ())]
-
-    def last_rows(self) -> dict[str, FrozenTrial]:
-        """The newest row of each trial that the study knows."""
-        return {trial: self._table.rows[numbers[-1]] for trial, numbers in self._numbers.items()}
-
-    def complete_row(self, trial: str) -> FrozenTrial | None:
-        complete = [row for row in self._rows_of(trial) if row.state == TrialState.COMPLETE]
-        return complete[-1] if complete else None
-
-    def _own_row(self, trial: str, record: Record) -> FrozenTrial | None:
-        """The row that stands for a trial now.
-
-        A trial has several if Optuna had finished one when the trial went on. One that has never
-        been claimed has none: any under its name are those of a deleted trial.
-        """
-        own = self._rows_of(trial)
-        attempt = record.search_state.attempt
-        if not own or attempt is None:
-            return None
-        last_run = next((row for row in own if row.number == attempt), own[-1])
-        if last_run.state.is_finished() and record.status not in FINISHED:
-            return next((row for row in reversed(own) if not row.state.is_finished()), last_run)
-        return last_run
 
     def first_number(self, trial: str, record: Record, asked: optuna.Trial) -> int:
         """The ``trial.number`` that a trial's objective sees, in this attempt and in all others."""
@@ -151,8 +86,8 @@ class StudyMirror:
         if search.number is not None:
             return search.number
         number = asked.number
-        if search.attempt is not None and trial in self._numbers:
-            number = self._numbers[trial][0]
+        if search.attempt is not None and trial in self._rows.trials:
+            number = self._rows.rows_of(trial)[0].number
         if self._first_numbers.get(number, trial) != trial:  # it was given out in another study
             number = max(self._first_numbers) + 1
         return number
@@ -163,35 +98,9 @@ class StudyMirror:
 
     def is_exhausted(self) -> bool:
         """Whether the sampler has no configuration left that is not taken."""
-        sampler = optuna_private.unwrapped(self.study.sampler)
-        if isinstance(sampler, GridSampler):
-            return self._is_grid_exhausted(sampler)
-        if isinstance(sampler, BruteForceSampler):
-            self._sampler_stop.is_set = False
-            ended = [row for row in self._view.listing() if row.state.is_finished()]
-            # It says so only by stopping the study, when it is told of any whole configuration.
-            for last in ended[-1:]:
-                sampler.after_trial(self._heard, last, last.state, last.values)
-        return self._sampler_stop.is_set
-
-    def _is_grid_exhausted(self, sampler: GridSampler) -> bool:
-        for running in self._view.listing([TrialState.RUNNING]):
-            # The sampler's own count would hand out a running cell a second time.
-            grid = running.system_attrs.get("search_space")
-            if grid is not None:
-                attrs = (row.system_attrs for row in self._table.rows)
-                taken = {each.get("grid_id") for each in attrs if each.get("search_space") == grid}
-                return len(taken - {None}) >= math.prod(map(len, grid.values()))
-        return sampler.is_exhausted(self._heard)
+        return samplers.is_exhausted(self._heard, self._view, self._sampler_stop)
 
     # Taking a row up
-
-    def next_queued(self, has_room: bool) -> FrozenTrial | None:
-        """The WAITING row to run next: a resume, or if there is room for it, one of the user's."""
-        waiting = [row for row in self._watched_rows() if row.state == TrialState.WAITING]
-        resumes = [row for row in waiting if self.trial_of(row) is not None]
-        candidates = resumes or (waiting if has_room else [])
-        return candidates[0] if candidates else None
 
     def take_queued(self, row: FrozenTrial) -> optuna.Trial | None:
         """Take a WAITING row from the queue. None if another process was quicker."""
@@ -212,27 +121,20 @@ class StudyMirror:
             token: The lease that shows that the row is in use.
             inherits_curve: Whether a fork's row begins with its parent's values, for a pruner.
         """
-        own = self._own_row(trial, record)
+        own = self._rows.own_row(trial, record)
         if own is not None and not own.state.is_finished():
             own = self._table.read(own)
-            if self._is_unused(own):
+            if self._rows.is_unused(own):
                 asked = self._table.reopen(self._heard, own)
                 self.name(asked, trial, token)
                 return asked
         row = self._new_row(trial, record, TrialState.RUNNING, parent, inherits_curve)
-        row.user_attrs[ATTEMPT_ATTR] = self._link(trial, token, self._row_count)
+        row.user_attrs[ATTEMPT_ATTR] = self._link(trial, token, self._rows.count)
         row.user_attrs[STATUS_ATTR] = Status.RUNNING.value
         asked = self._table.start(self._heard, row)
-        if asked.number != self._row_count:  # another was added since the last look
+        if asked.number != self._rows.count:  # another was added since the last look
             self.name(asked, trial, token)
         return asked
-
-    def _is_unused(self, row: FrozenTrial) -> bool:
-        """Whether a row is RUNNING, and the worker that it names has let go or died."""
-        worker = rows.worker_of(row)
-        if row.state != TrialState.RUNNING or worker is None:
-            return False
-        return worker == NOBODY or not self._experiment.leases.is_held(worker)
 
     def _link(self, trial: str, token: str, number: int) -> dict[str, Any]:
         return {"experiment": self._uid, "trial": trial, "worker": token, "number": number}
@@ -247,9 +149,7 @@ class StudyMirror:
         for key, value in attrs.items():
             if row.user_attrs.get(key) != value:
                 asked.set_user_attr(key, value)
-        self._table.expect_change(asked)
-        if asked.number < self._row_count:
-            self._watched.add(asked.number)
+        self._rows.watch(asked)
 
     def _new_row(
         self,
@@ -259,8 +159,8 @@ class StudyMirror:
         parent: Record | None = None,
         inherits_curve: bool = False,
     ) -> FrozenTrial:
-        earlier = self._own_row(trial, record)
-        parents = self._own_row(record.parent[0], parent) if record.parent and parent else None
+        earlier = self._rows.own_row(trial, record)
+        parents = self._rows.own_row(record.parent[0], parent) if record.parent and parent else None
         row = rows.new_row(record, state, earlier, parents, self._has_constraints_func)
         row.user_attrs |= rows.link_attrs(self._uid, trial)
         if len(self.study.directions) > 1:
@@ -286,16 +186,18 @@ class StudyMirror:
         `ending` is the number of a row that Optuna is about to finish.
         """
         for trial in ready:
-            self._expect_change(trial)
-        self.look()
+            self._rows.expect_change(trial)
+        self._rows.look()
         for trial, record in ready.items():
-            own = self._own_row(trial, record)
-            if own is not None and self._is_unused(own):
+            own = self._rows.own_row(trial, record)
+            if own is not None and self._rows.is_unused(own):
                 if self._send_back(own):
                     continue
                 self._finish(own, TrialState.FAIL)
-                self.look()
-            if all(row.state.is_finished() or row.number == ending for row in self._rows_of(trial)):
+                self._rows.look()
+            if all(
+                row.state.is_finished() or row.number == ending for row in self._rows.rows_of(trial)
+            ):
                 parent = records.get(record.parent[0]) if record.parent else None
                 row = self._new_row(trial, record, TrialState.WAITING, parent, inherits_curve=True)
                 row.user_attrs[STATUS_ATTR] = QUEUED
@@ -305,11 +207,10 @@ class StudyMirror:
         """Have a RUNNING row wait in the queue again, if the study's storage allows that."""
         if optuna_private.holds_objects(self.study):  # it looks at no row twice for its queue
             return False
-        if self.trial_of(row) is not None:
+        if self._rows.trial_of(row) is not None:
             self._table.set_user_attr(row, STATUS_ATTR, QUEUED)
         self._table.set_state(row, TrialState.WAITING)
-        self._unnamed_since.pop(row.number, None)
-        self._watched.add(row.number)
+        self._rows.watch(row)
         return True
 
     # Letting a row go
@@ -333,25 +234,21 @@ class StudyMirror:
 
     def settle(self, row: FrozenTrial, record: Record | None) -> None:
         """Park or finish a RUNNING row that nobody runs. `record` is None if its trial is gone."""
-        trial = self.trial_of(row)
+        trial = self._rows.trial_of(row)
         with suppress(UpdateFinishedTrialError):
             if trial is None or record is None:
                 self._table.set_user_attr(row, STATUS_ATTR, _DELETED)
                 self._finish(row, TrialState.PRUNED if rows.is_paused(row) else TrialState.FAIL)
-            elif not self._is_own(row, trial, record):
-                self._table.set_user_attr(row, STATUS_ATTR, "replaced")
+            elif not self._rows.is_own(row, trial, record):
+                self._table.set_user_attr(row, STATUS_ATTR, _REPLACED)
                 self._finish(row, TrialState.FAIL)
             elif record.status in FINISHED:
                 self._finish_from_store(row, trial, record)
             else:
                 self._park(row, trial, record)
 
-    def _is_own(self, row: FrozenTrial, trial: str, record: Record) -> bool:
-        own = self._own_row(trial, record)
-        return own is not None and own.number == row.number
-
     def _park(self, row: FrozenTrial, trial: str, record: Record) -> None:
-        if not self._is_unused(row):
+        if not self._rows.is_unused(row):
             link = {**rows.link_of(row), **self._link(trial, NOBODY, row.number)}
             self._table.set_user_attr(row, ATTEMPT_ATTR, link)
         # A record that has yet to learn of its owner's death still says that it is running.
@@ -403,29 +300,10 @@ class StudyMirror:
             self.study.enqueue_trial(queued, row.user_attrs)
         self._finish(row, TrialState.FAIL)
 
-    def dead_rows(self) -> Iterator[FrozenTrial]:
-        """The RUNNING rows whose process died before it could park or finish them."""
-        for row in self._watched_rows():
-            if row.state != TrialState.RUNNING:
-                continue
-            is_named = rows.worker_of(row) is not None
-            is_dead = self._is_unused(row) if is_named else self._is_orphan(row)
-            if is_dead:
-                yield row
-
-    def _is_orphan(self, row: FrozenTrial) -> bool:
-        """Whether an unnamed row's asker has died. It may have asked only an instant ago."""
-        since = self._unnamed_since.setdefault(row.number, time.monotonic())
-        askers = unguarded_askers(self._experiment)
-        is_ours = askers or ATTEMPT_ATTR in row.user_attrs or FIXED_PARAMS in row.system_attrs
-        if is_ours and not any(map(self._experiment.leases.is_held, askers)):
-            return True
-        return time.monotonic() - since > _GRACE_SECONDS
-
     # Following what was done to the store
 
     def catch_up(self, records: Mapping[str, Record]) -> None:
-        """Mend the rows of the trials that `observe` has heard of. Call `look` first."""
+        """Mend the rows of the trials that `observe` has heard of. The row index must be fresh."""
         changed = self._changed
         self._changed = set()
         self._mend_where_needed(changed, records)
@@ -440,8 +318,8 @@ class StudyMirror:
             records: Those that the caller has, which spare a first reading.
             warns: Whether to name the COMPLETE rows that can't be mended in a user's study.
         """
-        self.look()
-        gone = self._numbers.keys() - self._experiment.folder.names()
+        self._rows.look()
+        gone = set(self._rows.trials).difference(self._experiment.folder.names())
         present = {trial: record for trial, record in records.items() if trial not in gone}
         differences = self._mend_where_needed({*trials, *gone}, present)
         if warns and self._journal is None:
@@ -455,11 +333,11 @@ class StudyMirror:
             return {}
         with self._experiment.lock():
             for trial in suspects:
-                self._expect_change(trial)
-            self.look()
+                self._rows.expect_change(trial)
+            self._rows.look()
             differences = self._differences(suspects, {})
             self._mend(differences)
-            self.look()
+            self._rows.look()
         return differences
 
     def _differences(
@@ -480,7 +358,7 @@ class StudyMirror:
         # A rebuilt record is yet to learn from the study whether it was complete.
         if record is not None and (record.owner is not None or record.cause is Cause.REBUILT):
             return None
-        own = self._rows_of(trial)
+        own = self._rows.rows_of(trial)
         parked = [row for row in own if rows.is_parked(row)]
         if record is not None and record.search is None:  # another trial has taken its name
             return _Difference(None, parked, [], None, False) if parked else None
@@ -505,9 +383,9 @@ class StudyMirror:
         is_right = (
             record is not None
             and row.user_attrs[STATUS_ATTR] == record.status
-            and self._is_own(row, trial, record)
+            and self._rows.is_own(row, trial, record)
         )
-        return not is_right and self._is_unused(row)
+        return not is_right and self._rows.is_unused(row)
 
     def _mend(self, differences: Mapping[str, _Difference]) -> None:
         if self._journal is not None:
@@ -528,7 +406,7 @@ class StudyMirror:
             number = records[trial].search_state.number
             return math.inf if number is None else number
 
-        count = self._row_count
+        count = self._rows.count
         for trial in sorted(records, key=old_number):
             record = records[trial]
             # An objective may have named its files by that number.

@@ -17,7 +17,7 @@ from optuna.samplers import BaseSampler, CmaEsSampler, GridSampler, PartialFixed
 from optuna.storages import BaseStorage, InMemoryStorage, RDBStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from trialstore._search.study.choices import stand_in
+from trialstore._search.study.params import stand_in
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.journal_file import JournalFile
 

@@ -65,26 +65,36 @@ class Reports:
     Args:
         asked: The trial's row.
         claim: The trial's. An owner that has been replaced tells Optuna nothing.
-        step: That of the checkpoint from which the attempt goes on.
     """
 
-    def __init__(self, asked: optuna.Trial, claim: Claim, step: int) -> None:
+    def __init__(self, asked: optuna.Trial, claim: Claim) -> None:
         self._asked = asked
         self._claim = claim
-        self._first_step = step
         self._has_curve = len(asked.study.directions) == 1  # Optuna's rule
-        record = replace(claim.record)
+        self._first_step = claim.record.progress.step
+        self._told = claim.record.search_state.told or Told()
+        self._constraints = dict(claim.record.constraints)
+        self._kept_steps: set[int] = set()  # of the values that earlier attempts told
+        self._kept_constraints: set[str] = set()
+        self._new_constraints: set[str] = set()
+        self._copied_steps: set[int] = set()  # of the values that came from the run's history
+        self._copied_up_to = 0
+
+    def go_on_from(self, step: int) -> None:
+        """Forget what was told after the checkpoint of `step`, which the run has just loaded."""
+        record = replace(self._claim.record)
         if step < record.progress.step:  # it has fallen back to an older checkpoint
-            repair.catch_up(claim.trial.folder, record)
+            repair.catch_up(self._claim.trial.folder, record)
+        self._first_step = step
         self._told = record.search_state.told or Told()
         self._constraints = dict(record.constraints)
-        # A fork has other parameters than those for which its parent set them.
-        self._kept_constraints = set() if record.parent else set(self._told.constraints)
-        self._new_constraints: set[str] = set()
-        self._kept_steps = self._steps_that_stand()
-        self._copied_up_to = 0  # the step up to which the run's history is in the row
-        self._copied_steps = set() if self.has_own_steps else set(self._kept_steps)
-        optuna_private.keep_only_values(asked, {s: self._values[s] for s in self._kept_steps})
+        if record.parent is None:  # a fork has other parameters than those that they were set for
+            self._kept_constraints = set(self._told.constraints)
+        kept = {each: self._values[each] for each in self._steps_that_stand()}
+        optuna_private.keep_only_values(self._asked, kept)
+        self._kept_steps = set(kept)
+        if not self.has_own_steps:
+            self._copied_steps = set(kept)
 
     @property
     def _values(self) -> dict[int, float]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -20,7 +21,7 @@ from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from trialstore._search.study import optuna_private, rows
-from trialstore._search.study.optuna_private import RowTable, unwrapped
+from trialstore._search.study.optuna_private import RowTable, StopFlag, unwrapped
 
 
 def is_enumerating(sampler: BaseSampler) -> bool:
@@ -126,3 +127,31 @@ def without_sampler(study: optuna.Study) -> optuna.Study:
     unheard = copy.copy(study)
     unheard.sampler = RandomSampler()
     return unheard
+
+
+def is_exhausted(study: optuna.Study, view: SamplersView, stop_flag: StopFlag) -> bool:
+    """Whether the sampler has no configuration left that is not taken.
+
+    `study` is a handle that reads `view`, and whose ``stop`` is `stop_flag`.
+    """
+    sampler = unwrapped(study.sampler)
+    if isinstance(sampler, GridSampler):
+        return _is_every_cell_taken(view.listing()) or sampler.is_exhausted(study)
+    if isinstance(sampler, BruteForceSampler):
+        stop_flag.is_set = False
+        ended = [row for row in view.listing() if row.state.is_finished()]
+        # It says so only by stopping the study, when it is told of any whole configuration.
+        if ended:
+            sampler.after_trial(study, ended[-1], ended[-1].state, ended[-1].values)
+    return stop_flag.is_set
+
+
+def _is_every_cell_taken(listed: list[FrozenTrial]) -> bool:
+    """Count the cells of the grid that is being run, whose sampler would hand those out again."""
+    running = (row.system_attrs for row in listed if row.state == TrialState.RUNNING)
+    grid = next((attrs["search_space"] for attrs in running if "search_space" in attrs), None)
+    if grid is None:
+        return False
+    of_this_grid = (row for row in listed if row.system_attrs.get("search_space") == grid)
+    taken = {row.system_attrs.get("grid_id") for row in of_this_grid} - {None}
+    return len(taken) >= math.prod(map(len, grid.values()))

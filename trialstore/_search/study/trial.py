@@ -16,7 +16,7 @@ from optuna.distributions import (
 
 from trialstore._errors import SearchSpaceError, warn
 from trialstore._search.study import optuna_private
-from trialstore._search.study.choices import stand_in
+from trialstore._search.study.params import stand_in
 
 DRAW_ANOTHER = object()  # in place of a queued value that is left to the sampler
 

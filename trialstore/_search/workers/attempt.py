@@ -45,7 +45,7 @@ class Runner(Protocol):
         """Whether the trial is to stop at the end of its step."""
 
     def watch(self, trial: str, doing: str | None) -> None:
-        """Hear what the objective is doing now, or with None that it has the floor no more."""
+        """Hear what the objective is doing now, or with None that our own code runs."""
 
     def releasing(self, attempt: Attempt, outcome: Outcome) -> AbstractContextManager[None]:
         """What is done around the write of the trial's new status."""
@@ -98,7 +98,7 @@ class Attempt(Hooks):
         self._trial_class = trial_class
         self._objectives = len(self.asked.study.directions)
         self._run: Run | None = None
-        self._begun_reports: Reports | None = None
+        self._reports = Reports(self.asked, self.claimed)
         self._progress = self.claimed.before.progress  # the run's own, once it has been judged
         self._judged_step: int | None = None
         self._choices: dict[str, list[Any]] = {}
@@ -121,7 +121,7 @@ class Attempt(Hooks):
         try:
             with Run(Trial(self.claimed.trial), self) as run, self._noting_errors():
                 self._run = run
-                self._begun_reports = Reports(self.asked, self.claimed, run.step)
+                self._reports.go_on_from(run.step)
                 trial = self._trial_class(self.asked, self)
                 self.begin("before its loop")
                 self.returned = call_objective(objective, trial, run)
@@ -142,11 +142,6 @@ class Attempt(Hooks):
         except Exception as error:
             self._error = error
             raise
-
-    @property
-    def _reports(self) -> Reports:
-        assert self._begun_reports is not None
-        return self._begun_reports
 
     # What the objective's Optuna trial asks
 

@@ -29,7 +29,7 @@ from trialstore._run.hooks import Hooks
 from trialstore._search.objective import Objective, call_objective, offer_value
 from trialstore._search.plan.coordinator import Taken
 from trialstore._search.study import optuna_private
-from trialstore._search.study.choices import stand_in
+from trialstore._search.study.params import stand_in
 from trialstore._search.study.trial import Listener, ObjectiveTrial
 from trialstore._search.workers.attempt import TrialClass
 from trialstore._signals import StopSignals
