@@ -1,3 +1,4 @@
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -34,6 +35,16 @@ def test_a_budget_that_is_far_off_costs_each_trial_the_same(tmp_path, monkeypatc
     callbacks = [lambda *_: counts.append(len(looks))]
     search(weighty, experiment_at(tmp_path), n_trials=40, max_bytes="1TB", callbacks=callbacks)
     assert counts[39] - counts[29] <= 1.1 * (counts[14] - counts[4])
+
+
+def test_a_search_at_its_budget_looks_at_no_more_trials_late_than_early(tmp_path, monkeypatch):
+    listed, listdir, counts = [], os.listdir, []
+    monkeypatch.setattr(os, "listdir", lambda path: listed.append(path) or listdir(path))
+    callbacks = [lambda *_: counts.append(len(listed))]
+    experiment = experiment_at(tmp_path)
+    search(weighty, experiment, n_trials=60, max_bytes=2000 * KIB, callbacks=callbacks, seed=0)
+    assert counts[59] - counts[49] <= 1.1 * (counts[24] - counts[14])
+    assert 1000 * KIB < experiment.usage().disk_bytes <= 2000 * KIB
 
 
 @pytest.mark.parametrize("change", ["copy", "delete", "add a file", "lose the log", "fork"])

@@ -17,7 +17,7 @@ from tests.helpers.processes import call
 from tests.helpers.searching import assert_agree, bowl, experiment_at, search
 from tests.helpers.stocked import cli_json
 from trialstore._backends.posix.folder import PosixFolder
-from trialstore._search.study.journal import Journal
+from trialstore._search.study.replay import Journal
 
 try:
     from optuna.testing.pytest_storages import StorageTestCase

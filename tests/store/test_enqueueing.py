@@ -3,7 +3,7 @@
 import pytest
 
 import trialstore
-from tests.helpers.searching import bowl, experiment_at, search
+from tests.helpers.searching import assert_agree, bowl, experiment_at, search
 from tests.helpers.stocked import cli, train
 
 
@@ -66,6 +66,7 @@ def test_a_collected_trial_keeps_its_curve_if_a_new_run_fails_at_once(experiment
     assert trial.history == {1: 3, 2: 4}
 
 
+@pytest.mark.filterwarnings("ignore:The step budget has too few steps")
 @pytest.mark.parametrize("limit", [{"n_trials": 3}, {"step_budget": 27}])
 def test_a_deleted_trial_still_counts_when_its_id_is_used_again(experiment, limit):
     search(bowl, experiment, **limit)
@@ -74,3 +75,16 @@ def test_a_deleted_trial_still_counts_when_its_id_is_used_again(experiment, limi
         experiment.trial(0).fork(1).enqueue()
         search(bowl, experiment, **limit)
         assert [trial.id for trial in experiment.trials()] == ["0", "1", "2"]
+
+
+def test_deleting_a_beaten_trial_rewrites_no_journal_until_the_study_is_read(experiment):
+    study = search(bowl, experiment, n_trials=4, seed=0)
+    journal = experiment.path / ".trialstore" / "study.journal"
+    before = journal.read_bytes()
+    *_, worse, worst = experiment.top(4)
+    worst.delete()
+    worse.delete()
+    experiment.top(1)[0].fork(worst.id)  # which must not bring the old result back
+    assert journal.read_bytes() == before
+    assert_agree(experiment, study)
+    assert journal.read_bytes().count(b"trialstore_withdrawn") == 2

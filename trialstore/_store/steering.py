@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
@@ -24,16 +25,18 @@ from trialstore._format import documents, records
 from trialstore._format.header import KEY
 from trialstore._format.records import distributions
 from trialstore._storage import meta, states
-from trialstore._store import change_log
+from trialstore._store import change_log, ranking
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.history import Progress
 from trialstore._store.journal_file import JournalFile
 from trialstore._store.record import EVERY_RUNG, Cause, Outcome, Record, SearchState, Status
-from trialstore._store.trial_dir import TrialDir, is_trial, original_of
+from trialstore._store.trial_dir import TrialDir, is_trial, original_of, possible_trials
 
 DELETED = "deleted"  # in the bookkeeping: what a search still counts of each deleted trial
 _STOP = "stop"
 _ENQUEUED = Outcome(Status.PAUSED, Cause.ENQUEUED, "it is enqueued")
+# The trial that beat the one deleted last. It will likely beat the next, which spares a search.
+_good_trials: WeakKeyDictionary[ExperimentDir, str] = WeakKeyDictionary()
 
 
 def _settled(trial: TrialDir, verb: str) -> Record:
@@ -158,9 +161,38 @@ def delete(trial: TrialDir) -> None:
     if moved_to is not None:  # a lease fences only what is on its own disk
         with closing(moved_to.parent().lease()) as lease:
             moved_to.parent().commit([Delete(moved_to.name, durable=True)], lease)
-    if deleted.search is not None:
-        with suppress(JournalError):  # the remedy for that is a new journal, which won't have it
-            JournalFile(experiment.bookkeeping).withdraw({trial.id: None})
+    # A withdrawal rewrites the whole journal. So it waits for our next reader of the study, unless
+    # another tool, which reads the file as it is, could take this trial for the best.
+    if deleted.search and deleted.counts_as_complete and not _is_beaten(experiment, deleted):
+        withdraw_deleted(experiment)
+
+
+def _is_beaten(experiment: ExperimentDir, deleted: Record) -> bool:
+    """Whether the search still has a complete trial that is better than the deleted one."""
+    try:
+        directions = experiment.settings().directions
+    except CorruptStateError:
+        return False
+
+    def candidates() -> Iterator[str]:
+        yield from filter(None, [_good_trials.get(experiment)])
+        yield from possible_trials(experiment)
+
+    for name in candidates():
+        record = TrialDir(experiment, name).quietly_stored()
+        if record.search and record.result and ranking.beats(record, deleted, directions):
+            _good_trials[experiment] = name
+            return True
+    return False
+
+
+def withdraw_deleted(experiment: ExperimentDir, among: Iterable[str] | None = None) -> None:
+    """Have the embedded study drop the results of the deleted trials, or of those `among` some."""
+    tombstones = experiment.bookkeeping.child(DELETED)
+    names = deleted_ids(experiment) if among is None else filter(tombstones.stat, among)
+    gone = [name for name in names if TrialDir(experiment, name).quietly_stored().search is None]
+    with suppress(JournalError):  # the remedy for that is a new journal, which won't have them
+        JournalFile(experiment.bookkeeping).withdraw(dict.fromkeys(gone))
 
 
 def _tombstone_write(trial: TrialDir, record: Record) -> Put:

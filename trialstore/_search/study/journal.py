@@ -7,57 +7,45 @@ from contextlib import suppress
 from typing import Any
 
 import optuna
-from optuna.storages import JournalStorage
-from optuna.storages.journal import BaseJournalBackend
 from optuna.trial import FrozenTrial, TrialState
 
-from trialstore._backends.base import Folder
 from trialstore._checks import is_name
-from trialstore._format.journal_lines import LineChecker
 from trialstore._handles.store import Experiment, directory_of
 from trialstore._search.study.mirror import StudyMirror
+from trialstore._search.study.replay import CheckedStorage
+from trialstore._store import steering
 from trialstore._store.change_log import ChangeReader
 from trialstore._store.experiment_dir import ExperimentDir
-from trialstore._store.journal_file import JournalFile
 from trialstore._store.trial_dir import possible_trials
 
 
-class Journal(BaseJournalBackend):
-    """With `is_checked`, it holds one study, whose lines must also make sense together."""
-
-    def __init__(self, folder: Folder, is_checked: bool = False) -> None:
-        self._arguments = folder, is_checked
-        self.file = JournalFile(folder, LineChecker() if is_checked else None)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Journal, self._arguments
-
-    def read_logs(self, log_number_from: int) -> list[dict[str, Any]]:
-        return self.file.read(log_number_from)
-
-    def append_logs(self, logs: list[dict[str, Any]]) -> None:
-        self.file.append(logs)
-
-
-class _Storage(JournalStorage):
-    """It also sees the trials that were withdrawn after it had read them."""
+class _Storage(CheckedStorage):
+    """The embedded study's storage. It sees deletions and withdrawals while it is open."""
 
     def __init__(self, directory: ExperimentDir) -> None:
         self._directory = directory
         self._changes = ChangeReader(directory.bookkeeping)
-        super().__init__(journal := Journal(directory.bookkeeping, is_checked=True))
-        self._file = journal.file
+        self._deletions = ChangeReader(directory.bookkeeping)
+        super().__init__(directory.bookkeeping)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Storage, (self._directory,)
 
     def _take_withdrawals(self) -> bool:
-        had_any = bool(self._file.withdrawn)
-        for trial_id in list(self._file.withdrawn):
+        """Turn PRUNED the trials that were withdrawn after they were read. Say if any were."""
+        had_any = bool(self.file.withdrawn)
+        for trial_id in list(self.file.withdrawn):
             trial = super().get_trial(trial_id)  # the storage's own object, not a copy
             trial.state = TrialState.PRUNED
-            self._file.withdrawn.discard(trial_id)
+            self.file.withdrawn.discard(trial_id)
         return had_any
+
+    def _withdraw_deleted(self) -> None:
+        """A deletion leaves that to the study's next reader, who does it for many at once."""
+        if self._directory.bookkeeping.stat(steering.DELETED) is not None:
+            changed, is_all = self._deletions.read()
+            with suppress(OSError):  # a reader may have no right to write
+                steering.withdraw_deleted(self._directory, changed if is_all else None)
 
     def get_trial(self, trial_id: int) -> FrozenTrial:
         trial = super().get_trial(trial_id)
@@ -65,6 +53,7 @@ class _Storage(JournalStorage):
         return trial
 
     def get_all_trials(self, *args: Any, **kwargs: Any) -> list[FrozenTrial]:
+        self._withdraw_deleted()
         trials = super().get_all_trials(*args, **kwargs)
         return self.get_all_trials(*args, **kwargs) if self._take_withdrawals() else trials
 
