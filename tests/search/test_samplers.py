@@ -1,3 +1,4 @@
+import copy
 import os
 import pickle
 import threading
@@ -6,6 +7,7 @@ from types import SimpleNamespace
 import optuna
 import pytest
 from optuna import samplers
+from optuna.trial import TrialState
 
 import trialstore
 from tests.helpers.processes import call
@@ -51,7 +53,7 @@ def test_tpe_counts_a_resumed_trial_once_while_the_objective_sees_the_whole_stud
 
     def objective(trial, run):
         assert len(trial.study.trials) == len(experiment.trials())
-        assert not trial.study.get_trials(states=[optuna.trial.TrialState.PRUNED])
+        assert not trial.study.get_trials(states=[TrialState.PRUNED])
         return bowl(trial, run)
 
     sampler = samplers.TPESampler(
@@ -125,7 +127,7 @@ def test_a_sampler_that_cannot_learn_from_a_pause_never_sees_a_paused_trial_as_o
     class Watching(samplers.RandomSampler):
         def before_trial(self, study, trial):
             storage = study._storage
-            running = storage.get_all_trials(0, states=[optuna.trial.TrialState.RUNNING])
+            running = storage.get_all_trials(0, states=[TrialState.RUNNING])
             assert [row.number for row in running if row.number != trial.number] == []
             seen.extend(row.state.name for row in storage.get_all_trials(0))
 
@@ -149,3 +151,33 @@ def test_a_genetic_search_goes_on_after_a_complete_trial_is_changed(
     getattr(experiment.trial(0), change)()
     search(objective, experiment, n_trials=14, study=study)
     assert {trial.status for trial in experiment.trials()} == {"complete"}
+
+
+def test_tpe_draws_as_if_each_stretch_of_training_had_been_a_pruned_trial(experiment):
+    """Plain Optuna gets a trial for each one's last stretch, in the order in which those ran."""
+    stretches = {}
+
+    def note_stretch(study, row):
+        stretches.pop(row.number, None)
+        stretches[row.number] = row
+
+    def objective(trial, run):
+        if not run.resumed:
+            plain = optuna.create_study(sampler=copy.deepcopy(sampler))
+            for row in stretches.values():
+                is_complete = row.state == TrialState.COMPLETE
+                told = optuna.create_trial(
+                    state=TrialState.COMPLETE if is_complete else TrialState.PRUNED,
+                    value=row.value,
+                    params=row.params,
+                    distributions=row.distributions,
+                    intermediate_values=row.intermediate_values,
+                )
+                plain.add_trial(told)
+            assert trial.suggest_float("x", -1, 1) == plain.ask().suggest_float("x", -1, 1)
+        return bowl(trial, run)
+
+    sampler = samplers.TPESampler(seed=2, n_startup_trials=3, gamma=lambda n: n // 2)
+    options = {"n_trials": 16, "scheduler": ASHA(), "callbacks": [note_stretch]}
+    with_sampler(sampler, objective, experiment, **options)
+    assert list(stretches) != sorted(stretches)

@@ -68,6 +68,7 @@ class StudyMirror:
         self._heard = optuna_private.with_storage(self.study, self._view)
         self._unheard = samplers.without_sampler(self._heard)
         self._first_numbers: dict[int, str] = {}  # the trial whose objective sees each number
+        self._turn = -1.0  # that of the last resume
         self._changed: set[str] = set()  # the trials that `catch_up` is to look at
 
     # Reading
@@ -144,12 +145,17 @@ class StudyMirror:
         row = optuna_private.snapshot_of(asked)
         link = self._link(trial, token, asked.number)
         if rows.was_paused(row):
-            link["was_paused"] = True
+            link[rows.TURN] = self._next_turn()
         attrs = {TRIAL_ATTR: trial, ATTEMPT_ATTR: link, STATUS_ATTR: Status.RUNNING.value}
         for key, value in attrs.items():
             if row.user_attrs.get(key) != value:
                 asked.set_user_attr(key, value)
         self._rows.watch(asked)
+
+    def _next_turn(self) -> float:
+        """A number after that of every row and every resume so far, and before the next row's."""
+        self._turn = math.nextafter(max(self._turn, self._rows.count - 1), math.inf)
+        return self._turn
 
     def _new_row(
         self,

@@ -22,6 +22,7 @@ from trialstore._store.record import Record, Status
 STATUS_ATTR = "trialstore_status"
 QUEUED = "queued"  # the status of a row that waits in Optuna's queue, or has only just left it
 NOBODY = "nobody"  # the worker of a row that is parked, if none has ever run it
+TURN = "turn"  # in the link of a row that was paused: when it was last resumed, as a row's number
 GRID_ATTRS = ("grid_id", "search_space")
 FIXED_PARAMS = "fixed_params"  # the system attribute that holds a queued row's parameters
 
@@ -65,7 +66,7 @@ def is_paused(row: FrozenTrial) -> bool:
 
 def was_paused(row: FrozenTrial) -> bool:
     """Whether a row's trial is paused, or has been taken up again since it was."""
-    return is_paused(row) or bool(link_of(row).get("was_paused"))
+    return is_paused(row) or TURN in link_of(row)
 
 
 def result_of(record: Record, objectives: int) -> list[float] | None:

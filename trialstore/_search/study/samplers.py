@@ -78,6 +78,18 @@ def _without_superseded(listed: list[FrozenTrial]) -> list[FrozenTrial]:
     return shown[::-1]
 
 
+def _in_the_order_of_their_turns(listed: list[FrozenTrial]) -> list[FrozenTrial]:
+    """Number the rows by when they were last taken up, since TPE weighs recent trials more."""
+    ordered = []
+    for row in listed:
+        turn = rows.link_of(row).get(rows.TURN)
+        if isinstance(turn, float) and row.state.is_finished():
+            row = copy.copy(row)
+            row.number = turn  # type: ignore[assignment]
+        ordered.append(row)
+    return sorted(ordered, key=lambda row: row.number)
+
+
 def _itself(storage: BaseStorage) -> BaseStorage:
     return storage
 
@@ -89,6 +101,7 @@ class SamplersView:
         self.behind_the_view = table.storage
         self._table = table
         self._learns = learns_from_pauses(sampler)
+        self._is_tpe = isinstance(unwrapped(sampler), TPESampler)
         self._hides = isinstance(unwrapped(sampler), TPESampler | BruteForceSampler)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -108,7 +121,11 @@ class SamplersView:
         shown = [self._shown(row, states is not None) for row in self._table.refresh()]
         if self._hides:
             shown = _without_superseded(shown)
-        return [row for row in shown if states is None or row.state in states]
+        if states is None:  # caches and pruners read this listing, and go by the true numbers
+            return shown
+        shown = [row for row in shown if row.state in states]
+        is_for_a_draw = self._is_tpe and TrialState.PRUNED in states
+        return _in_the_order_of_their_turns(shown) if is_for_a_draw else shown
 
     def _shown(self, row: FrozenTrial, is_by_state: bool) -> FrozenTrial:
         if row.state != TrialState.RUNNING:
