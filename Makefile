@@ -6,7 +6,7 @@ COMPAT ?= build/compat
 COMPAT_TESTS := -m pytest -q -n 2 --dist worksteal
 TRAINERS := tests/trainers tests/ranks/test_trainers.py
 
-.PHONY: demo test lint torture bench compat
+.PHONY: demo test lint torture cluster bench compat
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -23,6 +23,10 @@ lint: $(VENV)/.test
 torture: $(VENV)/.test
 	$(BIN)/python -m tests.torture
 	TRIALSTORE_TEST_ON_BUCKET=1 $(BIN)/python -m pytest -q -n 2 -k bucket
+
+# Real file servers, buckets and SLURM. It needs root; .ci/cluster installs the servers.
+cluster: $(VENV)/.cluster
+	$(BIN)/python -m pytest -q tests/cluster
 
 bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks

@@ -72,7 +72,7 @@ class FolderAsClient:
         return {"Body": io.BytesIO((self.folder / Key).read_bytes()[first : last + 1])}
 
     @_request
-    def put_object(self, Key, Body, IfNoneMatch=None):
+    def put_object(self, Key, Body, ContentMD5, IfNoneMatch=None):
         (self.folder / Key).parent.mkdir(parents=True, exist_ok=True)
         (draft := self.folder / os.urandom(8).hex()).write_bytes(Body)
         (os.link if IfNoneMatch else os.replace)(draft, self.folder / Key)

@@ -1,6 +1,9 @@
 #!/bin/bash
 # Eight tasks run one search. Submit from the folder that is to hold runs/, on a shared mount:
 #   sbatch examples/slurm.sbatch examples/digits.py
+# The arguments go to python. For several ranks in each task, start torchrun as a module:
+#   sbatch examples/slurm.sbatch -m torch.distributed.run --standalone --nproc-per-node 2 train.py
+# For a single job, delete the line with --array.
 #SBATCH --job-name=search
 #SBATCH --array=0-7
 #SBATCH --cpus-per-task=2
@@ -11,10 +14,16 @@
 # which SLURM may be early.
 #SBATCH --signal=B:USR1@120
 
+# In an array, one task's SLURM_JOB_ID stands for the whole array.
+job=$SLURM_JOB_ID
+if [ -n "$SLURM_ARRAY_JOB_ID" ]; then
+    job=${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}
+fi
+
+# Pass the notice on as SIGTERM, which torchrun forwards to its ranks. SIGUSR1 would kill it.
 warned=
-trap 'warned=yes; kill -USR1 "$search"' USR1
-# Preemption and scancel send SIGTERM to the job step themselves, and requeueing is then SLURM's
-# decision. Passed on to srun, it would kill the step at once.
+trap 'warned=yes; scancel --signal=TERM "$job"' USR1
+# Preemption and scancel send SIGTERM to the job step themselves. This shell waits for the save.
 trap : TERM
 
 # As a job step, since a preemption's first notice goes to those alone.
@@ -28,7 +37,12 @@ while
     kill -0 "$search" 2>/dev/null
 do :; done
 
-if [ -n "$warned" ] && [ "$status" != 0 ]; then
-    scontrol requeue "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}"
+# SLURM does not requeue a preempted job that exits within its grace time, so ask for that.
+# A job that was cancelled is no longer RUNNING.
+if [ "$status" != 0 ]; then
+    about=$(scontrol show job "$job")
+    if [[ $about == *JobState=RUNNING* && ( -n $warned || $about == *PreemptTime=[0-9]* ) ]]; then
+        scontrol requeue "$job"
+    fi
 fi
 exit "$status"

@@ -5,6 +5,8 @@ import pytest
 from tests.helpers import buckets
 from tests.helpers.back_ends import BACK_ENDS
 
+collect_ignore = ["cluster"]  # `make cluster` names it
+
 # Tests run side by side, and start many processes.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 buckets.stay_on_the_loopback()

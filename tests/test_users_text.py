@@ -1,7 +1,10 @@
 """Names and messages of the user's stay text, wherever we show them."""
 
+import pytest
+
 import trialstore
 from tests.helpers.searching import search
+from tests.helpers.stocked import cli
 
 
 def test_the_log_the_progress_and_usage_escape_control_characters(tmp_path, caplog, capsys):
@@ -15,3 +18,35 @@ def test_the_log_the_progress_and_usage_escape_control_characters(tmp_path, capl
     shown = f"{store.usage()}\n{capsys.readouterr().err}"
     assert r"e\x9b2J\u202e" in shown
     assert shown.replace("\n", "").isprintable()
+
+
+ADDRESSES = [
+    "postgresql+psycopg2://me:hunter2@db/optuna",
+    "redis://:hunter2@db:6379",
+    "gs://me:a/b@hunter2@bucket/runs",
+    "https://files/runs?X-Amz-Signature=hunter2&a=1",
+]
+
+
+@pytest.mark.parametrize("address", ADDRESSES)
+def test_no_error_shows_the_password_of_an_address(tmp_path, address):
+    experiment = trialstore.Store(tmp_path).experiment("t", "e")
+    for call in (trialstore.Store, trialstore.load, experiment.trial):
+        with pytest.raises(trialstore.MisuseError, match=r"\*\*\*") as raised:
+            call(address)
+        assert "hunter2" not in str(raised.value)
+    assert "hunter2" not in cli("ls", address, code=2).err
+
+
+def test_no_log_or_record_shows_a_password_and_a_traceback_has_a_limit(tmp_path, caplog):
+    def objective(trial, run):
+        raise ConnectionError(f"{' or '.join(ADDRESSES)} {'x' * 10**6} is down")
+
+    experiment = trialstore.Store(tmp_path).experiment("t", "e")
+    search(objective, experiment, n_trials=1, catch=ConnectionError)
+    trial = experiment.trial(0)
+    assert len(trial.reason) <= 2_000 and len(trial.traceback) <= 20_000
+    assert "in objective" in trial.traceback and trial.traceback.endswith("is down\n")
+    assert "postgresql+psycopg2://me:***@db/optuna" in trial.reason
+    stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert b"hunter2" not in stored and "hunter2" not in caplog.text

@@ -273,4 +273,24 @@ class StopSignals:
             raise KeyboardInterrupt
         if self.received:
             deliver(self.received)
+            if any(map(_is_submitits, self.received)):
+                _wait_for_the_scheduler()
             raise Interrupted(f"{signal.Signals(self.received[0]).name} stopped {what}")
+
+
+def _is_submitits(signum: int) -> bool:
+    """Whether submitit handles the signal."""
+    module = getattr(signal.getsignal(signum), "__module__", None) or ""
+    return module.partition(".")[0] == "submitit"
+
+
+def _wait_for_the_scheduler() -> None:
+    """Idle until the job is requeued or killed.
+
+    submitit's handlers return so that the job lasts until then. It takes any exception for the
+    job's failure, and a job that has failed is not requeued.
+    """
+    print("trialstore: all is saved; waiting for the job to be requeued.", file=sys.stderr)
+    sys.stdout.flush()
+    while True:
+        signal.pause()

@@ -82,7 +82,7 @@ def test_a_copied_trial_and_a_lone_file_can_be_read(tmp_path, experiment):
     for path in (copy, lone):
         assert "model.weights" in cli("show", path).out
         assert cli_json("verify", path)["ok"]
-        assert "Exported" in cli("export", path, tmp_path / "a.pt").out
+        assert "Exported" in cli("export", path, tmp_path / "a.pt", "--force").out
         assert "in no experiment" in cli("pin", path, code=2).err
     assert "in no experiment" in cli("gc", copy, "--ttl", "0", code=2).err
     assert contents(tmp_path / "out") == before

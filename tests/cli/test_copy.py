@@ -196,7 +196,7 @@ def test_damage_in_the_source_is_named_and_never_published(source, tmp_path, pat
 
 
 def test_a_byte_that_changes_on_the_way_is_caught(source, tmp_path, monkeypatch):
-    from trialstore._cli.copying.transfer import _Counted
+    from trialstore._cli.copying.transfer import _CountedSource
 
     def garble(self, target, offset):
         size = read_into(self, target, offset)
@@ -204,8 +204,8 @@ def test_a_byte_that_changes_on_the_way_is_caught(source, tmp_path, monkeypatch)
             target[size - 1] ^= 1
         return size
 
-    read_into = _Counted.read_into
-    monkeypatch.setattr(_Counted, "read_into", garble)
+    read_into = _CountedSource.read_into
+    monkeypatch.setattr(_CountedSource, "read_into", garble)
     for name in ("own.state", "events.txt"):
         assert name in cli("copy", source / "task/exp/long", tmp_path / "t", code=2).err
         assert not (tmp_path / "t/task/exp/long").exists()

@@ -35,7 +35,7 @@ def test_an_export_is_the_best_the_newest_or_the_step_asked_for(trial, out):
         ([trial.path], 3),
         (["runs", "--step", 2], 2),
     ]:
-        cli("export", arguments[0], out, *arguments[1:], "--key", "model")
+        cli("export", arguments[0], out, *arguments[1:], "--key", "model", "--force")
         torch.testing.assert_close(LOADERS[out](out), trial.load(step)["model"], rtol=0, atol=0)
 
 
@@ -133,8 +133,31 @@ def test_a_failed_export_leaves_the_old_file_and_nothing_else(trial, out, monkey
     flip(trial.path / "step-000003.state")
     assert "is damaged" in cli("export", trial.path, out, code=2).err
     monkeypatch.setattr(os, "fsync", full)
-    assert "No space" in cli("export", "runs", out, code=2).err
+    assert "No space" in cli("export", "runs", out, "--force", code=2).err
     assert sorted(os.listdir()) == [out, "runs"] and pathlib.Path(out).read_text() == "old"
+
+
+@pytest.mark.parametrize("out", LOADERS)
+def test_an_export_replaces_no_file_unasked(trial, out):
+    pathlib.Path(out).write_text("mine")
+    assert "--force" in cli("export", "runs", out, code=2).err
+    assert pathlib.Path(out).read_text() == "mine"
+
+
+def test_an_export_to_a_folder_replaces_none_of_its_files_unasked():
+    layout = {"weights": "model.safetensors", "keys": None, "files": {"config.json": "{}"}}
+    with trialstore.Store("runs").experiment("task", "exp").trial("a").run() as run:
+        run.track(model=torch.nn.Linear(1, 1))
+        for _ in run.steps(1):
+            run.state["transformers"] = {"pretrained": layout}
+    project = pathlib.Path("project")
+    project.mkdir()
+    (project / "config.json").write_text("mine")
+    assert "project/config.json" in cli("export", run.trial.path, project, code=2).err
+    assert {path.name: path.read_text() for path in project.iterdir()} == {"config.json": "mine"}
+    cli("export", run.trial.path, project, "--force")
+    assert sorted(os.listdir(project)) == ["config.json", "model.safetensors"]
+    assert (project / "config.json").read_text() == "{}"
 
 
 @pytest.mark.parametrize("out", LOADERS)

@@ -278,3 +278,20 @@ def test_collectors_harm_no_worker_that_saves_loads_and_forks(tmp_path, locks):
     counts = crowd.collect_beside_workers(tmp_path, rounds=3)
     assert counts["saves"] == 4 * 3 * 7
     assert counts["deleted"] > 0 and counts["resumed afterwards"] > 0
+
+
+@pytest.mark.parametrize("limit", [{"ttl": 0}, {"max_bytes": 0}])
+@pytest.mark.filterwarnings("ignore:.*by hand has lost its record")
+def test_the_users_files_stay_although_they_are_named_as_ours(on_disk, limit):
+    folder = train(on_disk.trial("a"), [1, 3, 2]).path
+    (on_disk.path / "by hand").mkdir()
+    texts = [folder / "step-000002.state", folder / "step-000007.state.damaged"]
+    texts.append(on_disk.path / "by hand/step-000001.state")
+    for path in texts:
+        path.write_text("another program's")
+    trialstore.save({"mine": 1}, folder / "step-000009.state")
+    planned = on_disk.gc(**limit, dry_run=True).removed
+    assert on_disk.gc(**limit).removed == planned
+    assert [entry.path for entry in planned] == [str(folder / "step-000003.state")]
+    assert [path.read_text() for path in texts] == ["another program's"] * 3
+    assert trialstore.load(folder / "step-000009.state") == {"mine": 1}

@@ -6,8 +6,9 @@ import optuna
 import pytest
 
 from tests.helpers.searching import search
+from tests.helpers.stocked import cli
 from tests.helpers.training import count, kept
-from trialstore import MisuseError, Store
+from trialstore import FileStateStorage, MisuseError, Store
 
 
 @pytest.fixture
@@ -88,3 +89,16 @@ def test_the_users_own_state_named_exception_is_neither_collected_nor_replaced(e
         count(trial, 3, values=[1])
     experiment.gc(ttl=0)
     assert trial.storage.read("exception", "rb") == before
+
+
+def test_reading_under_a_mistyped_name_creates_nothing(experiment, tmp_path):
+    count(experiment.trial(0), 1)
+    before = sorted(tmp_path.rglob("*"))
+    trial = experiment.trial("typo")
+    assert (trial.status, trial.history, trial.checkpoints()) == ("new", {}, [])
+    for storage in (trial.storage, FileStateStorage(tmp_path / "typo", ttl=1)):
+        assert (storage.names(), storage.safe_load("a"), storage.meta.load()) == ([], None, {})
+    for command in ("ls", "du", "show", "verify", "gc", "pin", "stop", "enqueue"):
+        for path in ("typo", "t/typo", "t/e/typo"):
+            assert "does not exist" in cli(command, tmp_path / path, code=2).err
+    assert sorted(tmp_path.rglob("*")) == before

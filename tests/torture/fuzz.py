@@ -26,7 +26,7 @@ import torch
 import trialstore
 from tests.helpers import forging
 from tests.torture.harness import Loss, Row, generator, require, scaled
-from trialstore._cli import details, listing, paths, selection, verification
+from trialstore._cli import details, listing, paths, verification
 from trialstore._format import documents
 
 MEMORY, SECONDS = 100 * 2**20, 3
@@ -156,7 +156,7 @@ def _search(root, n_trials):
 def _use(root, searches):
     experiment = trialstore.Store(root).experiment("t", "e")
     found = paths.locate(str(experiment.path)).look()
-    listing.trials(found, selection.select(found, "value", None, []))
+    listing.trials(found, listing.select(found, "value", None, []))
     details.describe(paths.locate(str(experiment.path / "0")), None)
     with experiment.trial("long").run() as run:
         for _ in run.steps(61):

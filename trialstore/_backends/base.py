@@ -318,18 +318,6 @@ class Folder(ABC):
     def check_root(self) -> None:  # noqa: B027
         """Raise MisuseError unless this process can safely work in this root."""
 
-    def is_litter(self, name: str) -> bool:
-        return self.maintenance.is_litter(name)
-
-    def stranded(self) -> list[tuple[Folder, str, Stat]]:
-        return self.maintenance.stranded()
-
-    def for_files(self) -> Folder:
-        return self.maintenance.as_addressed()
-
-    def check_keeping(self) -> None:
-        self.maintenance.check_backing()
-
     # For callers.
 
     def lost_while_reading(self, name: str) -> OSError:

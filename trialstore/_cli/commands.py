@@ -2,14 +2,15 @@
 
 import gc
 import os
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
 import trialstore
 from trialstore._backends.addresses import absolute
-from trialstore._cli import listing, output, removal, selection
-from trialstore._cli.paths import Location, alias_at, locate
+from trialstore._cli import listing, output
+from trialstore._cli.paths import Location, alias_at, locate, worth_keeping
 from trialstore._errors import MisuseError
 from trialstore._gc import collect, usage
 from trialstore._gc.policy import Policy
@@ -35,6 +36,13 @@ Step = Annotated[
     typer.Option(metavar="N", help="By default a trial's newest, or an experiment's best."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _report(report: Any, as_json: bool, say: Callable[[Any], None]) -> None:
+    if as_json:
+        output.say_json(report)
+    else:
+        say(report)
 
 
 def _say_version(asked: bool) -> None:
@@ -86,7 +94,7 @@ def ls(
         report = listing.experiments(found)
         say = listing.say_experiments
     elif location.level == "experiment" or is_choosing:
-        chosen = selection.select(found, sort, top, status or [], with_rows=csv)
+        chosen = listing.select(found, sort, top, status or [], with_rows=csv)
         if csv:
             output.say_csv(chosen.columns, chosen.rows)
             return
@@ -95,7 +103,7 @@ def ls(
     else:
         report = listing.trial_states(found, found.trials[0])
         say = listing.say_states
-    output.say_json(report) if json else say(report)
+    _report(report, json, say)
 
 
 @app.command()
@@ -122,7 +130,7 @@ def show(path: FolderOrFile, step: Step = None, json: Json = False) -> None:
     location = locate(path)
     with output.progress("Reading"):
         report = details.describe(location, step)
-    output.say_json(report) if json else details.say(report)
+    _report(report, json, details.say)
 
 
 @app.command("gc")
@@ -162,13 +170,14 @@ def verify(path: FolderOrFile, json: Json = False) -> None:
     location = locate(path)
     with output.progress("Verifying") as advance:
         report = verification.verify(location, advance)
-    output.say_json(report) if json else verification.say(report)
+    _report(report, json, verification.say)
     raise typer.Exit(1 if report.damaged else 0)
 
 
 def _checkpoint(path: str, step: int | None) -> tuple[Checkpoint, str]:
     choice = locate(path).to_change().checkpoint(step)
-    if choice.trial is None or (step := states.step_of(choice.file)) is None:
+    step = states.step_of(choice.file)
+    if choice.trial is None or step is None:
         raise MisuseError(f"{choice.label} is not a checkpoint, so it has no pin.")
     return Checkpoint(Trial(choice.trial), step, None), choice.label
 
@@ -198,7 +207,7 @@ Trials = Annotated[list[str], typer.Argument(metavar="TRIAL...", help="Trials' f
 
 
 def _trials(paths: list[str]) -> list[Location]:
-    """All are checked before any is changed."""
+    """Locate trials. All are checked before any is changed."""
     locations = [locate(path).whole_folder().to_change() for path in paths]
     for location in locations:
         if location.level != "trial":
@@ -227,7 +236,7 @@ def rm(
     aliases = {path: alias.to_change() for path in paths if (alias := alias_at(path))}
     locations = _trials([path for path in paths if path not in aliases])
     if not force:
-        for location, what in removal.worth_keeping(locations):
+        for location, what in worth_keeping(locations):
             if not output.confirm(f"{location.label} holds {what}. Delete it?"):
                 raise MisuseError(
                     "Nothing was deleted. To delete without being asked, use --force."
@@ -259,15 +268,15 @@ def copy(
     target: Annotated[str, typer.Argument(help=_TARGET_HELP)],
 ) -> None:
     """Copy between folders and buckets, verified. It overwrites nothing, and can be run again."""
-    from trialstore._cli.copying.plan import Plan
-    from trialstore._cli.copying.target import target_for
+    from trialstore._cli.copying.plan import CopyPlan, target_for
     from trialstore._cli.copying.transfer import Transfer
 
     location = locate(source).whole_folder()
     with output.progress("Copying") as advance:
         destination = target_for(location, target)
-        plan = Plan(location.folder, destination, is_trial=location.level == "trial")
-        (transfer := Transfer(plan, advance)).run()
+        plan = CopyPlan(location.folder, destination, is_trial=location.level == "trial")
+        transfer = Transfer(plan, advance)
+        transfer.run()
     for what in plan.left_out:
         output.note(f"Left out {what}.")
     trials = plan.trials()
@@ -278,9 +287,11 @@ def copy(
 
 
 def _target(out: str, *endings: str) -> str:
+    """Check the name of a file that a command is to write."""
     if not out.lower().endswith(endings):
         raise MisuseError(f"Cannot write {out}: its name must end in {' or '.join(endings)}.")
-    if not os.path.isdir(folder := os.path.dirname(absolute(out))):
+    folder = os.path.dirname(absolute(out))
+    if not os.path.isdir(folder):
         raise MisuseError(f"Cannot write {out}: there is no folder {folder}.")
     return os.path.expanduser(out)
 
@@ -299,6 +310,7 @@ def export(
     allow_pickle: Annotated[
         bool, typer.Option("--allow-pickle", help="Load pickled values, which can run any code.")
     ] = False,
+    force: Annotated[bool, typer.Option("--force", "-f", help="Replace files that exist.")] = False,
 ) -> None:
     """Write a checkpoint so that torch, safetensors, Lightning or Transformers loads it."""
     is_folder = os.path.isdir(absolute(out)) or not os.path.splitext(out)[1]
@@ -315,10 +327,13 @@ def export(
         key = None if is_for_trainer else key
         choice, state = exporting.load(location, choice, step, key, allow_pickle)
         if is_folder:
-            changes = trainer_exports.write_pretrained(state, choice.label, target)
-        elif is_for_trainer:
-            changes = exporting.write(trainer_exports.for_lightning(state, choice.label), target)
+            with exporting.filling(target, force) as staging:
+                changes = trainer_exports.write_pretrained(state, choice.label, staging)
         else:
+            if is_for_trainer:
+                state = trainer_exports.for_lightning(state, choice.label)
+            if not force:
+                exporting.refuse_to_replace([target])
             changes = exporting.write(state, target)
     for change in changes:
         output.say(change)

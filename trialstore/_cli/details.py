@@ -22,6 +22,7 @@ _WIDEST_CURVE = 60
 
 
 def describe(location: Location, step: int | None) -> Report:
+    """Report on the file, the trial, or the experiment's best trial."""
     if location.file is not None:
         choice = location.checkpoint(step)
         return _describe_file(choice.folder, choice.file)
@@ -92,11 +93,12 @@ def _tensors(folder: Folder, file: str) -> list[Report]:
 
 
 def _is_users(name: str) -> bool:
-    """Of a checkpoint's tensors: not the RNG states, nor the rest of our own."""
+    """Whether a checkpoint's tensor is the user's, and not an RNG state or another of ours."""
     return not name.startswith(f"{KEY}.") or name.startswith(f"{KEY}.state.")
 
 
 def _sparkline(values: list[float]) -> str:
+    """Draw a curve as one line of bars. A value that is not finite is a gap."""
     values = values[:: -math.ceil(len(values) / _WIDEST_CURVE)][::-1]
     finite = [value for value in values if math.isfinite(value)]
     low = min(finite, default=0)

@@ -6,16 +6,18 @@ import argparse
 import datetime
 import io
 import json
+import os
 import pathlib
 import pickle
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
 
+from trialstore._backends.addresses import absolute
 from trialstore._backends.posix import atomic
 from trialstore._cli import output
 from trialstore._cli.paths import Choice, Location
@@ -32,7 +34,7 @@ _Path = tuple[Any, ...]
 def load(
     location: Location, choice: Choice, step: int | None, key: str | None, allow_pickle: bool
 ) -> tuple[Choice, Any]:
-    """The state, and the choice that it came from in the end: retention may move on meanwhile."""
+    """Return the choice that was loaded in the end, and its state: retention may move on."""
     while True:
         try:
             return choice, _load(choice, key, allow_pickle)
@@ -44,6 +46,7 @@ def load(
 
 
 def _load(choice: Choice, key: str | None, allow_pickle: bool) -> Any:
+    """Load what an export holds: the state without our own entries, or one `key` of it."""
     folder = choice.folder
     file = choice.file
     only = None
@@ -62,19 +65,47 @@ def _load(choice: Choice, key: str | None, allow_pickle: bool) -> Any:
             state.setdefault(RUN_STATE, run_state)
     if key is None:
         return state
-    held = {str(k): v for k, v in state.items()} if isinstance(state, Mapping) else {}
-    if key not in held:
-        raise MisuseError(f"{choice.label} has no {key!r}. Its keys are {list(held)}.")
-    return held[key]
+    by_name = {str(k): v for k, v in state.items()} if isinstance(state, Mapping) else {}
+    if key not in by_name:
+        raise MisuseError(f"{choice.label} has no {key!r}. Its keys are {list(by_name)}.")
+    return by_name[key]
+
+
+def refuse_to_replace(paths: Iterable[str | os.PathLike[str]]) -> None:
+    """Raise if any of the files that an export would write exists."""
+    if existing := [str(path) for path in paths if os.path.lexists(path)]:
+        raise MisuseError(
+            f"The export would replace {', '.join(existing)}, so nothing was written. "
+            "Choose another OUT, or use --force."
+        )
+
+
+@contextmanager
+def filling(folder: str, force: bool) -> Iterator[str]:
+    """Yield an empty folder, whose files go into `folder` once they are all written."""
+    home = absolute(folder)
+    staging = atomic.staging_path(home if os.path.isdir(home) else os.path.dirname(home), 0)
+    try:
+        yield staging
+        staged = sorted(path for path in pathlib.Path(staging).rglob("*") if path.is_file())
+        targets = {path: pathlib.Path(home, path.relative_to(staging)) for path in staged}
+        if not force:
+            refuse_to_replace(targets.values())
+        for path, target in targets.items():
+            atomic.make_folder(str(target.parent))
+            atomic.rename(str(path), str(target))
+    finally:
+        atomic.discard(staging)
 
 
 def write(state: Any, target: str) -> list[str]:
-    """Returns a line for each kind of value that was converted or left out."""
+    """Write one file. Returns a line for each kind of value that was converted or left out."""
     changes = _Changes()
     if target.lower().endswith(".safetensors"):
         _write_safetensors(state, target, changes)
     else:
-        if (plain := _for_torch(state, (), changes)) is _LEFT_OUT:
+        plain = _for_torch(state, (), changes)
+        if plain is _LEFT_OUT:
             raise MisuseError(
                 f"Cannot export a {type(state).__name__}: torch.load would refuse it."
             )
@@ -91,6 +122,8 @@ def _name(path: _Path) -> str:
 
 
 class _Changes:
+    """What an export had to convert or leave out, with the key paths of each kind."""
+
     def __init__(self) -> None:
         self._paths: dict[str, list[str]] = defaultdict(list)
 
@@ -106,7 +139,7 @@ class _Changes:
 
 
 def _torch_loads(value: Any) -> bool:
-    """Ask torch itself, since its list grows with each version."""
+    """Whether torch.load takes `value` by default. We ask torch, whose list keeps growing."""
     stream = io.BytesIO()
     try:
         torch.save(value, stream)
@@ -124,9 +157,10 @@ def _from_numpy(array: Any) -> torch.Tensor | None:
 
 
 def _nearest(value: Any) -> Any:
-    """The closest thing to `value` among the plainer types."""
+    """Return the closest thing to `value` among the plainer types."""
     if isinstance(value, np.ndarray):
-        return value.tolist() if (tensor := _from_numpy(value)) is None else tensor
+        tensor = _from_numpy(value)
+        return value.tolist() if tensor is None else tensor
     if isinstance(value, np.generic):
         return value.item() if type(value.item()) is not type(value) else _LEFT_OUT
     if isinstance(value, argparse.Namespace):
@@ -147,6 +181,7 @@ def _nearest(value: Any) -> Any:
 
 
 def _for_torch(value: Any, path: _Path, changes: _Changes) -> Any:
+    """Return `value` in the types that torch.load takes by default, or `_LEFT_OUT`."""
     kind = type(value)
     if value is None or kind in (bool, float, str, torch.Tensor, torch.nn.Parameter):
         return value
@@ -168,7 +203,8 @@ def _for_torch(value: Any, path: _Path, changes: _Changes) -> Any:
         return kind(None if item is _LEFT_OUT else item for item in items)
     if not isinstance(value, np.ndarray | np.generic) and _torch_loads(value):
         return value
-    if (nearest := _nearest(value)) is _LEFT_OUT or type(nearest) is kind:
+    nearest = _nearest(value)
+    if nearest is _LEFT_OUT or type(nearest) is kind:
         changes.add(f"Left out {kind.__name__}, which torch.load refuses", path)
         return _LEFT_OUT
     changes.add(f"Converted {kind.__name__} to {type(nearest).__name__}", path)
@@ -176,6 +212,7 @@ def _for_torch(value: Any, path: _Path, changes: _Changes) -> Any:
 
 
 def _flatten(value: Any, path: _Path, changes: _Changes) -> Iterator[tuple[_Path, torch.Tensor]]:
+    """Yield each tensor and array in `value`, with its key path."""
     if isinstance(value, np.ndarray) and (tensor := _from_numpy(value)) is not None:
         value = tensor
     if torch.nn.parameter.is_lazy(value):
@@ -194,6 +231,7 @@ def _flatten(value: Any, path: _Path, changes: _Changes) -> Iterator[tuple[_Path
 
 
 def _storable(tensor: torch.Tensor, path: _Path, changes: _Changes) -> torch.Tensor | None:
+    """Return `tensor` in a layout and a type that safetensors has, if there is one."""
     if tensor.layout is not torch.strided:
         changes.add("Converted sparse to dense", path)
         tensor = tensor.to_dense()
@@ -214,7 +252,7 @@ def _storable(tensor: torch.Tensor, path: _Path, changes: _Changes) -> torch.Ten
 
 
 def _write_safetensors(state: Any, target: str, changes: _Changes) -> None:
-    """By our own writer: the library's refuses tied tensors, and ignores the umask."""
+    """Write safetensors ourselves: the library refuses tied tensors, and ignores the umask."""
     pieces: dict[str, container.Piece] = {}
     for path, tensor in _flatten(state, (), changes):
         name = _name(path).encode(errors="replace").decode()

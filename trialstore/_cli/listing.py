@@ -1,18 +1,85 @@
 """What `ls` reports. Each report is plain data, printed as JSON or by its `say_` function."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from trialstore._backends import tokens
 from trialstore._cli import output
-from trialstore._cli.selection import Selection
+from trialstore._errors import MisuseError
 from trialstore._gc.scan import ExperimentScan, Kind, TreeScan, TrialScan
 from trialstore._gc.usage import unique_bytes
+from trialstore._handles import results
 from trialstore._store import trial_dir
 from trialstore._store.record import Status
 from trialstore._units import format_size
 
 Report = dict[str, Any]
+
+
+# Which trials are shown, and in what order
+
+
+class Selection(NamedTuple):
+    """The trials that `ls` shows, in order."""
+
+    trials: list[TrialScan]
+    rows: list[results.Row]  # one for each of those, if they were sorted or asked for
+    columns: list[str]
+    sorted_by: str | None
+
+
+def _wanted_statuses(given: Sequence[str]) -> set[str]:
+    known = [status.value for status in Status]
+    names = {name for each in given for name in each.lower().replace(",", " ").split()}
+    if unknown := sorted(names.difference(known)):
+        raise MisuseError(f"There is no status {unknown[0]!r}. Use any of {', '.join(known)}.")
+    return names or set(known)
+
+
+def _row(trial: TrialScan, sign: int) -> results.Row:
+    holder = tokens.holder_of(trial.record.owner or "")
+    worker = {"host": holder and holder.host, "pid": holder and holder.pid}
+    return {**results.row(trial.dir.id, trial.record, sign), **worker}
+
+
+def _sorted(
+    experiment: ExperimentScan, rows: list[results.Row], column: str, is_reversed: bool
+) -> list[results.Row]:
+    """Sort values best first, and anything else lowest first. Rows without one always go last."""
+    if column not in ("value", "best_value") and not column.startswith("values_"):
+        return results.ordered(rows, column, is_reversed)
+    rows = results.best_first(rows, experiment.records(), column, experiment.directions)
+    if not is_reversed:
+        return rows
+    rows.reverse()
+    return sorted(rows, key=lambda row: results.is_missing(row.get(column)))
+
+
+def select(
+    experiment: ExperimentScan,
+    sort: str | None,
+    top: int | None,
+    statuses: Sequence[str],
+    with_rows: bool = True,
+) -> Selection:
+    """Apply --status, --sort and --top. Without `with_rows`, rows are made only to sort by."""
+    wanted = _wanted_statuses(statuses)
+    trials = {trial.dir.id: trial for trial in experiment.trials}
+    if not with_rows and sort is None and top is None:
+        return Selection([t for t in experiment.trials if t.record.status in wanted], [], [], None)
+    rows = [_row(trial, experiment.sign) for trial in experiment.trials]
+    column = None
+    columns = [*results.columns(rows), "host", "pid"]
+    if rows and (sort is not None or top is not None):
+        key = "value" if sort is None else sort
+        column = results.column_named(key.removeprefix("-"), columns)
+        rows = _sorted(experiment, rows, column, is_reversed=key.startswith("-"))
+    rows = [row for row in rows if row["status"] in wanted][:top]
+    return Selection([trials[row["id"]] for row in rows], rows, columns, column)
+
+
+# The reports
 
 
 def _about(experiment: ExperimentScan) -> Report:
@@ -66,6 +133,7 @@ def say_experiments(report: Report) -> None:
 
 
 def summary(trial: TrialScan) -> Report:
+    """Report what both `ls` and `show` say of a trial."""
     record = trial.record
     holder = tokens.holder_of(record.owner or "")
     return {
@@ -132,6 +200,7 @@ def say_trials(report: Report) -> None:
 
 
 def trial_states(experiment: ExperimentScan, trial: TrialScan) -> Report:
+    """Report a trial's checkpoints and its other states."""
     checkpoints = []
     others = []
     names = {item.name for item in trial.items}
@@ -139,9 +208,9 @@ def trial_states(experiment: ExperimentScan, trial: TrialScan) -> Report:
     for item in trial.items:
         entry = {"file": item.name, "disk_bytes": unique_bytes([item])}
         if item.kind is Kind.CHECKPOINT:
-            marks = {"pinned": trial_dir.pin_file(item.step) in names, "best": item.step == best}
+            flags = {"pinned": trial_dir.pin_file(item.step) in names, "best": item.step == best}
             value = trial.record.progress.history.get(item.step)
-            checkpoints.append({**entry, "step": item.step, "value": value, **marks})
+            checkpoints.append({**entry, "step": item.step, "value": value, **flags})
         elif item.kind not in (Kind.OTHER, Kind.LITTER):
             others.append({**entry, "kind": item.kind.value})
     about = {"path": trial.dir.folder.label, **summary(trial)}
@@ -155,7 +224,7 @@ def say_states(report: Report) -> None:
             output.number(entry.get("step")),
             output.number(entry.get("value")),
             format_size(entry["disk_bytes"]),
-            entry.get("kind") or ", ".join(mark for mark in ("best", "pinned") if entry[mark]),
+            entry.get("kind") or ", ".join(flag for flag in ("best", "pinned") if entry[flag]),
         ]
         for entry in report["checkpoints"] + report["other_states"]
     ]

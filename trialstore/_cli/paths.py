@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -21,6 +22,8 @@ Level = Literal["root", "task", "experiment", "trial", "copy"]
 
 
 class Choice(NamedTuple):
+    """The one file that a command works on."""
+
     folder: Folder
     file: str
     trial: TrialDir | None  # None for a file that is no trial's checkpoint
@@ -36,6 +39,8 @@ def as_trial(folder: Folder) -> TrialDir:
 
 @dataclass(frozen=True)
 class Location:
+    """What a PATH turned out to be: a folder at some `level` of a store, or a `file` in it."""
+
     level: Level
     folder: Folder
     root: Folder | None
@@ -47,18 +52,20 @@ class Location:
         return self.folder.child(self.file).label if self.file else self.folder.label
 
     def _opened(self) -> Folder:
+        """Return the folder, with the locks that its root uses."""
         return self.folder if self.root is None else addresses.within(self.root, self.folder)
 
     def trial(self) -> TrialDir:
         return as_trial(self._opened())
 
     def whole_folder(self) -> Location:
+        """Return itself, unless it is a file."""
         if self.file is not None:
             raise MisuseError(f"{self.label} is a file. Name a root or a folder in one.")
         return self
 
     def to_change(self) -> Location:
-        """A command that writes never goes beyond the PATH that it was given."""
+        """Return itself, if a command may write here. None goes beyond the PATH it was given."""
         if self.level == "copy":
             raise MisuseError(f"{self.label} is in no experiment, so nothing collects it.")
         if not self.is_exact:
@@ -70,7 +77,7 @@ class Location:
         return self
 
     def look(self) -> TreeScan | ExperimentScan:
-        """For a trial, a scan of it alone."""
+        """Scan it. For a trial, the result has that trial alone."""
         if self.level in ("root", "task"):
             return scan.scan_tree(self._opened(), is_root=self.level == "root")
         if self.level == "experiment":
@@ -89,7 +96,7 @@ class Location:
         return self.look().experiments()
 
     def only_experiment(self) -> ExperimentScan:
-        """The experiment, or the only one in a root or task."""
+        """Scan the experiment, or the only one in a root or task."""
         found = self.experiments()
         if len(found) != 1:
             example = f", such as {found[0].dir.folder.label}" if found else ""
@@ -99,7 +106,10 @@ class Location:
         return found[0]
 
     def best(self) -> tuple[ExperimentScan, TrialScan, int]:
-        if (best := (found := self.only_experiment()).best) is None:
+        """Return the experiment, and the trial and step of its best checkpoint."""
+        found = self.only_experiment()
+        best = found.best
+        if best is None:
             raise StateNotFoundError(
                 f"{found.dir.folder.label} has no best: no kept checkpoint has a value. "
                 "Name a trial's folder."
@@ -107,7 +117,7 @@ class Location:
         return found, next(t for t in found.trials if t.dir is best[0]), best[1]
 
     def checkpoint(self, step: int | None) -> Choice:
-        """Without a step: the file itself, a trial's newest, or an experiment's best."""
+        """Choose a file. Without a step, it is PATH, a trial's newest or an experiment's best."""
         if self.file is not None:
             if step not in (None, states.step_of(self.file)):
                 raise MisuseError(f"{self.label} is one file. For --step, name a trial's folder.")
@@ -124,6 +134,7 @@ class Location:
 
 
 def kept_step(trial: TrialDir, steps: list[int], step: int | None) -> int:
+    """Return `step`, or else the newest, if the trial has that checkpoint."""
     if not steps:
         raise StateNotFoundError(f"{trial.folder.label} has no checkpoints.")
     if step is not None and step not in steps:
@@ -148,7 +159,7 @@ def _level_of(folder: Folder, root: Folder | None) -> Level | None:
 
 
 def alias_at(given: str) -> Location | None:
-    """The symlink itself, if `given` is one that is only a second name for a trial."""
+    """Return the symlink itself, if `given` is one that is only a second name for a trial."""
     if addresses.in_bucket(given):
         return None
     above, name = os.path.split(given.rstrip(os.sep))
@@ -159,15 +170,19 @@ def alias_at(given: str) -> Location | None:
 
 
 def locate(given: str) -> Location:
+    """Find out what the PATH that a user typed is."""
     named = addresses.find(given)
-    if is_experiment(named.parent()):  # an alias of a moved trial leaves the root too
+    # An alias of a moved trial leaves the root too. A bucket has none, and may refuse the look.
+    if not addresses.in_bucket(given) and is_experiment(named.parent()):
         named = original_of(ExperimentDir(named.parent()), named.name) or named
-    if (found := named.resolve().stat()) is None:
+    found = named.resolve().stat()
+    if found is None:
         raise StateNotFoundError(f"{given} does not exist.")
     if not found.is_folder:
         if not named.name.endswith(states.SUFFIX):
             raise MisuseError(f"{given} is neither a folder of a store nor a {states.SUFFIX} file.")
-        root = addresses.root_of(folder := named.parent())
+        folder = named.parent()
+        root = addresses.root_of(folder)
         in_trial = _level_of(folder, root) == "trial"
         return Location("trial" if in_trial else "copy", folder, root, named.name)
     root = addresses.root_of(named)
@@ -177,3 +192,29 @@ def locate(given: str) -> Location:
             raise MisuseError(f"{given} is not a store's root, nor a folder in one.")
         folder = folder.parent()
     return Location(level, folder, root, is_exact=folder is named)
+
+
+def worth_keeping(locations: list[Location]) -> Iterator[tuple[Location, str]]:
+    """Yield the trials that `rm` asks about, each with the words for what it would lose."""
+    scans: dict[str, scan.ExperimentScan] = {}
+    fronts: dict[str, set[str]] = {}
+    for location in locations:
+        trial = location.trial()
+        label = trial.experiment.folder.label
+        if label not in scans:
+            scans[label] = scan.scan_experiment(trial.experiment)
+            fronts[label] = {
+                each.dir.id
+                for each in scans[label].trials
+                if any(item.protection is scan.Protection.PARETO for item in each.items)
+            }
+        reasons = [f"a pinned checkpoint (step {s})" for s in trial.steps() if trial.is_pinned(s)]
+        best = scans[label].best
+        if best is not None and best[0].id == trial.id:
+            reasons.append(f"the experiment's best checkpoint (step {best[1]})")
+        elif scans[label].direction is None:
+            reasons.append("what may be the best checkpoint")
+        elif trial.id in fronts[label]:
+            reasons.append("a checkpoint on the Pareto front")
+        if reasons:
+            yield location, " and ".join(reasons)

@@ -71,7 +71,7 @@ def _drawn(value: float) -> float:
 
 
 def _curve(trial: TrialScan) -> dict[int, float]:
-    """A fork's starts where it left its parent's."""
+    """Return the points to draw. A fork's curve starts where it left its parent's."""
     start = _forked_at(trial)
     history = sorted(trial.record.progress.history.items())
     return {
@@ -132,6 +132,7 @@ def _draw_curves(axes: Axes, experiment: ExperimentScan) -> None:
 def _draw_steps(
     axes: Axes, experiment: ExperimentScan, curves: dict[TrialScan, dict[int, float]], last: int
 ) -> None:
+    """Set up the axis of steps, with a line at each rung."""
     judged = Counter(
         rung
         for trial in experiment.trials

@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from trialstore._backends import addresses, shared
-from trialstore._backends.base import MARKER, Folder
+from trialstore._backends.base import MARKER, Folder, Replaced
 from trialstore._checks import is_name, natural
 from trialstore._cli import output
 from trialstore._cli.paths import Location, as_trial
@@ -33,12 +33,16 @@ SoundFiles = set[tuple[str, Hashable, float]]
 
 @dataclass(frozen=True)
 class Finding:
+    """A file that is damaged or could not be checked, and why."""
+
     path: str
     reason: str
 
 
 @dataclass
 class Verification:
+    """What `verify` reports."""
+
     ok: bool = True
     checked_files: int = 0
     damaged: list[Finding] = field(default_factory=list)
@@ -46,6 +50,8 @@ class Verification:
 
 
 class _Job(NamedTuple):
+    """The check of one file."""
+
     folder: Folder
     name: str
     check: Callable[[], str | None]  # raises for damage, and returns why it couldn't tell
@@ -56,7 +62,7 @@ def verify(
     advance: Callable[[int, int], None] = lambda done, total: None,
     sound: SoundFiles | None = None,
 ) -> Verification:
-    """Calls that are given one set as `sound` read each shared file once between them."""
+    """Check each file. Calls that are given one set as `sound` read each shared file only once."""
     finder = _Finder(set() if sound is None else sound)
     result = Verification()
     folder = location.folder
@@ -69,9 +75,10 @@ def verify(
         label = f"{job.folder.label}/{job.name}"
         try:
             try:
-                doubt = job.check()
-            except CorruptStateError:
-                doubt = job.check()  # damage lasts; a file caught in mid-replacement does not
+                why_unchecked = job.check()
+            except (CorruptStateError, Replaced):
+                # Damage lasts, and a file that was caught in mid-replacement does not.
+                why_unchecked = job.check()
         except BucketError:
             raise  # it says nothing of the file
         except (TrialStoreError, OSError) as error:
@@ -79,11 +86,12 @@ def verify(
                 result.damaged.append(Finding(label, str(error)))
                 result.checked_files += 1
         else:
-            if doubt is not None:
-                result.unchecked.append(Finding(label, doubt))
+            if why_unchecked is not None:
+                result.unchecked.append(Finding(label, why_unchecked))
             else:
                 result.checked_files += 1
-        advance(done := done + size, total)
+        done += size
+        advance(done, total)
     result.ok = not result.damaged
     return result
 
@@ -96,16 +104,17 @@ class _Finder:
         self._sound = sound
 
     def folder(self, folder: Folder) -> Iterator[_Job]:
-        if (real := folder.resolve().label) in self._visited:
+        real = folder.resolve().label
+        if real in self._visited:
             return
         self._visited.add(real)
         try:
-            folder = folder.for_files()
+            folder = folder.maintenance.as_addressed()
             names = sorted(folder.names(), key=natural)
         except BucketError:
             raise
         except CorruptStateError:
-            yield from _keeping(folder)
+            yield from _backing(folder)
             return
         except PermissionError:
             yield _Job(folder.parent(), folder.name, lambda: "it can't be read")
@@ -113,13 +122,14 @@ class _Finder:
         if MARKER in names:
             yield _Job(folder, MARKER, partial(_check_marker, folder))
         if is_experiment(folder):
-            yield from _keeping(folder)
+            yield from _backing(folder)
             yield from self._bookkeeping(ExperimentDir(folder))
         if meta.FILE in names or (states.steps_in(names) and is_experiment(folder.parent())):
             yield _Job(folder, meta.FILE, partial(_check_meta, folder))
-        for last in history.segments_of(folder) if history.FOLDER in names else ():
-            check = partial(_check_segment, folder, last)
-            yield _Job(folder.child(history.FOLDER), history.segment_file(last), check)
+        if history.FOLDER in names:
+            for last in history.segments_of(folder):
+                check = partial(_check_segment, folder, last)
+                yield _Job(folder.child(history.FOLDER), history.segment_file(last), check)
         aliases = []
         for name in filter(is_name, names):
             if (found := folder.stat(name)) is not None and found.is_folder:
@@ -184,19 +194,19 @@ class _Finder:
                 raise damaged(source, f"it is not step {step}'s checkpoint")
             states.check_tree(folder, file, source, header)
         for checksum in states.shared_files(folder, file, header):
-            with states.blaming_the_state(folder, file, header, checksum):
+            with states.as_damage_of_state(folder, file, header, checksum):
                 self._check_shared(folder.child(header.shared_folder), checksum)
         if is_checkpoint:
             _check_segment_is_there(folder, history.folded(header.info))
         return None
 
 
-def _keeping(experiment: Folder) -> Iterator[_Job]:
-    """It is no file, so it counts only if it is damaged."""
+def _backing(experiment: Folder) -> Iterator[_Job]:
+    """Yield a job for an experiment's backing if that is damaged. A sound one counts as no file."""
     try:
-        experiment.check_keeping()
+        experiment.maintenance.check_backing()
     except CorruptStateError:
-        yield _Job(experiment.parent(), experiment.name, experiment.check_keeping)
+        yield _Job(experiment.parent(), experiment.name, experiment.maintenance.check_backing)
 
 
 def _check_marker(root: Folder) -> None:

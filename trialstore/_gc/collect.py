@@ -105,53 +105,51 @@ def collect(
     dry_run: bool = False,
     advance: Callable[[int, int], None] | None = None,
 ) -> CollectionReport:
-    """`advance` is told how many deletions are done, of how many."""
-    now = time.time()
-
-    def age(item: Item, trial: TrialScan) -> float:
-        saved = trial.record.saved.get(item.step) or states.saved_at(item.folder, item.name)
-        # A fork's first checkpoint is as young as the fork, and no clock makes an age negative.
-        return max(0, now - max(saved or now, trial.record.created if trial.record.parent else 0))
-
+    """Delete what `policy` chooses. `advance` is told how many deletions are done, of how many."""
     items = [*loose, *(item for experiment in experiments for item in experiment.all_items())]
     elsewhere = set().union(*(experiment.elsewhere for experiment in experiments))
     ledger = Ledger(items, elsewhere)
     removed = []
     gone = set()
+    changed = set()
     by_leases = {experiment.dir.leases.label: experiment.dir for experiment in experiments}
-    chosen = choose(experiments, loose, policy, age)
+    chosen = choose(experiments, loose, policy, partial(_age, time.time()))
     for done, (candidate, limit) in enumerate(chosen, 1):
         item = candidate.item
         trial = candidate.trial
+        # The scan took the record's word for it, but the user may have replaced the file.
+        if item.kind is Kind.CHECKPOINT and not scan.may_be_checkpoint(item.folder, item.name):
+            item.protection = Protection.SAVED_BY_NAME
+            continue
         if dry_run:
             taken = True
         elif trial is None:
             taken = _take_litter(item, by_leases.get(item.folder.label))
         else:
             taken = trial.dir.experiment.transact(partial(_take_from_trial, item, trial, limit))
-        if taken or item.folder.stat(item.name) is None:  # another collector may have been first
+        if taken:
             gone.add(item)
-            freed = ledger.drop(item)
-            removed += (
-                [CollectionEntry(item.label, freed, candidate.reason(limit))] if taken else []
-            )
+            removed.append(CollectionEntry(item.label, ledger.drop(item), candidate.reason(limit)))
+        elif item.folder.stat(item.name) is None:  # another collector was first
+            gone.add(item)
+            ledger.drop(item)
+        else:
+            changed.add(item)
         if advance is not None:
             advance(done, len(chosen))
+    if gone and not dry_run:
+        for experiment in experiments:
+            _empty_pool(experiment, gone)
 
-    for experiment in experiments if gone and not dry_run else ():
-        # The pool is only a cache, so a name outside the store must not keep an entry.
-        used = experiment.elsewhere | scan.blobs(i for i in experiment.all_items() if i not in gone)
-        for entry in experiment.pool:
-            if entry.files[0].blob not in used:
-                entry.folder.commit([Delete(entry.name)])
     staying = [item for item in items if item not in gone]
     unpaused = unique_bytes(i for i in staying if i.protection is not Protection.RESUME_POINT)
-    changed = {candidate.item: "its trial changed meanwhile" for candidate, _ in chosen}
     is_over = policy.max_bytes is not None and ledger.total > policy.max_bytes
     default = "deleting it would free nothing" if is_over else "within the limits"
 
     def why_kept(item: Item) -> str:
-        return changed.get(item, item.protection.value if item.protection else default)
+        if item in changed:
+            return "its trial changed meanwhile"
+        return item.protection.value if item.protection else default
 
     return CollectionReport(
         freed_bytes=sum(entry.bytes for entry in removed),
@@ -168,8 +166,30 @@ def collect(
     )
 
 
+def _age(now: float, item: Item, trial: TrialScan) -> float:
+    """Return the seconds since an item was saved. No clock makes that negative."""
+    record = trial.record
+    saved = record.saved.get(item.step) or states.saved_at(item.folder, item.name) or now
+    if record.parent:  # a fork's first checkpoint is as young as the fork
+        saved = max(saved, record.created)
+    return max(0, now - saved)
+
+
+def _empty_pool(experiment: ExperimentScan, gone: set[Item]) -> None:
+    """Delete the pool's entries that only the items now `gone` used.
+
+    The pool is only a cache, so a name outside the store must not keep an entry.
+    """
+    staying = (item for item in experiment.all_items() if item not in gone)
+    used = experiment.elsewhere | scan.blobs(staying)
+    for entry in experiment.pool:
+        if entry.files[0].blob not in used:
+            entry.folder.commit([Delete(entry.name)])
+
+
 @contextmanager
 def _despite_a_full_disk() -> Iterator[None]:
+    """Pass over a write that finds no room, since the deletion after it will make some."""
     try:
         yield
     except OSError as error:
@@ -178,6 +198,7 @@ def _despite_a_full_disk() -> Iterator[None]:
 
 
 def _take_litter(item: Item, lease_of: ExperimentDir | None) -> bool:
+    """Delete litter that is no trial's. `lease_of` is its experiment, if it is a dead lease."""
     if item.folder.stat(item.name) is None:
         return False
     if lease_of is None:
@@ -199,6 +220,7 @@ def _take_litter(item: Item, lease_of: ExperimentDir | None) -> bool:
 
 
 def _take_from_trial(item: Item, scanned: TrialScan, limit: Limit | None, guard: Fence) -> bool:
+    """Under the guard: delete an item, unless its trial has changed since the scan."""
     trial = scanned.dir
     found = scanned.record
     record = trial.current(repair=False)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 from itertools import islice
+from typing import NamedTuple
 
 from trialstore._backends.base import Stat
 from trialstore._checks import OURS
@@ -21,28 +22,34 @@ from trialstore._store.record import FINISHED, Status
 _REVISITS = 2  # entries that each reading counts again
 _NAMES_A_READING = 64  # a longer listing is made only at every so many readings
 
-_File = tuple[Hashable, float, int]  # with its time, since a new file may get an old one's blob
+
+class _CountedFile(NamedTuple):
+    """A file in the count. It has its time, since a new file may get an old one's blob."""
+
+    blob: Hashable
+    modified: float
+    occupied: int
 
 
-class _Tally:
+class _ByteCount:
     """The bytes of some files, of which each counts once however many names it has."""
 
     def __init__(self) -> None:
         self.total = 0
-        self.links: Counter[_File] = Counter()
+        self.links: Counter[_CountedFile] = Counter()
 
-    def add(self, files: Iterable[_File]) -> None:
+    def add(self, files: Iterable[_CountedFile]) -> None:
         for file in files:
             if not self.links[file]:
-                self.total += file[2]
+                self.total += file.occupied
             self.links[file] += 1
 
-    def remove(self, files: Iterable[_File]) -> None:
+    def remove(self, files: Iterable[_CountedFile]) -> None:
         for file in files:
             self.links[file] -= 1
             if not self.links[file]:
                 del self.links[file]
-                self.total -= file[2]
+                self.total -= file.occupied
 
 
 class Gauge:
@@ -55,19 +62,17 @@ class Gauge:
     def __init__(self, experiment: ExperimentDir) -> None:
         self._experiment = experiment
         self._changes = ChangeReader(experiment.bookkeeping)
-        self._files: dict[str, list[_File]] = {}  # by entry, the longest uncounted first
-        self._all = _Tally()
-        self._of_spent = _Tally()
+        self._files: dict[str, list[_CountedFile]] = {}  # by entry, the longest uncounted first
+        self._all = _ByteCount()
+        self._of_spent = _ByteCount()
         self._unspent: set[str] = set()  # the other entries that have files
-        self._examples: dict[
-            object, str
-        ] = {}  # of each kind of spent trial, the one that is scanned
+        self._examples: dict[object, str] = {}  # of each kind of spent trial, the one to scan
         self._until_listing = 0
         self._again: set[str] = set()
         self.bookkeeping_bytes = 0
 
     def read(self, without: Collection[str] = (), anew: Collection[str] = ()) -> int:
-        """The bytes in use, less the leases and the trials `without`. `anew` may have changed."""
+        """Count the bytes, less the leases and the trials `without`. `anew` may have changed."""
         changed, is_all = self._changes.read()
         self._until_listing -= _NAMES_A_READING
         if not is_all or self._until_listing <= 0:
@@ -116,8 +121,10 @@ class Gauge:
         self._again.update(names)
 
     def bytes_of(self, trial: str) -> int:
-        """The bytes that a trial alone had at the last reading."""
-        return sum(file[2] for file in self._files.get(trial, ()) if self._all.links[file] == 1)
+        """Return the bytes that a trial alone had at the last reading."""
+        return sum(
+            file.occupied for file in self._files.get(trial, ()) if self._all.links[file] == 1
+        )
 
     def _walk(self, name: str) -> list[Stat]:
         with unless_unreadable():
@@ -141,7 +148,7 @@ class Gauge:
 
     def _count(self, name: str, stats: list[Stat]) -> None:
         """Note an entry's files. A spent trial whose files have changed is spent no more."""
-        files = [(stat.blob, stat.modified, stat.occupied) for stat in stats]
+        files = [_CountedFile(stat.blob, stat.modified, stat.occupied) for stat in stats]
         was_spent = self.is_spent(name)
         before = self._files.pop(name, [])
         self._all.remove(before)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, IntEnum
 from typing import NamedTuple
 
 from trialstore._gc import scan
@@ -17,6 +17,8 @@ from trialstore._units import Duration, Size, parse_duration, parse_size
 
 @dataclass(frozen=True)
 class Policy:
+    """The limits of one collection. Without any, it takes only litter."""
+
     ttl: float | None = None
     max_bytes: int | None = None
     include_paused: bool = False
@@ -36,11 +38,26 @@ class Policy:
 
 
 class Limit(Enum):
+    """The limit by which an item goes. The value is what a report says."""
+
     TTL = "older than the ttl"
     BUDGET = "over the budget"
 
 
+class _Worth(IntEnum):
+    """The classes of what a budget may take, in the order in which it takes them."""
+
+    LITTER = 0
+    DAMAGED = 1
+    SUPERSEDED = 2
+    GIVEN_UP = 3  # what failed and pruned trials have left
+    RESULT = 4  # any other trial's newest and best checkpoints
+    RESUME_POINT = 5
+
+
 class Candidate(NamedTuple):
+    """An item that collection may take, with the words for what it is `worth`."""
+
     order: tuple[float, ...]  # the least valuable first
     worth: str
     item: Item
@@ -65,7 +82,7 @@ class Ledger:
         self.total = sum({stat.blob: stat.occupied for stat in stats}.values())
 
     def drop(self, item: Item) -> int:
-        """Return the bytes freed."""
+        """Take an item out of the count, and return the bytes that this frees."""
         freed = 0
         for stat in item.files:
             self._links[stat.blob] -= 1
@@ -86,6 +103,7 @@ class Ledger:
 
 
 def _candidates(experiment: ExperimentScan, policy: Policy) -> Iterable[Candidate]:
+    """Yield each item of an experiment that nothing protects."""
     order_of = ranking.Ranking(experiment.records().values(), experiment.directions)
 
     def score(trial: TrialScan) -> tuple[ranking.Tier, float]:
@@ -100,40 +118,41 @@ def _candidates(experiment: ExperimentScan, policy: Policy) -> Iterable[Candidat
     }
     finalist = _finalist(experiment) if policy.for_search else None
     finalist = finalist and (policy.finalist or finalist)
-    # Before all other resume points, which are of trials that will go on.
-    waiting = {trial: -place for place, trial in enumerate(policy.prospects)}
+    # These go before all other resume points, which are of trials that will go on.
+    waiting = {trial: -position for position, trial in enumerate(policy.prospects)}
     for item in experiment.items:
         if item.kind is Kind.LITTER:
-            yield Candidate((0,), "litter", item, None)
-    for place, trial in enumerate(sorted(experiment.trials, key=score, reverse=True)):
-        # A place within its experiment, since different experiments' values don't compare.
-        rank = (place + 1) / len(experiment.trials)
+            yield Candidate((_Worth.LITTER,), "litter", item, None)
+    for position, trial in enumerate(sorted(experiment.trials, key=score, reverse=True)):
+        # Trials rank within their experiment, since different experiments' values don't compare.
+        rank = (position + 1) / len(experiment.trials)
+        status = trial.record.status
         for item in trial.items:
             if item.protection is Protection.RESUME_POINT:
                 if policy.include_paused and trial.dir.id != finalist:
-                    yield Candidate(
-                        (5, waiting.get(trial.dir.id, rank)), "a resume point", item, trial
-                    )
+                    order = _Worth.RESUME_POINT, waiting.get(trial.dir.id, rank)
+                    yield Candidate(order, "a resume point", item, trial)
             elif item.protection is not None or item.kind is Kind.OTHER:
                 continue
             elif item.kind is Kind.LITTER:
-                yield Candidate((0,), "litter", item, trial)
+                yield Candidate((_Worth.LITTER,), "litter", item, trial)
             elif item.kind is Kind.DAMAGED:
-                yield Candidate((1, rank), "damaged", item, trial)
-            elif item.step and item.step not in (trial.steps[-1], own_best[trial]):
-                yield Candidate((2, rank, item.step), "superseded", item, trial)
-            elif item.kind is Kind.POST_MORTEM or trial.record.status in (
-                Status.FAILED,
-                Status.PRUNED,
-            ):
-                worth = f"of a {trial.record.status} trial" if item.step else "a post-mortem state"
-                yield Candidate((3, rank, item.step), worth, item, trial)
+                yield Candidate((_Worth.DAMAGED, rank), "damaged", item, trial)
+            elif item.kind is Kind.POST_MORTEM:
+                yield Candidate((_Worth.GIVEN_UP, rank, 0), "a post-mortem state", item, trial)
+            elif item.step not in (trial.steps[-1], own_best[trial]):
+                yield Candidate((_Worth.SUPERSEDED, rank, item.step), "superseded", item, trial)
+            elif status in (Status.FAILED, Status.PRUNED):
+                worth = f"of a {status} trial"
+                yield Candidate((_Worth.GIVEN_UP, rank, item.step), worth, item, trial)
             else:
-                order = 4, rank, item.step == own_best[trial]
-                yield Candidate(order, "among the least promising", item, trial)
+                is_own_best = item.step == own_best[trial]
+                worth = "among the least promising"
+                yield Candidate((_Worth.RESULT, rank, is_own_best), worth, item, trial)
 
 
 def _finalist(experiment: ExperimentScan) -> str | None:
+    """Return the trial that a search would finish, if it still has to finish one."""
     standings = (
         ranking.Standing(
             trial.dir.id,
@@ -153,8 +172,9 @@ def choose(
     policy: Policy,
     age: Callable[[Item, TrialScan], float],
 ) -> list[tuple[Candidate, Limit | None]]:
-    """What to delete, in order, and by which limit. `loose` lies outside the experiments."""
-    candidates = [Candidate((0,), "litter", i, None) for i in loose if i.kind is Kind.LITTER]
+    """List what to delete, in order, and by which limit. `loose` lies outside the experiments."""
+    litter = [item for item in loose if item.kind is Kind.LITTER]
+    candidates = [Candidate((_Worth.LITTER,), "litter", item, None) for item in litter]
     candidates += [
         candidate for experiment in experiments for candidate in _candidates(experiment, policy)
     ]
@@ -187,6 +207,7 @@ def choose(
 def _over_budget(
     candidates: Iterable[Candidate], ledger: Ledger, staying: set[Blob], max_bytes: int
 ) -> dict[Item, Limit]:
+    """Drop candidates from `ledger`, in order, until it fits. `staying` files free nothing."""
     chosen = {}
     for _, _, item, _ in candidates:
         if ledger.total <= max_bytes:

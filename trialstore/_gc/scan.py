@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -23,6 +24,8 @@ _BATCH = 64
 
 
 class Kind(Enum):
+    """What an item is."""
+
     CHECKPOINT = "checkpoint"
     POST_MORTEM = "post-mortem"
     DAMAGED = "damaged"
@@ -32,6 +35,8 @@ class Kind(Enum):
 
 
 class Protection(Enum):
+    """Why collection leaves an item. The value is what a report says."""
+
     RUNNING = "its trial is running"
     PINNED = "pinned"
     BEST = "the experiment's best"
@@ -61,6 +66,8 @@ class Item:
 
 @dataclass(slots=True, eq=False)
 class TrialScan:
+    """One trial as a scan found it. `steps` are those of its checkpoints."""
+
     dir: TrialDir
     record: Record
     steps: list[int]
@@ -101,7 +108,7 @@ class ExperimentScan:
         return []
 
     def narrow(self, trial_id: str) -> ExperimentScan:
-        """One trial, with the protections that it has within the whole."""
+        """Return the scan of one trial, with the protections that it has within the whole."""
         trials = [trial for trial in self.trials if trial.dir.id == trial_id]
         own = {item for trial in trials for item in trial.items}
         elsewhere = blobs(item for item in self.all_items() if item not in own)
@@ -122,7 +129,7 @@ class TreeScan:
         return [experiment for part in self.parts for experiment in part.experiments()]
 
     def loose(self) -> list[Item]:
-        """What belongs to no experiment."""
+        """List the items that belong to no experiment."""
         return self.items + [item for part in self.parts for item in part.loose()]
 
 
@@ -131,7 +138,8 @@ def blobs(items: Iterable[Item]) -> set[Blob]:
 
 
 def _entry(folder: Folder, name: str = "") -> list[Stat]:
-    return [] if (stat := folder.stat(name)) is None else [stat]
+    stat = folder.stat(name)
+    return [] if stat is None else [stat]
 
 
 def _is_folder(found: list[Stat]) -> bool:
@@ -139,7 +147,7 @@ def _is_folder(found: list[Stat]) -> bool:
 
 
 def walk(folder: Folder, name: str) -> list[Stat]:
-    """An entry and everything under it."""
+    """Describe an entry and everything under it."""
     found = _entry(folder, name)
     if _is_folder(found):
         inner = folder.child(name)
@@ -152,7 +160,7 @@ def _itself(folder: Folder) -> Item:
 
 
 def _strays(folder: Folder, name: str) -> Iterator[Item]:
-    """Anything unknown is never deleted, but for what dead writers left."""
+    """Yield an item for each file of an unknown entry. Only what dead writers left may go."""
     with unless_unreadable():  # du can't count it either
         if folder.maintenance.is_litter(name):
             yield Item(Kind.LITTER, folder, name, walk(folder, name))
@@ -166,7 +174,10 @@ def _strays(folder: Folder, name: str) -> Iterator[Item]:
 
 
 def scan_tree(folder: Folder, is_root: bool, seen: list[str] | None = None) -> TreeScan:
-    """Unlike du it follows a symlink to experiments, unless that is an alias such as "latest"."""
+    """Scan a root or a task.
+
+    Unlike du it follows a symlink to experiments, unless that is an alias such as "latest".
+    """
     found = TreeScan(folder, [], [_itself(folder)])
     seen = seen or [_real(folder)]
     for name in sorted(folder.names(), key=natural):
@@ -189,6 +200,7 @@ def _real(folder: Folder) -> str:
 
 
 def leads_to_trials(folder: Folder, as_task: bool) -> bool:
+    """Whether `folder` is an experiment, or with `as_task` whether it holds one."""
     with unless_unreadable(OSError):  # or a symlink that loops
         if as_task:
             return any(leads_to_trials(folder.child(name), False) for name in folder.names())
@@ -223,11 +235,11 @@ def scan_experiment(directory: ExperimentDir, only: Iterable[str] | None = None)
 
 
 def _protect_best(experiment: ExperimentScan) -> None:
+    """Find the best checkpoint and the Pareto front. Without a direction, protect them all."""
     if experiment.direction is None:
         for item in experiment.all_items():
-            item.protection = (
-                Protection.UNRANKED if item.kind is Kind.CHECKPOINT else item.protection
-            )
+            if item.kind is Kind.CHECKPOINT:
+                item.protection = Protection.UNRANKED
         return
     trials = {trial.dir.id: trial for trial in experiment.trials}
     steps = {trial.dir.id: trial.steps for trial in experiment.trials}
@@ -269,7 +281,7 @@ def _scan_moved(directory: TrialDir) -> TrialScan | None:
 
 
 def _scan_trials(directories: list[TrialDir]) -> list[TrialScan]:
-    """Stage by stage, which is a quarter faster than trial by trial: the code stays in cache."""
+    """Scan trials stage by stage. That keeps the code in cache, and is a quarter faster."""
     found = [(each, stats) for each in directories if (stats := _stats_of_a_trial(each.folder))]
     records = [directory.current(repair=False) for directory, _ in found]
     return [_sort_out(*each, record) for each, record in zip(found, records, strict=True)]
@@ -282,62 +294,95 @@ def _stats_of_a_trial(folder: Folder) -> dict[str, Stat] | None:
     return stats if "" in stats and (meta.FILE in stats or trial_dir.is_trial(stats)) else None
 
 
-def _sort_out(directory: TrialDir, stats: dict[str, Stat], record: Record) -> TrialScan:
+def _sort_out(directory: TrialDir, rest: dict[str, Stat], record: Record) -> TrialScan:
+    """Group a trial's entries into items. An entry leaves `rest` once it is in one."""
     folder = directory.folder
-    steps = []
-    items = [Item(Kind.OTHER, folder, "", [stats.pop("")])]
-    rest = set(stats)
-    if meta.FILE in rest and not stats[meta.FILE].is_folder:
-        rest.remove(meta.FILE)
-        items.append(Item(Kind.OTHER, folder, meta.FILE, [stats[meta.FILE]]))
-    files = sorted([(step, name) for name in rest if (step := states.step_of(name)) is not None])
-    has_more = len(rest) > len(files)  # most trials have nothing else
-    segments = []  # every checkpoint holds them, so they are freed with the last
-    if history.FOLDER in rest:
-        rest.remove(history.FOLDER)
-        # But those that a fork has inherited stay, as its record counts on them.
-        own = [last for last in history.segments_of(folder) if last > record.inherited]
-        ours = set(map(history.segment_file, own))
-        for item in _strays(folder, history.FOLDER):
-            if item.name in ours and files:
-                segments += item.files
-            else:
-                items.append(item)
-    for step, file in files:
-        if _is_folder(found := [stats[file]]):
-            continue
-        rest.remove(file)
-        if has_more and (beside := shared.folder_name(file)) in rest:
-            rest.remove(beside)
-            found += _shared_files(folder, beside, items)
-        found += segments
-        is_pinned = has_more and trial_dir.pin_file(step) in rest
-        items.append(
-            Item(
-                Kind.CHECKPOINT, folder, file, found, step, Protection.PINNED if is_pinned else None
-            )
-        )
-        steps.append(step)
-    if steps and record.status in RESUMABLE:
-        items[-1].protection = items[-1].protection or Protection.RESUME_POINT
+    items = [Item(Kind.OTHER, folder, "", [rest.pop("")])]
+    if meta.FILE in rest and not rest[meta.FILE].is_folder:
+        items.append(Item(Kind.OTHER, folder, meta.FILE, [rest.pop(meta.FILE)]))
+    checkpoints = _take_checkpoints(folder, rest, record, items)
+    items += checkpoints
     for name in sorted(rest):
-        stem = name.removesuffix(shared.FOLDER_SUFFIX)
-        if stem != name and (gone := states.step_of(stem + states.SUFFIX)) is not None:
-            if found := _shared_files(folder, name, items):
-                items.append(Item(Kind.LITTER, folder, name, found, orphans_of=gone))
-            continue
-        for item in _strays(folder, name):
-            if item.folder is folder and item.kind is Kind.OTHER and not _is_folder(item.files):
-                _recognise(item)
-            items.append(item)
+        items += _other_items(folder, name)
     if record.status is Status.RUNNING:
         for item in items:
             item.kind = Kind.OTHER if item.kind is Kind.LITTER else item.kind
             item.protection = Protection.RUNNING
-    return TrialScan(directory, record, steps, items)
+    return TrialScan(directory, record, [item.step for item in checkpoints], items)
+
+
+def _take_checkpoints(
+    folder: Folder, rest: dict[str, Stat], record: Record, others: list[Item]
+) -> list[Item]:
+    """Take the checkpoints from `rest`, oldest first, each with the files that go with it.
+
+    What lies among those files, but would stay, is added to `others`.
+    """
+    checkpoints = []
+    for file, stat in list(rest.items()):
+        step = states.step_of(file)
+        if step is None or stat.is_folder:
+            continue
+        # The record vouches for most, which spares reading them.
+        if step in record.saved or may_be_checkpoint(folder, file):
+            checkpoints.append(Item(Kind.CHECKPOINT, folder, file, [rest.pop(file)], step))
+    checkpoints.sort(key=lambda item: item.step)
+    if rest:  # most trials have nothing else
+        segments = _take_segments(folder, rest, record, others) if checkpoints else []
+        for item in checkpoints:
+            beside = shared.folder_name(item.name)
+            if rest.pop(beside, None):
+                item.files += _shared_files(folder, beside, others)
+            item.files += segments  # every checkpoint holds them, so they are freed with the last
+            if trial_dir.pin_file(item.step) in rest:
+                item.protection = Protection.PINNED
+    if checkpoints and record.status in RESUMABLE:
+        checkpoints[-1].protection = checkpoints[-1].protection or Protection.RESUME_POINT
+    return checkpoints
+
+
+def may_be_checkpoint(folder: Folder, file: str) -> bool:
+    """False if the content shows that it is the user's own file, under a checkpoint's name."""
+    with suppress(FileNotFoundError), unless_unreadable():
+        return states.is_checkpoint(folder, file)
+    return True
+
+
+def _take_segments(
+    folder: Folder, rest: dict[str, Stat], record: Record, others: list[Item]
+) -> list[Stat]:
+    """Take the history's folder from `rest`, and return the segments that collection can free."""
+    if not rest.pop(history.FOLDER, None):
+        return []
+    # Those that a fork has inherited stay, as its record counts on them.
+    lasts = [last for last in history.segments_of(folder) if last > record.inherited]
+    names = set(map(history.segment_file, lasts))
+    segments = []
+    for item in _strays(folder, history.FOLDER):
+        if item.name in names:
+            segments += item.files
+        else:
+            others.append(item)
+    return segments
+
+
+def _other_items(folder: Folder, name: str) -> list[Item]:
+    """Return the items of a trial's entry that belongs to none of its checkpoints."""
+    items: list[Item] = []
+    step = states.step_of(name.removesuffix(shared.FOLDER_SUFFIX) + states.SUFFIX)
+    if step is not None and name.endswith(shared.FOLDER_SUFFIX):
+        if found := _shared_files(folder, name, items):
+            items.append(Item(Kind.LITTER, folder, name, found, orphans_of=step))
+        return items
+    for item in _strays(folder, name):
+        if item.folder is folder and item.kind is Kind.OTHER and not _is_folder(item.files):
+            _recognise(item)
+        items.append(item)
+    return items
 
 
 def _recognise(item: Item) -> None:
+    """Give a kind to a file in a trial's folder, if it is a state."""
     name = item.name
     if name == trial_dir.POST_MORTEM + states.SUFFIX and trial_dir.has_post_mortem(item.folder):
         item.kind = Kind.POST_MORTEM
@@ -345,11 +390,11 @@ def _recognise(item: Item) -> None:
         item.kind = Kind.NAMED
         item.protection = Protection.SAVED_BY_NAME
     elif name.endswith(trial_dir.DAMAGED) and states.step_of(name.removesuffix(trial_dir.DAMAGED)):
-        item.kind = Kind.DAMAGED
+        item.kind = Kind.DAMAGED if may_be_checkpoint(item.folder, name) else Kind.OTHER
 
 
 def _shared_files(folder: Folder, name: str, others: list[Item]) -> list[Stat]:
-    """What would go with a checkpoint's shared files. What would stay is added to `others`."""
+    """List what would go with a checkpoint's shared files, and add what would stay to `others`."""
     inner = folder.child(name)
     own = _entry(folder, name)
     names = inner.names() if _is_folder(own) else []
@@ -363,6 +408,7 @@ def _shared_files(folder: Folder, name: str, others: list[Item]) -> list[Stat]:
 
 
 def _add_bookkeeping(experiment: ExperimentScan) -> None:
+    """Add the items that belong to no trial: the bookkeeping, the leases and the pool."""
     directory = experiment.dir
     experiment.items += [
         _itself(directory.bookkeeping),
@@ -389,7 +435,8 @@ def _add_bookkeeping(experiment: ExperimentScan) -> None:
             if name not in ours:
                 experiment.items += _strays(directory.pool, name)
             elif found := _entry(directory.pool, name):
-                in_use = found[0].blob in used
-                (experiment.pool if in_use else experiment.items).append(
-                    Item(Kind.LITTER, directory.pool, name, found)
-                )
+                item = Item(Kind.LITTER, directory.pool, name, found)
+                if found[0].blob in used:
+                    experiment.pool.append(item)
+                else:
+                    experiment.items.append(item)

@@ -55,7 +55,7 @@ class Usage:
 
 
 def _parts(usage: Usage, prefix: str = "") -> Iterator[tuple[str, Usage]]:
-    """The tasks and experiments within; trials would be too many."""
+    """Yield the tasks and experiments within; trials would be too many."""
     for name, part in usage.breakdown.items():
         if part.by_status or not part.trials:
             yield prefix + name, part
@@ -63,7 +63,7 @@ def _parts(usage: Usage, prefix: str = "") -> Iterator[tuple[str, Usage]]:
 
 
 def usage_table(total: Usage, parts: Iterable[tuple[str, Usage]]) -> str:
-    """The parts, the statuses and the total. A kind of bytes that there are none of is left out."""
+    """Lay out the parts, the statuses and the total. Disk or memory is left out if unused."""
     kinds = ["disk", "memory", "logical", "litter", "reclaimable"]
     kinds = [k for k in kinds if k not in ("disk", "memory") or getattr(total, f"{k}_bytes")]
     fields = [f"{kind}_bytes" for kind in kinds]
@@ -76,6 +76,7 @@ def usage_table(total: Usage, parts: Iterable[tuple[str, Usage]]) -> str:
 
 
 def unique_bytes(items: Iterable[Item]) -> int:
+    """Count the items' bytes, with each file once however many names it has."""
     return sum({stat.blob: stat.occupied for item in items for stat in item.files}.values())
 
 
@@ -83,7 +84,7 @@ def unique_bytes(items: Iterable[Item]) -> int:
 class _Tally:
     """Sizes by file, so that tallies add up without counting a shared file twice."""
 
-    held: dict[Blob, int] = field(default_factory=dict)
+    files: dict[Blob, int] = field(default_factory=dict)
     spare: dict[Blob, int] = field(default_factory=dict)
     litter: dict[Blob, int] = field(default_factory=dict)
     logical: int = 0
@@ -91,7 +92,7 @@ class _Tally:
     checkpoints: int = 0
 
     def add(self, other: _Tally) -> None:
-        self.held.update(other.held)
+        self.files.update(other.files)
         self.spare.update(other.spare)
         self.litter.update(other.litter)
         self.logical += other.logical
@@ -103,6 +104,8 @@ _Tallies = defaultdict[Status | None, _Tally]  # by status, and None for what be
 
 
 class _Meter:
+    """Measures the parts of one scan, knowing which files the whole of it needs."""
+
     def __init__(
         self, experiments: Sequence[ExperimentScan], loose: Sequence[Item], on_disk: bool
     ) -> None:
@@ -119,7 +122,7 @@ class _Meter:
         tally = _Tally()
         for item in items:
             for stat in item.files:
-                tally.held[stat.blob] = stat.occupied
+                tally.files[stat.blob] = stat.occupied
                 tally.logical += stat.occupied
                 if stat.blob not in self._needed:
                     tally.spare[stat.blob] = stat.occupied
@@ -128,12 +131,12 @@ class _Meter:
         return tally
 
     def _usage(self, name: str, tally: _Tally, buffers: int = 0) -> Usage:
-        held = sum(tally.held.values())
+        total = sum(tally.files.values())
         return Usage(
             name=name,
-            disk_bytes=held if self._on_disk else 0,
+            disk_bytes=total if self._on_disk else 0,
             logical_bytes=tally.logical,
-            memory_bytes=buffers if self._on_disk else held,
+            memory_bytes=buffers if self._on_disk else total,
             litter_bytes=sum(tally.litter.values()),
             reclaimable_bytes=sum(tally.spare.values()),
             trials=tally.trials,
@@ -171,6 +174,7 @@ class _Meter:
 
 
 def measure(found: TreeScan | ExperimentScan) -> Usage:
+    """Return the usage of what was scanned, with its breakdown."""
     if isinstance(found, ExperimentScan):
         meter = _Meter([found], [], not found.dir.folder.in_memory)
     else:

@@ -12,7 +12,7 @@ import xxhash
 
 from trialstore._backends.base import Change, Delete, Fence, Folder, Move, Put, write_content
 from trialstore._checks import OURS
-from trialstore._errors import CorruptStateError, FormatVersionError
+from trialstore._errors import FormatVersionError
 from trialstore._format.header import Source, is_state
 from trialstore._signals import Protected
 from trialstore._storage import states
@@ -66,23 +66,14 @@ def _is_ours(folder: Folder, file: str) -> bool:
         return folder.stat(receipt) is not None and folder.read(receipt) == _checksum(source)
 
 
-def _is_checkpoint(folder: Folder, file: str) -> bool:
-    """A storage's folder may be a trial's, whose checkpoints are left to collection."""
-    if states.step_of(file) is None:
-        return False
-    try:
-        return "step" in states.describe(folder, file).info
-    except CorruptStateError:
-        return True  # for all that we know
-
-
 def _expiring_since(folder: Folder, file: str) -> float | None:
     """Return when the entry was saved, or None if it is gone or does not expire."""
 
     def look() -> float | None:
-        if _is_ours(folder, file) and not _is_checkpoint(folder, file):
-            return states.saved_at(folder, file)
-        return None
+        # The folder may be a trial's, whose checkpoints are left to collection.
+        if states.step_of(file) is not None and states.is_checkpoint(folder, file):
+            return None
+        return states.saved_at(folder, file) if _is_ours(folder, file) else None
 
     try:
         return folder.read_consistently(LOCK, look)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trialstore._backends import shared
 from trialstore._backends.base import Folder
-from trialstore._errors import CorruptStateError
+from trialstore._errors import CorruptStateError, FormatVersionError
 from trialstore._format import blocks
 from trialstore._format.container import Piece, Snapshot
 from trialstore._format.header import Header, Source, TensorEntry, damaged, is_state, read_header
@@ -30,17 +30,23 @@ def step_file(step: int) -> str:
 
 
 def step_of(file: str) -> int | None:
-    """The step, if `file` is named as a checkpoint is."""
+    """Return the step, if `file` is named as a checkpoint is."""
     match = _STEP_FILE.fullmatch(file)
     return int(match[1]) if match else None
 
 
 def steps_in(names: Iterable[str]) -> list[int]:
-    """The steps of the checkpoints among a folder's entries, in order."""
+    """List the steps of the checkpoints among a folder's entries, in order."""
     return sorted(step for step in map(step_of, names) if step is not None)
 
 
+class _DamagedState(CorruptStateError):
+    """Damage to a shared file, whose message names the state already."""
+
+
 class Loaded(NamedTuple):
+    """A state that was loaded, with its header's `info`, and the names of any ranks' parts."""
+
     state: Any
     info: dict[str, Any]
     parts: list[str]
@@ -48,17 +54,33 @@ class Loaded(NamedTuple):
 
 
 def describe(folder: Folder, file: str) -> Header | Snapshot:
-    """The state's `info` and `saved`, without reading its data."""
-    if (snapshot := folder.snapshot(file)) is not None:
+    """Return what has the state's `info` and `saved`, without reading its data."""
+    snapshot = folder.snapshot(file)
+    if snapshot is not None:
         return snapshot
     with folder.open(file) as source:
         return read_header(source)
 
 
-def saved_at(folder: Folder, file: str) -> float | None:
-    """When it was saved, or None if it is gone. Copies and links don't keep a true mtime."""
+def is_checkpoint(folder: Folder, file: str) -> bool:
+    """Whether a file's content is that of a checkpoint, sound or damaged, whatever its name."""
+    snapshot = folder.snapshot(file)
+    if snapshot is not None:
+        return "step" in snapshot.info
     try:
-        if (saved := describe(folder, file).saved) is not None:
+        with folder.open(file) as source:
+            return "step" in read_header(source).info if is_state(source) else not source.size
+    except CorruptStateError:
+        return True
+    except FormatVersionError:  # a newer release's is not ours to judge
+        return False
+
+
+def saved_at(folder: Folder, file: str) -> float | None:
+    """Return when it was saved, or None if it is gone. Copies and links keep no true mtime."""
+    try:
+        saved = describe(folder, file).saved
+        if saved is not None:
             return saved
     except (CorruptStateError, FileNotFoundError):
         pass
@@ -70,29 +92,28 @@ def saved_at(folder: Folder, file: str) -> float | None:
 def open_shared(
     folder: Folder, file: str, header: Header, checksum: str
 ) -> Iterator[tuple[Source, Header]]:
+    """Open one of the shared files or parts that a state's `header` names."""
     with (
-        blaming_the_state(folder, file, header, checksum),
+        as_damage_of_state(folder, file, header, checksum),
         shared.open_file(folder.child(header.shared_folder), checksum) as opened,
     ):
         yield opened
 
 
 @contextmanager
-def blaming_the_state(folder: Folder, file: str, header: Header, checksum: str) -> Iterator[None]:
-    """A fault in one of a state's shared files is that state's damage."""
+def as_damage_of_state(folder: Folder, file: str, header: Header, checksum: str) -> Iterator[None]:
+    """Report a fault in one of a state's shared files as that state's damage."""
     try:
         yield
     except (FileNotFoundError, CorruptStateError) as error:
+        if isinstance(error, _DamagedState):
+            raise  # it came from a part's own shared file
         is_missing = isinstance(error, FileNotFoundError)
         if is_missing and folder.stat(file) is None:
             raise  # deleted while we read it
-        if str(error).startswith(f"{folder.label}/{file} is damaged"):
-            raise  # that of a part's shared file
         name = f"{folder.label}/{header.shared_folder}/{shared.file_name(checksum)}"
         why = f"{name} is missing." if is_missing else error
-        raise CorruptStateError(
-            f"{folder.label}/{file} is damaged: its shared file {why}"
-        ) from error
+        raise _DamagedState(f"{folder.label}/{file} is damaged: its shared file {why}") from error
 
 
 def only_entry(source: Source, header: Header) -> TensorEntry:
@@ -102,7 +123,7 @@ def only_entry(source: Source, header: Header) -> TensorEntry:
 
 
 def entries_of(folder: Folder, file: str, header: Header) -> dict[str, TensorEntry]:
-    """Each of a state's tensors by name, the shared and the sharded ones too."""
+    """Describe each of a state's tensors by name, the shared and the sharded ones too."""
     entries = {entry.name: entry for entry in header.entries}
     for name, checksum in header.shared.items():
         with open_shared(folder, file, header, checksum) as opened:
@@ -118,8 +139,10 @@ def entries_of(folder: Folder, file: str, header: Header) -> dict[str, TensorEnt
 def _check_chunks(
     source: Source, header: Header, rank: int, entries: dict[str, Any], names: Collection[str]
 ) -> None:
+    """Check that a part's `entries` hold the chunks that the checkpoint's header says they do."""
     for name in names:
-        if (whole := header.sharded.get(name)) is not None and rank in whole.chunks:
+        whole = header.sharded.get(name)
+        if whole is not None and rank in whole.chunks:
             own = entries.get(name)
             if not own or (own.dtype, tuple(own.shape)) != (whole.dtype, whole.chunks[rank].shape):
                 raise damaged(source, f"it lacks its chunk of {name}")
@@ -142,7 +165,7 @@ def read(
     wanted: Collection[str] | None,
     unread: Unread | None = None,
 ) -> dict[str, torch.Tensor]:
-    """The tensors in `wanted`, checked. None wants all, and checks the ranks' parts too."""
+    """Read and check the tensors in `wanted`. None wants all, and checks the ranks' parts too."""
     from trialstore._format.tensors import allocate
 
     def read_file(source: Source, header: Header, names: list[str]) -> dict[str, torch.Tensor]:
@@ -177,6 +200,7 @@ def read(
 def _read_sharded(
     folder: Folder, file: str, header: Header, wanted: Collection[str] | None
 ) -> dict[str, torch.Tensor]:
+    """Put the sharded tensors together whole, from the ranks' parts."""
     from trialstore._format.tensors import assemble
 
     unchecked = set(range(len(header.parts)) if wanted is None else ())
@@ -197,7 +221,7 @@ def _read_sharded(
 def read_part(
     folder: Folder, file: str, header: Header, rank: int, wanted: Collection[str] | None
 ) -> dict[str, torch.Tensor]:
-    """As `read`, of a rank's part. A sharded tensor's name gives that rank's chunk."""
+    """As `read`, for a rank's part. A sharded tensor's name gives that rank's chunk."""
     with open_shared(folder, file, header, header.parts[rank]) as (source, part):
         names = header.sharded if wanted is None else wanted
         _check_chunks(source, header, rank, entries_of(folder, file, part), names)
@@ -205,12 +229,13 @@ def read_part(
 
 
 def files_of_part(folder: Folder, file: str, header: Header, rank: int) -> list[str]:
+    """Name a rank's part, and the shared files of that part."""
     with open_shared(folder, file, header, header.parts[rank]) as (_, part):
         return [header.parts[rank], *part.shared.values()]
 
 
 def shared_files(folder: Folder, file: str, header: Header) -> list[str]:
-    """The names of all that a state needs beside it, each once."""
+    """Name all the files that a state needs beside it, each once."""
     of_parts = map(partial(files_of_part, folder, file, header), range(len(header.parts)))
     names = [*header.shared.values(), *(name for each in of_parts for name in each)]
     return list(dict.fromkeys(names))
@@ -223,9 +248,11 @@ def check_shared(folder: Folder, file: str, header: Header, checksums: Collectio
 
 
 def verify(folder: Folder, file: str) -> None:
+    """Read a state and its shared files against their checksums."""
     if folder.snapshot(file) is None:
         with folder.open(file) as source:
-            blocks.read_data(source, header := read_header(source))
+            header = read_header(source)
+            blocks.read_data(source, header)
         check_shared(folder, file, header, shared_files(folder, file, header))
 
 
@@ -238,8 +265,9 @@ def load(
     only: Collection[str] | None = None,
     to_restore: bool = False,
 ) -> Loaded:
-    """`only` names the top-level keys to load. What else has a checksum of its own is not read.
+    """Load a state. With `foreign`, it may be a file that another tool wrote.
 
+    `only` names the top-level keys to load. What else has a checksum of its own is not read.
     With `to_restore`, the state is not whole until the caller has read any `Loaded.unread`.
     """
     from trialstore._format import decode, tensors
@@ -266,8 +294,9 @@ def load(
 
 
 def whole_copy(folder: Folder, file: str) -> Snapshot | bytes:
-    """The entry as if saved now, checked and needing no shared file. Raw bytes stay raw."""
-    if (snapshot := folder.snapshot(file)) is not None:
+    """Return the entry as if saved now, checked and needing no shared file. Raw bytes stay raw."""
+    snapshot = folder.snapshot(file)
+    if snapshot is not None:
         return Snapshot(snapshot.tree, snapshot.pieces, snapshot.info)
     with folder.open(file) as source:
         if not is_state(source):

@@ -12,6 +12,7 @@ from msgspec import Meta, field
 from msgspec.structs import replace
 
 from trialstore._backends import tokens
+from trialstore._errors import hide_passwords
 from trialstore._format import documents
 from trialstore._format.records import (
     MAX_COUNT,
@@ -27,6 +28,9 @@ from trialstore._format.records.distributions import TUPLES as TUPLES
 from trialstore._store.history import Progress, number_json
 
 VERSION = 3
+LONGEST_REASON = 2_000  # characters
+LONGEST_TRACEBACK = 20_000
+_CUT = " [... cut ...] "
 _REQUIRED = ("status", "step", "history", "params")  # any other field may be left to its default
 _Result = Annotated[list[float], Meta(min_length=1, max_length=10_000)]
 EVERY_RUNG = MAX_COUNT  # what a trial has cleared that is to run to its end
@@ -90,6 +94,21 @@ class Outcome:
     reason: str | None = None
     traceback: str | None = None
     result: list[float] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "reason", storable(self.reason, LONGEST_REASON))
+        object.__setattr__(self, "traceback", storable(self.traceback, LONGEST_TRACEBACK))
+
+
+def storable(text: str | None, longest: int) -> str | None:
+    """Return an error's text without passwords, and without its middle if it is too long."""
+    if text is None:
+        return None
+    text = hide_passwords(text)
+    if len(text) <= longest:
+        return text
+    half = (longest - len(_CUT)) // 2
+    return text[:half] + _CUT + text[-half:]
 
 
 PAUSED_ITSELF = Outcome(Status.PAUSED, Cause.OBJECTIVE, "it paused itself")

@@ -199,3 +199,11 @@ def test_an_experiments_objects_work_where_another_tool_copied_them(address, pro
     proxy.seen.clear()
     assert counted(trial := experiment_at(target).trial(0)) == 33 and len(proxy.seen) < 25
     assert count(trial, 34) == [34] and counted(experiment_at(address).trial(0)) == 33
+
+
+def test_usage_counts_the_log_and_so_all_that_the_bucket_holds(address):
+    experiment = experiment_at(address)
+    for steps in (2, 40):
+        count(experiment.trial(0), steps)
+        stored = sum(buckets.objects(f"{address}/task/experiment").values())
+        assert experiment.usage().disk_bytes == experiment.gc().remaining_bytes == stored

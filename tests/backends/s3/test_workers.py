@@ -92,6 +92,19 @@ def test_each_call_sees_what_another_process_has_just_done(address, proxy):
         assert is_seen()
 
 
+def test_each_object_carries_the_checksum_by_which_a_server_refuses_half_of_it(address, proxy):
+    unchecked = []
+
+    def rule(request):
+        if request.command == "PUT" and "Content-MD5" not in request.headers:
+            unchecked.append(request.path)
+        proxies.pass_on(request)
+
+    proxy.rule = rule
+    count(experiment_at(address).trial(0), 1)
+    assert proxy.seen and not unchecked
+
+
 def _fork_within_a_run(address):
     with experiment_at(address).trial(0).run() as run:
         bucket = run.trial._dir.folder._bucket

@@ -259,7 +259,8 @@ def _open(path: str, flags: int) -> tuple[int, os.stat_result]:
         if mount.is_local:
             return fd, status
         _refresh(os.path.realpath(path) if os.path.islink(path) else path, status, mount)
-        if mount.is_gluster:  # it opens the file that it remembers, without asking the server
+        # The first open may have gone by a cache. GlusterFS does not even ask the server.
+        if mount.is_gluster or os.stat(path).st_ino != status.st_ino:
             remembered = fd
             fd = os.open(path, flags | os.O_NONBLOCK, 0o666)
             _close_stale(remembered)
@@ -329,13 +330,21 @@ def _forget_name(path: str, mount: Mount) -> None:
 
 
 def _refresh(path: str, status: os.stat_result, mount: Mount) -> None:
-    """Fetch `path`'s size and times from the server. Raises if the server has no such file."""
-    if mount.is_gluster:
+    """Ask the server which file `path` names, and for its size and times. Raises if it is gone."""
+    if not mount.is_fuse:
+        # NFS trusts the names in a folder until it sees that folder change, and the old file may
+        # still answer: under another name, or because some host has it open.
+        _fetch_attributes(os.path.dirname(path) + "/")  # the slash follows a symlink
+    elif mount.is_gluster:
         # A folder is never replaced while in use, and the one above it may have many entries.
         if S_ISDIR(status.st_mode):
             _ask_gluster(path)
         elif not is_listed(path):
             raise error_at(errno.ESTALE, path)
+    _fetch_attributes(path)
+
+
+def _fetch_attributes(path: str) -> None:
     import ctypes
 
     statx = _statx()

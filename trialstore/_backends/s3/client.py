@@ -5,7 +5,9 @@ boto3's retries are off: they draw from the global `random`, which belongs to th
 
 from __future__ import annotations
 
+import base64
 import errno
+import hashlib
 import io
 import os
 import random
@@ -28,8 +30,7 @@ _THREAD_NAME = "trialstore-bucket"
 _LEAST_TRIES = 4
 _LARGEST_AT_ONCE = 256 << 10
 _LONGEST_PAUSE = 2.0
-_RACERS = 6
-_RACES = 2
+_RACES = 4
 # Codes that may pass, whatever their status. Credentials come from services that throttle with 400.
 _TRANSIENT = frozenset(
     {"BadDigest", "IncompleteBody", "XAmzContentSHA256Mismatch", "IDPCommunicationError"}
@@ -327,8 +328,13 @@ class Bucket:
         return Object(key, reply["ContentLength"], reply["LastModified"].timestamp(), reply["ETag"])
 
     def put(self, key: str, data: bytes | io.BytesIO, **conditions: str) -> str:
+        """Write an object in one request, and return its ETag."""
         body = io.BytesIO(data) if isinstance(data, bytes) else data
-        return str(self.call("put_object", Key=key, Body=body, **conditions)["ETag"])
+        # Without this, SeaweedFS stores an empty object if we are killed just after the headers.
+        digest = hashlib.md5(body.getbuffer(), usedforsecurity=False).digest()
+        md5 = base64.b64encode(digest).decode()
+        reply = self.call("put_object", Key=key, Body=body, ContentMD5=md5, **conditions)
+        return str(reply["ETag"])
 
     def create(self, key: str, data: bytes) -> str | None:
         """Write an object only if it is absent, and return its ETag.
@@ -369,12 +375,12 @@ class Bucket:
         self.delete(f"{key}-absent")
 
     def race_writes(self, prefix: str) -> None:
-        """Refuse a server on which several requests at once can each create the same key."""
+        """Refuse a server on which two requests at once can both create the same key."""
         for _ in range(_RACES):
             key = f"{prefix}-{os.urandom(8).hex()}"
-            etags = for_each(lambda each: self.create(each, b""), [key] * _RACERS)
+            etags = for_each(lambda each: self.create(each, b""), [key, key])
             self.delete(key)
-            if sum(etag is not None for etag in etags) > 1:
+            if None not in etags:
                 raise self._unfit(f"on its server {_NOT_ATOMIC}")
 
     def _unfit(self, why: str) -> MisuseError:

@@ -1,4 +1,4 @@
-"""List what a copy has to write, and refuse it if anything is in the way. Nothing here writes."""
+"""Find where a copy goes, list what it has to write, and refuse it if anything is in the way."""
 
 from __future__ import annotations
 
@@ -8,19 +8,26 @@ from typing import NamedTuple
 
 import xxhash
 
-from trialstore._backends import shared, tokens
+from trialstore._backends import addresses, shared, tokens
 from trialstore._backends.base import Folder, Stat, write_content
-from trialstore._checks import OURS, is_name, natural
+from trialstore._checks import OURS, check_name, is_name, natural
+from trialstore._cli.paths import Location
 from trialstore._errors import MisuseError, TrialBusyError
 from trialstore._format import documents, header
 from trialstore._store import steering, trial_dir
-from trialstore._store.experiment_dir import JOURNAL, SETTINGS, ExperimentDir, is_experiment
+from trialstore._store.experiment_dir import (
+    JOURNAL,
+    SETTINGS,
+    ExperimentDir,
+    is_experiment,
+    workers_in,
+)
 from trialstore._store.journal_file import JournalFile
 from trialstore._store.trial_dir import TrialDir
 
 
 class LooseFile(NamedTuple):
-    """One that lies in no trial's folder."""
+    """A file to copy that lies in no trial's folder."""
 
     source: Folder
     target: Folder
@@ -29,6 +36,8 @@ class LooseFile(NamedTuple):
 
 
 class TrialCopy(NamedTuple):
+    """A trial to copy. `is_there` says that an earlier run has copied it already."""
+
     source: Folder
     target: Folder
     files: dict[str, Stat]  # by path
@@ -37,7 +46,7 @@ class TrialCopy(NamedTuple):
 
 @dataclass
 class ExperimentCopy:
-    """The settings and the journal are None if the target has them, or is not to."""
+    """An experiment to copy. Its settings and journal are None if they are not to be written."""
 
     target: ExperimentDir
     settings: bytes | None
@@ -46,6 +55,7 @@ class ExperimentCopy:
 
 
 def at(folder: Folder, path: str) -> tuple[Folder, str]:
+    """Return the folder and the name of a path below `folder`."""
     *above, name = path.split("/")
     for each in above:
         folder = folder.child(each)
@@ -53,7 +63,10 @@ def at(folder: Folder, path: str) -> tuple[Folder, str]:
 
 
 def fingerprint(folder: Folder, path: str) -> Hashable:
-    """A state's is its header's checksum, so two that have the same must still be verified."""
+    """Return a value that equal files share.
+
+    For a state it is the header's checksum, so two that have the same must still be verified.
+    """
     is_ours = path.endswith(shared.STATE_SUFFIX) or shared.name_at(path)
     is_verified = is_ours and all(map(is_name, path.split("/")))
     folder, name = at(folder, path)
@@ -72,7 +85,9 @@ def _in_the_way(label: str) -> MisuseError:
     )
 
 
-class Plan:
+class CopyPlan:
+    """All that a copy has to write. Making the plan writes nothing."""
+
     def __init__(self, source: Folder, target: Folder, is_trial: bool) -> None:
         self.experiments: list[ExperimentCopy] = []
         self.loose: list[LooseFile] = []
@@ -85,11 +100,11 @@ class Plan:
             self._folder(source, target)
 
     def trials(self) -> list[TrialCopy]:
-        """Without the user's other folders in an experiment, which are copied in the same way."""
+        """List the trials, without the user's other folders that are copied in the same way."""
         return [t for each in self.experiments for t in each.trials if trial_dir.is_trial(t.files)]
 
     def _entries(self, folder: Folder) -> Iterator[tuple[str, Stat]]:
-        """It follows a symlink, unless that leads to a folder that is copied anyway."""
+        """Yield the entries. Follow a symlink, unless that leads to what is copied anyway."""
         home = folder.resolve().label
         aliases = (
             trial_dir.symlinks_in(ExperimentDir(folder)).aliases if is_experiment(folder) else {}
@@ -100,11 +115,11 @@ class Plan:
             real = folder.child(name).resolve()
             found = None if name in aliases else real.parent().stat(real.name)
             if found is not None and found.is_folder and real.label != f"{home}/{name}":
-                place = f"{real.label}/"
-                if any(place.startswith(p) or p.startswith(place) for p in self._followed):
+                prefix = f"{real.label}/"
+                if any(prefix.startswith(p) or p.startswith(prefix) for p in self._followed):
                     found = None
                 else:
-                    self._followed.add(place)
+                    self._followed.add(prefix)
             if found is None:
                 why = "a symlink to nothing or to what is copied anyway"
                 self.left_out.append(f"{folder.label}/{name}, {why}")
@@ -127,12 +142,8 @@ class Plan:
         in_experiment = in_experiment or experiment is not None
         for name, found in self._entries(source):
             if not found.is_folder:
-                self._loose(
-                    source,
-                    target if in_experiment else target.maintenance.as_addressed(),
-                    name,
-                    found,
-                )
+                folder = target if in_experiment else target.maintenance.as_addressed()
+                self._loose(source, folder, name, found)
             elif experiment is not None and is_name(name):
                 self._trial(experiment, source.child(name), target.child(name))
             elif (there := target.child(name).resolve().stat()) and not there.is_folder:
@@ -214,3 +225,51 @@ def _busy(source: Folder, token: str) -> TrialBusyError:
         f"Cannot copy {source.label} while {tokens.holder_of(token)} works in it. Stop that first, "
         "as `trialstore stop` does."
     )
+
+
+# Where a copy goes: always into a root, at the depth that it had in its own
+
+_LEVELS = ("root", "task", "experiment", "trial")
+
+
+def _climb(folder: Folder, count: int) -> tuple[Folder, list[str]]:
+    """Return the folder that far above, and the names on the way down from it."""
+    names: list[str] = []
+    for _ in range(count):
+        folder, names = folder.parent(), [folder.name, *names]
+    return folder, names
+
+
+def target_for(source: Location, given: str) -> Folder:
+    """Return the copy's own folder, in a root that this opens or creates.
+
+    `given` is that folder, or a root or folder above it, and then the source's names are kept.
+    """
+    if source.level == "copy" or not source.is_exact:
+        raise MisuseError(f"Cannot copy {source.label}: name a root, task, experiment or trial.")
+    own = _climb(source.folder, _LEVELS.index(source.level))[1]
+    named = addresses.find(given)
+    if (found := named.resolve().stat()) is not None and not found.is_folder:
+        raise MisuseError(f"Cannot copy to {named.label}: it is a file.")
+    if (root := addresses.root_of(named)) is not None:
+        names = named.label.removeprefix(root.label).strip("/").split("/")
+        names = [name for name in names if name]
+        if len(names) > len(own):
+            raise MisuseError(
+                f"Cannot copy {source.label} to {named.label}: a {source.level} does not lie that "
+                f"deep in the root {root.label}."
+            )
+    else:
+        # With no root to go by, a name in its old place shows that the rest are meant too.
+        root, names = _climb(named, len(own))
+        if not all(names) or not any(new == old for new, old in zip(names, own, strict=True)):
+            root = named
+            names = []
+    names = [check_name(name, "folder's name") for name in (*names, *own[len(names) :])]
+    label = "/".join((root.resolve().label, *names))
+    if f"{label}/".startswith(f"{source.folder.resolve().label}/"):
+        raise MisuseError(f"Cannot copy {source.label} into itself.")
+    target = addresses.open_root(root.label, None, None, workers_in)
+    for name in names:
+        target = target.child(name)
+    return target

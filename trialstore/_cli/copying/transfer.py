@@ -9,7 +9,7 @@ from trialstore._backends import shared
 from trialstore._backends.base import Delete, Fence, Folder, Lease, NewFolder, Put
 from trialstore._checks import OURS
 from trialstore._cli import verification
-from trialstore._cli.copying.plan import ExperimentCopy, Plan, TrialCopy, at, fingerprint
+from trialstore._cli.copying.plan import CopyPlan, ExperimentCopy, TrialCopy, at, fingerprint
 from trialstore._cli.paths import Location
 from trialstore._errors import CorruptStateError, MisuseError, TrialBusyError
 from trialstore._format.header import Source
@@ -19,7 +19,9 @@ from trialstore._store.experiment_dir import JOURNAL, SETTINGS, ExperimentDir
 _STAGE = "copying"  # in the lease's folder
 
 
-class _Counted:
+class _CountedSource:
+    """An open file that tells `count` of the bytes that are read from it."""
+
     def __init__(self, source: Source, count: Callable[[int], None]) -> None:
         self.label = source.label
         self.size = source.size
@@ -27,17 +29,20 @@ class _Counted:
         self._count = count
 
     def read_into(self, target: memoryview, offset: int) -> int:
-        self._count(size := self._source.read_into(target, offset))
+        size = self._source.read_into(target, offset)
+        self._count(size)
         return size
 
 
 def _identities(trial: TrialCopy) -> dict[str, Hashable]:
-    """By path. Files with the same one share their bytes, or ought to."""
+    """Give each path a value. Files with the same one share their bytes, or ought to."""
     return {path: shared.name_at(path) or found.blob for path, found in trial.files.items()}
 
 
 class Transfer:
-    def __init__(self, plan: Plan, advance: Callable[[int, int], None]) -> None:
+    """Carries out a plan, and counts in `nbytes` what it has moved."""
+
+    def __init__(self, plan: CopyPlan, advance: Callable[[int, int], None]) -> None:
         self.nbytes = 0
         self._plan = plan
         self._advance = advance
@@ -67,7 +72,7 @@ class Transfer:
     def _send(self, source: Folder, path: str, target: Folder, name: str, *fences: Fence) -> None:
         folder, file = at(source, path)
         with folder.open(file) as opened:
-            target.commit([Put(name, _Counted(opened, self._count))], *fences)
+            target.commit([Put(name, _CountedSource(opened, self._count))], *fences)
 
     def _copy_trials(self, copy: ExperimentCopy) -> None:
         experiment = copy.target
@@ -86,8 +91,8 @@ class Transfer:
                     with closing(leases.lease()) as lease:
                         self._copy_trial(trial, experiment, lease, there)
                 except FileNotFoundError as error:
-                    places = (at(trial.source, path) for path in trial.files)
-                    if all(folder.stat(name) for folder, name in places):
+                    files = (at(trial.source, path) for path in trial.files)
+                    if all(folder.stat(name) for folder, name in files):
                         raise
                     raise _changed(trial.source.label) from error
             there.update({key: f"{trial.target.name}/{p}" for p, key in _identities(trial).items()})
@@ -95,7 +100,7 @@ class Transfer:
     def _copy_trial(
         self, trial: TrialCopy, experiment: ExperimentDir, lease: Lease, there: dict[Hashable, str]
     ) -> None:
-        """`there` has the files whose bytes are in the experiment already."""
+        """Stage, verify and publish. `there` has the files that the experiment has already."""
         home = experiment.folder
         stage = f"{OURS}/{experiment.leases.name}/{lease.token}/{_STAGE}"
         sent = dict[Hashable, str]()
@@ -119,9 +124,9 @@ class Transfer:
         experiment.transact(publish)
 
     def _verify(self, trial: TrialCopy, copy: Folder) -> None:
-        if not (
-            damage := verification.verify(Location("copy", copy, None), sound=self._sound).damaged
-        ):
+        """Raise for any damage in `copy`, and say whether the source has it too."""
+        damage = verification.verify(Location("copy", copy, None), sound=self._sound).damaged
+        if not damage:
             return
         for finding in verification.verify(Location("copy", trial.source, None)).damaged:
             raise CorruptStateError(
@@ -133,6 +138,7 @@ class Transfer:
 
 
 def _shared_files(experiment: Folder) -> dict[Hashable, str]:
+    """Return a path for each shared file that the experiment's trials have."""
     return {
         file: f"{trial}/{beside}/{file}"
         for trial in experiment.names()
@@ -143,7 +149,7 @@ def _shared_files(experiment: Folder) -> dict[Hashable, str]:
 
 
 def _create(experiment: ExperimentDir, name: str, content: bytes) -> None:
-    """A file of the bookkeeping, unless a worker has made its own since the plan."""
+    """Write a file of the bookkeeping, unless a worker has made its own since the plan."""
     folder = experiment.bookkeeping
 
     def write(guard: Fence) -> None:
