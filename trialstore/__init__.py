@@ -25,7 +25,8 @@ from trialstore._gc.collect import CollectionEntry, CollectionReport
 from trialstore._gc.usage import Usage
 from trialstore._handles.store import Experiment, Store
 from trialstore._handles.trial import Checkpoint, Run, Trial
-from trialstore._run.verdict import Verdict
+from trialstore._run.hooks import Verdict
+from trialstore._run.steps import Steps, loop
 from trialstore._signals import Protected
 from trialstore._storage.base import BaseStorage, NoStorage
 from trialstore._storage.meta import BaseMetaStorage, FileMetaStorage, InMemoryMetaStorage
@@ -34,7 +35,6 @@ from trialstore._storage.storages import FileStateStorage, InMemoryStorage, load
 if TYPE_CHECKING:
     from trialstore._check.check_resume import check_resume
     from trialstore._check.report import ResumeCheck
-    from trialstore._run.steps import Steps
     from trialstore._search.optimize import optimize
     from trialstore._search.resumable import resumable
     from trialstore._search.study.journal import open_study
@@ -64,7 +64,6 @@ _LAZY = {
     "TrialView": "schedulers.views",
     "LoadReport": "_torch.weights",
     "ResumeCheck": "_check.report",
-    "Steps": "_run.steps",
     "check_resume": "_check.check_resume",
     "load_weights": "_torch.weights",
     "open_study": "_search.study.journal",
@@ -123,6 +122,7 @@ __all__ = [
     "check_resume",
     "load",
     "load_weights",
+    "loop",
     "open_study",
     "optimize",
     "resumable",

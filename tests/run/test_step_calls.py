@@ -80,9 +80,13 @@ def test_the_saved_state_can_be_read_before_the_restore_and_is_a_copy(trial):
         run.saved_state()["draws"].clear()
         assert (run.saved_state(), run.state) == ({"draws": draws}, {})
         fit(run, 2)
+        assert run.saved_state() == {}  # that of a second loop
+    assert run.state == {"draws": draws}
+    with trial.run() as run:
+        run.track(box=Box())
+        run.start(3)
         with pytest.raises(MisuseError, match="before the restore"):
             run.saved_state()
-    assert run.state == {"draws": draws}
 
 
 def test_calls_out_of_order_are_refused_and_change_nothing(trial):
@@ -96,7 +100,7 @@ def test_calls_out_of_order_are_refused_and_change_nothing(trial):
     with run:
         refused(run.begin_step, run.end_step, lambda: run.start(-1))
         run.start(1)
-        refused(run.start, lambda: run.steps(1), run.end_step, run.report, run.pause)
+        refused(run.start, run.end_step, run.report, run.pause)
         run.begin_step()
         refused(run.begin_step)
         assert run.end_step() is Verdict.DONE

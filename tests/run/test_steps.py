@@ -250,11 +250,9 @@ def test_the_code_before_the_loop_sees_the_first_entrys_randomness(trial):
     assert enter(trial, 1) == enter(trial, 2) == enter(trial, 3) == enter(trial.fork("b"), 4)
 
 
-def test_a_run_has_one_loop(trial):
+def test_a_loop_that_was_left_cannot_go_on_and_a_run_is_entered_once(trial):
     with trial.run() as run:
         steps = run.steps(3)
-        with pytest.raises(MisuseError, match="branch on the step"):
-            run.steps(3)
         for _ in steps:
             break
         with pytest.raises(MisuseError, match="left at step 1"):
@@ -283,7 +281,7 @@ def test_a_run_that_tracks_but_never_loops_warns(trial):
         run.track(box=Box())
 
 
-@pytest.mark.parametrize("objects", [{"x": torch.zeros(1)}, {"x": Box}, {"trialstore": Box()}])
+@pytest.mark.parametrize("objects", [{"x": 1}, {"x": Box}, {"trialstore": Box()}])
 def test_track_refuses_what_it_could_not_restore(trial, objects):
     with pytest.raises(trialstore.TrialStoreError, match=next(iter(objects))), trial.run() as run:
         run.track(**objects)
@@ -361,14 +359,14 @@ def train_by_the_clock(trial, clock, steps, pause_at=None):
 def test_auto_saves_as_often_as_3_percent_of_the_time_allows(
     tmp_path, monkeypatch, auto, save_takes, saved
 ):
-    monkeypatch.setattr("trialstore._run.loop.time", clock := Clock(save_takes))
+    monkeypatch.setattr("trialstore._run.run.time", clock := Clock(save_takes))
     trial = experiment_at(tmp_path, save_every=auto, keep_last=99).trial(0)
     train_by_the_clock(trial, clock, 25)
     assert kept(trial) == saved
 
 
 def test_auto_saves_at_a_pause_and_remembers_the_cost_for_the_next_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("trialstore._run.loop.time", clock := Clock(save_takes=5))
+    monkeypatch.setattr("trialstore._run.run.time", clock := Clock(save_takes=5))
     experiment = experiment_at(tmp_path, save_every="auto", keep_last=99)
     train_by_the_clock(experiment.trial(0), clock, 9, pause_at=4)
     train_by_the_clock(experiment.trial(0), clock, 9)

@@ -224,22 +224,32 @@ def _optimizer():
     return torch.optim.SGD(mlp().parameters())
 
 
-@pytest.mark.parametrize(
-    ("build", "text"),
-    [
-        (lambda: DataLoader([1], num_workers=1, persistent_workers=True), "persistent_workers"),
-        (lambda: lrs.StepLR(_optimizer(), 1), "optimizer is not tracked"),
-        (_optimizer, "4 parameters that are in no tracked module"),
-    ],
-)
-def test_set_ups_that_resume_inexactly_warn(trials, build, text):
-    with pytest.warns(TrialStoreWarning, match=text), trials(0).run() as run:
-        run.track(thing=build())
-        list(run.steps(1))
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_persistent_workers_warn(trials, is_tracked):
+    with pytest.warns(TrialStoreWarning, match="loader has persistent"), trials(0).run() as run:
+        loader = DataLoader([1], num_workers=1, persistent_workers=True)
+        run.track(**{"loader": loader} if is_tracked else {})
+        for _ in run.steps(1):
+            len(loader)
+
+
+def test_a_scheduler_alone_brings_back_its_optimizer_and_the_parameters_in_that(trials):
+    def train(trial, n, pause):
+        with trial.run() as run:
+            run.track(scheduler=(scheduler := lrs.StepLR(_optimizer(), 1, 0.5)))
+            for _ in run.steps(n):
+                weight = scheduler.optimizer.param_groups[0]["params"][0]
+                descend(scheduler.optimizer, weight.square().sum())
+                scheduler.step()
+                run.report(weight.sum())
+                if pause:
+                    run.pause()
+
+    assert_resumes_exactly(trials, train, 3)
 
 
 @pytest.mark.filterwarnings("ignore:.*set_vital.*")
-def test_an_iterator_made_before_the_restore_warns(trials):
+def test_an_iterator_made_before_the_restore_is_refused(trials):
     def train(n):
         with trials(0).run() as run:
             run.track(loader=(loader := StatefulDataLoader(Noisy())))
@@ -247,9 +257,8 @@ def test_an_iterator_made_before_the_restore_warns(trials):
             for _ in run.steps(n):
                 next(batches)
 
-    train(1)
-    with pytest.warns(TrialStoreWarning, match="made before the loop"):
-        train(2)
+    with pytest.raises(trialstore.LostStateError, match=r"batches .* in a generator function"):
+        train(1)
 
 
 def test_a_model_that_does_not_fit_is_named_and_costs_no_checkpoint(trials):

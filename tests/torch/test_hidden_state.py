@@ -3,6 +3,7 @@
 import enum
 from collections import defaultdict, deque
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,8 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import trialstore
 from tests.helpers.resuming import assert_resumes_exactly, descend, new_trials, small_model, train
 from tests.helpers.training import Box
-from trialstore import TrialStoreWarning, UnsupportedStateError
-from trialstore._torch import marks
+from trialstore import LostStateError, TrialStoreWarning, UnsupportedStateError
 
 
 class Phase(enum.Enum):
@@ -155,19 +155,16 @@ def test_an_average_that_began_as_the_models_own_tensors_is_not_restored_into_th
     assert_resumes_exactly(script)
 
 
-def test_a_large_module_inside_an_object_is_saved_once_it_has_changed(monkeypatch):
-    monkeypatch.setattr(marks, "LARGEST", 10)
-
+def test_a_module_inside_an_object_is_saved_once_it_has_changed():
     def script(run):
         (box := Box()).teacher, box.average = nn.Linear(4, 4), nn.Linear(4, 4)
         run.track(box=box)
         return lambda step: box.average.weight.data.add_(step > 1).sum()
 
-    nested = assert_resumes_exactly(script).load()["trialstore"]["extras"]["box"]["nested"]
-    assert [path for path in nested if "state" in nested[path]] == [("average",)]
+    assert list(assert_resumes_exactly(script).load()["trialstore"]["inner"]) == ["box.average"]
 
 
-def test_a_samplers_epoch_and_a_data_sets_generator_come_back_but_not_its_cache():
+def test_a_samplers_epoch_and_a_data_sets_attributes_come_back():
     class Data(torch.utils.data.Dataset):
         def __init__(self):
             self.noise, self.cache = np.random.default_rng(0), {}
@@ -176,14 +173,14 @@ def test_a_samplers_epoch_and_a_data_sets_generator_come_back_but_not_its_cache(
             return 4
 
         def __getitem__(self, index):
-            return self.cache.setdefault(index, torch.tensor(index)) + self.noise.normal()
+            return self.cache.setdefault(index, torch.rand(())) + self.noise.normal()
 
     def script(run):
         sampler = DistributedSampler(data := Data(), 1, 0)
         run.track(loader=(loader := DataLoader(data, 4, sampler=sampler)))
         return lambda step: (sampler.set_epoch(sampler.epoch + 1), next(iter(loader))[0])[1]
 
-    assert "cache" not in str(assert_resumes_exactly(script).load())
+    assert_resumes_exactly(script)
 
 
 class Options(dict):
@@ -232,14 +229,33 @@ def test_a_device_that_a_layer_noted_stays_as_it_was_built():
     assert train(train(new_trials()(0), script, [3]), script).history[4] == len("cpu")
 
 
-def test_a_function_that_the_loop_replaced_is_named_unless_it_is_rebuilt():
-    def script(run, rebuilds):
+def _leaky():
+    return lambda x: x / 2
+
+
+@pytest.mark.parametrize("rebuilds", [False, True])
+def test_a_named_function_that_the_loop_put_in_place_comes_back(rebuilds):
+    def script(run):
         (layer := nn.Identity()).act = torch.tanh if rebuilds and run.step >= 2 else torch.relu
         run.track(model=layer)
-        return lambda step: setattr(layer, "act", torch.tanh) if step == 2 else None
+
+        def one_step(step):
+            layer.act = torch.tanh if step == 2 else layer.act
+            return layer.act(torch.ones(()))
+
+        return one_step
+
+    assert_resumes_exactly(script)
+
+
+def test_a_lambda_that_the_loop_put_in_place_is_refused_unless_it_is_rebuilt():
+    def script(run, rebuilds):
+        (layer := nn.Identity()).act = _leaky() if rebuilds and run.step >= 2 else torch.relu
+        run.track(model=layer)
+        return lambda step: setattr(layer, "act", _leaky()) if step == 2 else None
 
     assert_resumes_exactly(lambda run: script(run, rebuilds=True))
-    with pytest.warns(TrialStoreWarning, match="model.act was replaced in the loop by tanh"):
+    with pytest.raises(LostStateError, match=r"model.act holds the function <lambda>.*run.step"):
         assert_resumes_exactly(lambda run: script(run, rebuilds=False), [3])
 
 
@@ -254,21 +270,28 @@ class SetsItselfUp(nn.Linear):
         return super().forward(x)
 
 
-@pytest.mark.parametrize(
-    ("set_up", "named"),
-    [
-        (lambda layer: setattr(layer, "helper", Config()), "helper"),
-        (lambda layer: setattr(layer, "helper", torch.empty(2**24 + 1)), "helper"),
-        (lambda layer: layer.register_forward_hook(lambda *_: None) and None, "hooks"),
-    ],
-)
-def test_what_cannot_be_saved_is_named_and_its_flag_stays_off(set_up, named):
-    layers = []
-    script = _training(lambda: SetsItselfUp(lambda layer: (layers.append(1), set_up(layer))[1]))
+@pytest.mark.parametrize("make", [Config, lambda: torch.zeros(2**24 + 1)])
+def test_what_a_layer_sets_up_at_its_first_call_comes_back_with_its_flag(make):
+    calls = []
+
+    def set_up(layer):
+        calls.append(1)
+        layer.helper = make()
+
+    script = _training(lambda: SetsItselfUp(set_up))
+    trial = train(new_trials()(0), script, [5])
+    assert (train(trial, script).status, len(calls)) == ("complete", 1)
+
+
+def test_a_hook_that_the_loop_added_is_refused_at_the_resume():
+    def set_up(layer):
+        layer.register_forward_hook(lambda *_: None)
+
+    script = _training(lambda: SetsItselfUp(set_up))
     trial = train(new_trials()(0), script, [3])
-    with pytest.warns(TrialStoreWarning, match=f"model changed its {named} .*is_ready.*get_extra"):
+    with pytest.raises(LostStateError, match=r"model.hooks was changed in the loop to 1 hooks"):
         train(trial, script)
-    assert len(layers) == 2
+    assert (trial.status, trial.step) == ("paused", 3)
 
 
 def test_a_layer_that_the_loop_replaced_is_named():
@@ -276,15 +299,22 @@ def test_a_layer_that_the_loop_replaced_is_named():
         run.track(model=(model := small_model()))
         return lambda step: model.add_module("1", nn.GELU()) if step == 2 else None
 
-    with pytest.warns(TrialStoreWarning, match=r"model.1 was replaced .* GELU.*run.step"):
+    with pytest.raises(LostStateError, match=r"model.1 was changed .* GELU.*run.step"):
         assert_resumes_exactly(script, [3])
 
 
 @pytest.mark.parametrize(
-    ("load", "text"),
-    [(lambda value: value.float(), "was torch.float64"), (lambda value: None, "is missing")],
+    ("load", "text", "is_told"),
+    [
+        (
+            lambda value: value.float(),
+            "was torch.float64",
+            partial(pytest.warns, TrialStoreWarning),
+        ),
+        (lambda value: None, "is missing", partial(pytest.raises, LostStateError)),
+    ],
 )
-def test_an_object_that_does_not_load_what_it_saved_is_named(load, text):
+def test_an_object_that_does_not_load_what_it_saved_is_named(load, text, is_told):
     class Careless(Box):
         def load_state_dict(self, state):
             self.value = load(state["value"])
@@ -293,7 +323,7 @@ def test_an_object_that_does_not_load_what_it_saved_is_named(load, text):
         run.track(box=Careless(torch.zeros(1, dtype=torch.float64)))
         return float
 
-    with pytest.warns(TrialStoreWarning, match=f"box did not come back .*value {text}"):
+    with is_told(match=f"box did not come back .*value {text}"):
         train(train(new_trials()(0), script, [3]), script)
 
 

@@ -114,8 +114,8 @@ def test_it_ends_as_torchs_own_loading_leaves_it(tmp_path, saved, live, how, fro
 @pytest.mark.parametrize("how", [restore, resume])
 def test_the_parameters_are_what_is_read_into_and_no_file_stays_open(tmp_path, monkeypatch, how):
     checkpoint, model, found = save(experiment_at(tmp_path).trial(0), plain()), plain(), {}
-    places = in_place.places
-    monkeypatch.setattr(in_place, "places", lambda *given: found.update(places(*given)) or found)
+    places = in_place.targets
+    monkeypatch.setattr(in_place, "targets", lambda *given: found.update(places(*given)) or found)
     how(checkpoint, model=model)
     assert {id(model[0].weight), id(model[2].weight)} <= set(map(id, found.values()))
     held = [os.path.realpath(f"/dev/fd/{fd}") for fd in os.listdir("/dev/fd")]

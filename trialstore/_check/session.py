@@ -28,7 +28,7 @@ from trialstore._run.hooks import Hooks
 from trialstore._search.objective import Objective, takes_run
 from trialstore._store.history import Progress
 from trialstore._store.record import PAUSED_ITSELF, Outcome, Status
-from trialstore._torch.marks import GENERATORS
+from trialstore._torch.rng import GENERATORS
 
 _STATEFUL = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, *GENERATORS)
 

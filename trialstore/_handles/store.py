@@ -260,6 +260,7 @@ class Store:
         keep_last: int | None = None,
         keep_best: int | None = None,
         background: bool = False,
+        exact: bool = True,
         save_every: Duration = 0,
     ) -> Experiment:
         """Open or create the experiment in the folder ``task/name``.
@@ -273,6 +274,8 @@ class Store:
                 or else 2.
             keep_best: How many of its best to keep besides. None is as recorded, or else 1.
             background: Whether a step waits only for a copy in memory. This is not recorded.
+            exact: Whether state that a loop can't keep is an error. With False it is a warning.
+                This is not recorded.
             save_every: The least time between checkpoints, or "auto" to keep them under about 3%
                 of the time. A pause, a signal and the last step always save. This is not recorded.
 
@@ -282,7 +285,7 @@ class Store:
         task = check_name(task, "task's name")
         name = check_name(name, "experiment's name")
         folder = self._folder.child(task).child(name)
-        directory = ExperimentDir(folder, self._allow_pickle, background, save_every)
+        directory = ExperimentDir(folder, self._allow_pickle, background, save_every, exact)
         directory.configure(direction=direction, keep_last=keep_last, keep_best=keep_best)
         return Experiment(directory)
 

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from trialstore._checks import check_count, check_name
 from trialstore._errors import MisuseError, RestoreError
 from trialstore._format.header import KEY
 from trialstore._handles.trial_storage import TrialStorage, save_post_mortem
-from trialstore._run.hooks import Hooks
-from trialstore._run.verdict import Verdict
+from trialstore._run.hooks import Hooks, Verdict
+from trialstore._run.steps import Steps
 from trialstore._storage import background, states
 from trialstore._storage.base import BaseStorage
 from trialstore._storage.storages import load_onto
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     import torch
 
     from trialstore._format.devices import Device
-    from trialstore._run.steps import Steps
 
 T = TypeVar("T")
 
@@ -152,8 +152,8 @@ class Trial:
             device: Where to put the tensors. By default, on the CPU.
 
         Returns:
-            Each tracked object's state under its name, and `Run.state` under
-            ``["trialstore"]["state"]``.
+            The state of each trained module, optimizer and tracked object under its name, and
+            `Run.state` under ``["trialstore"]["state"]``.
 
         Raises:
             StateNotFoundError: No checkpoint of that step is kept.
@@ -264,31 +264,34 @@ class Checkpoint:
         """Load the named objects, and read nothing else. They stay on the devices they are on.
 
         Args:
-            **objects: Each under the name by which it was tracked.
+            **objects: Each under the name of its variable, or that by which it was tracked.
 
         Raises:
             RestoreError: The checkpoint has no such name, or its state does not fit the object.
         """
-        from trialstore._torch.objects import in_place, stateful
+        from trialstore._torch import restoring
+        from trialstore._torch.objects import stateful
 
         for name, obj in objects.items():
             stateful.check_trackable(name, obj)
         trial = self._fresh()
+        origin = f"step {self.step} of trial {trial.folder.label}"
 
         def load(step: int) -> Any:
-            state, _, _, unread = trial.load(step, {*objects, KEY}, to_restore=True)
-            if unread is not None:
-                unread.read(
-                    in_place.places(objects, state) if objects.keys() <= state.keys() else {}
-                )
-            return state
+            loaded = trial.load(step, {*objects, KEY}, to_restore=True)
+            inside = restoring.names_needed(loaded.state, objects) - loaded.state.keys()
+            if inside - loaded.state[KEY].get("inner", {}).keys():
+                return trial.load(step, {*objects, *inside, KEY}, to_restore=True)
+            return loaded
 
-        state = _with_step(trial, self.step, load)
-        origin = f"step {self.step} of trial {trial.folder.label}"
-        if missing := [name for name in objects if name not in state]:
+        loaded = _with_step(trial, self.step, load)
+        if missing := [name for name in objects if name not in restoring.saved_names(loaded.state)]:
             names = [name for name in self.load() if not name.startswith(KEY)]
             raise RestoreError(f"There is no {missing[0]} in {origin}, which holds {names}.")
-        stateful.restore(objects, state, state[KEY]["extras"], origin)
+        restoration = restoring.outside_a_run(objects, loaded.state, origin)
+        if loaded.unread is not None:
+            loaded.unread.read(restoration.targets())
+        restoration.load_alone()
 
     def pin(self) -> None:
         """Keep this checkpoint from retention and collection.
@@ -323,7 +326,7 @@ class Run:
         self.device: torch.device = self._active.device
 
     def __enter__(self) -> Run:
-        self._active.enter()
+        self._active.enter(sys._getframe(1))
         return self
 
     def __exit__(
@@ -346,12 +349,12 @@ class Run:
     @property
     def step(self) -> int:
         """The step under way; outside the loop, the last one begun."""
-        return self._active.progress.step
+        return self._active.step
 
     @property
     def value(self) -> float | None:
         """The last value reported, in this run or before it."""
-        return self._active.progress.value
+        return self._active.value
 
     @property
     def resumed(self) -> bool:
@@ -359,31 +362,35 @@ class Run:
         return self._active.resumed
 
     def track(self, /, **objects: Any) -> None:
-        """Name what to save. It is restored as the loop starts; inside the loop, this replaces.
+        """Name objects to save and restore, besides those that the loop finds by itself.
+
+        A trainer needs it, and so does an object that is older than the run or that no variable
+        leads to. Inside the loop, it replaces the object that had the name.
 
         Args:
-            **objects: Modules, optimizers, schedulers, generators, loaders, and anything else with
-                ``state_dict`` and ``load_state_dict``.
+            **objects: Any objects. One with ``state_dict`` and ``load_state_dict`` is saved by
+                those, and by the attributes that training changes and they leave out.
 
         Raises:
-            UnsupportedStateError: An object is none of those.
+            UnsupportedStateError: One is a class, or a single number or string.
         """
         self._active.track(objects)
 
-    def steps(self, n: int) -> Steps:
-        """Iterate over steps 1 to `n`, from where the trial left off. A run has one loop.
+    def steps(self, n: int, *, ignore: Iterable[str] = ()) -> Steps[int]:
+        """Loop over 1 to `n`, as ``trialstore.loop(range(1, n + 1))`` does.
 
-        A step ends, and is saved, when the loop asks for the next. At a pause, a prune or a stop
-        the loop leaves the ``with`` block, so the code after it runs only for a finished trial.
+        A step is saved when the loop asks for the next. At a pause, a prune or a stop the loop
+        leaves the ``with`` block, so the code after it runs only for a finished trial.
 
         Args:
             n: The last step.
+            ignore: Variables or dotted attributes, such as a cache, to neither save nor compare.
         """
-        from trialstore._run.steps import Steps
+        n = check_count(n, "The number of steps", 0)
+        self._active.check_open("steps")
+        return Steps(range(1, n + 1), ignore, self._active)
 
-        return Steps(self._active, check_count(n, "The number of steps", 0))
-
-    def report(self, /, value: Any = None, **metrics: Any) -> None:
+    def report(self, /, value: Any = None, *others: NoReturn, **metrics: Any) -> None:
         """Record numbers for this step. A later call in the step overrides.
 
         Args:
@@ -393,6 +400,12 @@ class Run:
         Raises:
             MisuseError: No step is under way, or one of them is not a number.
         """
+        if others:
+            raise MisuseError(
+                "run.report takes no step, since the run counts its own. Call run.report(loss), or "
+                "Optuna's trial.report(loss, epoch). Other numbers go by name: run.report(loss, "
+                "accuracy=accuracy)."
+            )
         self._active.report(value, metrics)
 
     def pause(self) -> None:
@@ -400,26 +413,27 @@ class Run:
         self._active.pause()
 
     def saved_state(self) -> dict[str, Any]:
-        """A copy of what `state` will be restored to; empty if the run does not resume.
+        """A copy of what the next loop will restore `state` to; empty if it does not resume.
 
         Raises:
-            MisuseError: The restore has already happened.
+            MisuseError: A loop is under way.
         """
         return self._active.saved_state()
 
     def start(self, n: int | None = None) -> Verdict:
         """Restore the tracked objects, then `state`, then the RNGs. It stands in for `steps`.
 
+        It keeps no variables. It may be called again once a loop has ended, as for each fold.
+
         Args:
-            n: The last step, if that is known. Otherwise tell `end_step` which is; a trial that
-                ended so then trains on only with a higher `n`.
+            n: The number of steps in this loop, if that is known. Otherwise tell `end_step` which
+                is the last; a trial that ended so then trains on only with a higher `n`.
 
         Returns:
             Whether a step follows. None does if, say, the trial has already reached `n`.
         """
         n = None if n is None else check_count(n, "The number of steps", 0)
-        self._active.open_loop("start", n)
-        return self._active.start()
+        return self._active.start(n)
 
     def begin_step(self) -> int:
         """Begin the next step, and return its number.
@@ -427,7 +441,7 @@ class Run:
         Raises:
             MisuseError: The last verdict was not `Verdict.CONTINUE`, or a step is under way.
         """
-        return self._active.begin_step(needs_end=True)
+        return self._active.begin_step()
 
     def end_step(self, *, last: bool = False) -> Verdict:
         """End the step: save the tracked objects and the RNGs as they are now, and judge the trial.

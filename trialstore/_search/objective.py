@@ -43,6 +43,7 @@ def takes_run(objective: Objective) -> bool:
 def call_objective(objective: Objective, trial: Any, run: Run) -> Any:
     """Call the objective with the arguments that it takes."""
     _leftovers.free()
+    run._active.note_objective(objective)  # noqa: SLF001
     if takes_run(objective):
         return objective(trial, run)
     return objective(trial)

@@ -78,12 +78,14 @@ class ExperimentDir:
         allow_pickle: bool = False,
         in_background: bool = False,
         save_every: Duration = 0,
+        is_exact: bool = True,
     ) -> None:
         self.folder = folder
         self.bookkeeping = folder.child(OURS)
         self.leases = self.bookkeeping.child(_LEASES)
         self.pool = self.bookkeeping.child(shared.POOL)
         self.allow_pickle = allow_pickle
+        self.is_exact = is_exact
         self.save_interval = SaveInterval(save_every)
         self.writer = background.Writer(folder.label) if in_background else None
 

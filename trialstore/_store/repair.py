@@ -70,6 +70,8 @@ def catch_up(trial: Folder, record: Record, written: Written = _NOTHING_KNOWN) -
         return None
     record.progress, _ = history_of(trial, info, record.progress)
     record.copy_fields(facts, records.LoopFacts)
+    if record.has_several_loops:  # the checkpoint may be of the first, and have that one's length
+        record.last_step = None
     if info["trial"] == trial.name:  # and not that of the trial that it was forked from
         # Constraints may have been set since a checkpoint that the record already knew.
         if saved_before.get(info["step"]) != record.saved[info["step"]]:

@@ -428,6 +428,7 @@ class TrialDir:
         record.search = search and replace(search, told=record.search_state.told)
         # Its model is this trial's until it trains, and a constraint may be set after the loop.
         record.constraints = parent.constraints
+        record.loops = parent.loops
         files = {meta.FILE: documents.to_bytes({KEY: record.to_json()})}
 
         def create(guard: Fence) -> None:

@@ -8,7 +8,6 @@ again. So that order is saved, and shown to the new wrapper by a backward pass o
 from __future__ import annotations
 
 import gc
-import os
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
@@ -38,25 +37,23 @@ def _note(order: dict[str, None], wrapper: weakref.ref[Any], name: str, _: Any) 
         order[name] = None
 
 
-class Wrappers:
-    """Of one run."""
+class DdpWrappers:
+    """The DistributedDataParallel wrappers of one run, and the order of their gradients."""
 
-    def __init__(self) -> None:
-        self._is_alone = self._is_refused = self._has_told = False
+    def __init__(self, is_alone: bool) -> None:
+        """`is_alone` says that no other rank takes part in the run."""
+        self._is_alone = is_alone
+        self._is_refused = False
+        self._has_told = False
         self._made: list[weakref.ref[nn.Module]] = []
         self._orders: dict[str, tuple[dict[str, None], int]] = {}
         self._peers: dict[int, str] = {}  # the other ranks of each wrapper, and what it wraps
         self._watching = ExitStack()
         self._hooks = ExitStack()
-
-    def enter(self, is_alone: bool) -> None:
-        """`is_alone` says that no other rank takes part in the run."""
-        self._is_alone = is_alone
-        # A trainer may start the process group later, and a bare model may be what is tracked.
-        if messages.is_distributed() or os.environ.get("WORLD_SIZE", "1") != "1":
-            hook = nn.modules.module.register_module_module_registration_hook(self._see)
-            self._watching.callback(hook.remove)
-            self._tell()
+        # A bare model may be what is saved, so its wrapper is noted as it is made.
+        hook = nn.modules.module.register_module_module_registration_hook(self._see)
+        self._watching.callback(hook.remove)
+        self._tell()
 
     def _see(self, outer: nn.Module, name: str, inner: nn.Module) -> None:
         if isinstance(outer, DistributedDataParallel):
@@ -81,6 +78,8 @@ class Wrappers:
     def start(self, scope: Scope, saved: Mapping[str, list[str]]) -> None:
         """Before the restore, which undoes whatever the user's hooks make of the zeros."""
         self._watching.close()
+        self._hooks.close()
+        self._orders.clear()
         if not messages.is_distributed():
             return
         self._tell()

@@ -2,13 +2,14 @@
 
 import random
 import struct
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
+
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 def python_state(generator: Any) -> tuple[int, bytes, float | None]:
@@ -32,12 +33,41 @@ def uses_cuda() -> bool:
     return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
 
 
-def capture(devices: Sequence[torch.device] = ()) -> dict[str, Any]:
-    state: dict[str, Any] = {
+def capture_host() -> dict[str, Any]:
+    """The states of the generators that are on no device."""
+    return {
         "python": python_state(random),
         "numpy": np.random.get_state(legacy=False),
         "torch": torch.get_rng_state(),
     }
+
+
+def used_since(before: dict[str, Any]) -> dict[str, Any]:
+    """The states in `before`, from `capture_host`, of the generators that have drawn since."""
+    now = capture_host()
+    return {name: state for name, state in before.items() if not _is_equal(state, now[name])}
+
+
+def _is_equal(one: Any, other: Any) -> bool:
+    if isinstance(one, dict):
+        return all(_is_equal(one[key], other[key]) for key in one)
+    if isinstance(one, torch.Tensor):
+        return torch.equal(one, other)
+    return bool(np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other)
+
+
+def restore_host(state: dict[str, Any]) -> None:
+    """Set those of the generators in `capture_host` that `state` has."""
+    if "python" in state:
+        set_python_state(random, state["python"])
+    if "numpy" in state:
+        np.random.set_state(state["numpy"])
+    if "torch" in state:
+        torch.set_rng_state(state["torch"])
+
+
+def capture(devices: Sequence[torch.device] = ()) -> dict[str, Any]:
+    state = capture_host()
     if uses_cuda():
         state["cuda"] = torch.cuda.get_rng_state_all()
         state["cuda_devices"] = _gpus(devices)
@@ -52,11 +82,9 @@ def note_cuda_seed(state: dict[str, Any]) -> None:
 
 def restore(state: dict[str, Any], devices: Sequence[torch.device] = ()) -> None:
     """torch puts off the calls to CUDA's generators until something else starts CUDA."""
-    set_python_state(random, state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
+    restore_host(state)
     if "cuda" not in state:
-        _seed(torch.cuda.manual_seed_all, state.get("cuda_seed", torch.initial_seed()))
+        torch.cuda.manual_seed_all(state.get("cuda_seed", torch.initial_seed()))
         return
     # The streams of the GPUs that the trial trained on follow it to the GPUs that it has now.
     if "cuda_devices" in state:
@@ -80,16 +108,4 @@ def derive_seed(*parts: object) -> int:
 def seed_all(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
-    _seed(torch.manual_seed, seed)
-
-
-def _seed(call: Callable[[int], object], seed: int) -> None:
-    """torch formats the whole stack for each kind of device that has not started: 1 ms a trial."""
-    if hasattr(sys, "tracebacklimit"):
-        call(seed)
-        return
-    try:
-        sys.tracebacklimit = 0
-        call(seed)
-    finally:
-        vars(sys).pop("tracebacklimit", None)
+    torch.manual_seed(seed)

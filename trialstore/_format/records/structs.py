@@ -71,7 +71,6 @@ class LoopFacts(Struct, kw_only=True):
     """
 
     last_step: Annotated[int, Meta(ge=0)] | None = None  # the loop's length, if that is known
-    has_several_loops: bool = False
 
 
 class TrialFacts(LoopFacts, kw_only=True):
@@ -82,6 +81,11 @@ class TrialFacts(LoopFacts, kw_only=True):
     search: SearchState | None = None  # None for a trial that is no part of a search
     constraints: dict[str, float] = field(default_factory=dict)  # each is met if it is 0 or less
     runs: tuple[Provenance, ...] = ()  # a new one for each run that differed from the one before
+    loops: Count = 0  # the most loops that one of its runs has begun, if that is 2 or more
+
+    @property
+    def has_several_loops(self) -> bool:
+        return self.loops > 1
 
     def for_checkpoint(self) -> dict[str, Any]:
         """The part of a checkpoint's `info` that comes from the record, and not from the loop."""
@@ -106,6 +110,16 @@ class TrialFacts(LoopFacts, kw_only=True):
                 raise ValueError(f"its parameter {name!r} does not fit its distribution")
 
 
+class SavedLoopInfo(Struct, forbid_unknown_fields=True):
+    """The loop that a checkpoint was saved in."""
+
+    index: Count
+    first: Count  # the steps of the loops before it
+    length: Annotated[int, Meta(ge=0)] | None
+    left_at: int | None
+    was_left_by_error: bool
+
+
 class CheckpointInfo(TrialFacts, kw_only=True):
     """What a checkpoint's `info` must hold. It is handed on as a dict, with any other keys."""
 
@@ -116,6 +130,7 @@ class CheckpointInfo(TrialFacts, kw_only=True):
     metrics: dict[Count, dict[str, _Reported]]
     folded: Count = 0
     ended: Literal["complete", "pruned"] | None
+    loop: SavedLoopInfo | None = None  # from format 3 on
     built: dict[str, dict[str, Any]]
     cpu: list[str]
 

@@ -464,7 +464,6 @@ class Coordinator:
         def go_on(stored: Record) -> None:
             stored.progress = record.progress
             stored.last_step = record.last_step
-            stored.has_several_loops = record.has_several_loops
             stored.constraints = record.constraints
             stored.params = record.params
             stored.search = replace(record.search_state, ready=False, allowed=allowed)

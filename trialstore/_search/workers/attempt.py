@@ -72,7 +72,6 @@ class Attempt(Hooks):
     """
 
     spares_idle_trials = False
-    has_several_loops = False
 
     def __init__(
         self,
@@ -256,7 +255,6 @@ class Attempt(Hooks):
     def _record_with(self, progress: Progress) -> Record:
         """A copy of the trial's record, with all that the run knows by now."""
         record = replace(self.claimed.record, progress=progress, last_step=self.last_step)
-        record.has_several_loops |= self.has_several_loops
         if self._coordinator.is_at_a_rung(record):
             self._reports.ask_constraints_func()
             self._note_params(record)

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 
 def _wrapped(module: nn.Module) -> str | None:
@@ -39,6 +40,11 @@ def base_loader(loader: Any) -> Any:
     return vars(loader).get("base_dataloader", loader)
 
 
+def iterator_of(loader: Any) -> Any:
+    """The iterator that a ``StatefulDataLoader`` last made, or None."""
+    return vars(base_loader(loader)).get("_iterator") if isinstance(loader, DataLoader) else None
+
+
 # torch's public iterators skip second names and None, and take ten times as long.
 def children(layer: nn.Module) -> Mapping[str, nn.Module | None]:
     return layer._modules
@@ -54,6 +60,20 @@ def buffers(layer: nn.Module) -> Mapping[str, torch.Tensor | None]:
 
 def unsaved_buffers(layer: nn.Module) -> dict[str, torch.Tensor | None]:
     return {k: v for k, v in buffers(layer).items() if k in layer._non_persistent_buffers_set}
+
+
+def is_saved_buffer(layer: nn.Module, name: str) -> bool:
+    return name in buffers(layer) and name not in layer._non_persistent_buffers_set
+
+
+def has_own_saving(layer: nn.Module) -> bool:
+    """Whether its state dict may leave out some of its tensors."""
+    kind = type(layer)
+    is_overridden = (
+        kind.state_dict is not nn.Module.state_dict
+        or kind._save_to_state_dict is not nn.Module._save_to_state_dict
+    )
+    return is_overridden or "state_dict" in vars(layer) or bool(layer._state_dict_hooks)
 
 
 def has_own_loading(layer: nn.Module) -> bool:

@@ -24,7 +24,7 @@ from trialstore._torch.base.trees import LIVE, Path
 
 
 class Scope:
-    """The tracked objects, the objects inside them and their parameters, by name, as of now.
+    """The members and their parameters, by name, as of now.
 
     A module that has not changed since an `earlier` scope is not walked again.
     """
@@ -114,8 +114,7 @@ def detach(
     scope: Scope,
     at_start: Mapping[Path, Any],
     watched: Collection[int] = (),
-    *,
-    is_nested: bool = False,
+    is_tracked: bool = True,
 ) -> tuple[Any, dict[str, Any]]:
     """`state` with links for live objects, and the notes that `attach` needs.
 
@@ -138,7 +137,7 @@ def detach(
                 links[path] = {(LIVE, scope.names[id(key)]): item for key, item in leaf.items()}
         elif encode.is_plain(leaf):
             pass
-        elif is_nested:  # the user never asked for it to be saved, so it must not fail the save
+        elif not is_tracked:  # the graph sees to it, as to any other attribute
             links[path] = LIVE, None
         elif (other := scope.inside(leaf)) is not None:
             if is_same and (id(leaf) in watched or callable(leaf)):

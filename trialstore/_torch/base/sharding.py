@@ -27,10 +27,13 @@ def _is(obj: Any, module: str, kind: str) -> bool:
     return isinstance(obj, getattr(sys.modules.get(module), kind, ()))
 
 
+def has_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def dtensors() -> Any:
     """torch's module for them, or None if there can't be any."""
-    is_started = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return sys.modules.get(_DTENSORS) if is_started else None
+    return sys.modules.get(_DTENSORS) if has_process_group() else None
 
 
 def is_dtensor(value: Any) -> bool:
@@ -133,10 +136,10 @@ def encoded(state: Any, allow_pickle: bool, layouts: Layouts) -> tuple[Snapshot,
         storage = own.untyped_storage()
         if own.numel() and not storage.data_ptr():
             raise UnsupportedStateError("this DTensor has no values: it is freed, or on meta")
-        if (place := (id(storage), own.storage_offset(), own.dtype, layout)) not in stand_ins:
-            new = stand_ins[place] = torch.empty(1, dtype=torch.uint8, device=tensors.CPU)
+        if (memory := (id(storage), own.storage_offset(), own.dtype, layout)) not in stand_ins:
+            new = stand_ins[memory] = torch.empty(1, dtype=torch.uint8, device=tensors.CPU)
             chunks[new.data_ptr()] = own, storage, layout
-        return stand_ins[place]
+        return stand_ins[memory]
 
     snapshot = encode.encode(state, allow_pickle=allow_pickle, stand_in=stand_in)
     if not chunks:
@@ -188,7 +191,7 @@ def zero_state(optimizer: Any) -> dict[str, Any]:
 
 
 def owned(optimizer: Any, parameters: Iterable[Any]) -> list[int]:
-    """The places among `parameters` of those that this rank of a ZeRO optimizer updates."""
+    """The positions among `parameters` of those that this rank of a ZeRO optimizer updates."""
     mine = {id(p) for group in optimizer.optim.param_groups for p in group["params"]}
     return [index for index, parameter in enumerate(parameters) if id(parameter) in mine]
 

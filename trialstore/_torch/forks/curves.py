@@ -15,9 +15,9 @@ from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, SequentialLR
 
 from trialstore._format import encode
-from trialstore._torch import ownership
-from trialstore._torch.forks import settings
-from trialstore._torch.forks.settings import ATTRIBUTE, BuiltSettings
+from trialstore._torch.base import attributes
+from trialstore._torch.objects import settings
+from trialstore._torch.objects.settings import ATTRIBUTE, BuiltSettings
 
 # Their get_lr does not depend on the present rate.
 _FORMULAS = (
@@ -36,7 +36,7 @@ def is_torchs(scheduler: Any) -> bool:
 
 def optimizer_of(scheduler: Any) -> Optimizer | None:
     """The one that it drives itself. A wrapper leaves that to the scheduler inside it."""
-    held = ownership.attributes(scheduler).values()
+    held = attributes.of(scheduler).values()
     if not isinstance(scheduler, LRScheduler) and any(isinstance(x, LRScheduler) for x in held):
         return None
     return next((each for each in held if isinstance(each, Optimizer)), None)
@@ -89,7 +89,7 @@ def replay(
     step: int,
 ) -> bool:
     """As `follow`, for one that is no LRScheduler: a copy repeats its last ``step``."""
-    own = {k: v for k, v in ownership.attributes(scheduler).items() if v is not optimizer}
+    own = {k: v for k, v in attributes.of(scheduler).items() if v is not optimizer}
     if not all(callable(value) or encode.is_plain(value) for value in own.values()):
         return False
 
@@ -103,8 +103,9 @@ def replay(
         stand_in = SimpleNamespace(param_groups=_without_rates(groups))
         try:
             probe = copy.deepcopy(scheduler, {id(optimizer): stand_in})
-            inner = ownership.attributes(probe)
-            inner.update(settings.map_settings({ATTRIBUTE: dict(inner)}, change)[ATTRIBUTE])
+            changed = settings.map_settings({ATTRIBUTE: dict(attributes.of(probe))}, change)
+            for name, value in changed[ATTRIBUTE].items():
+                attributes.put(probe, name, value)
             probe.step(*arguments)
         except Exception:  # it is not called that way
             return []

@@ -6,7 +6,6 @@ it was built, and whatever the fork built differently is carried over into the s
 
 import math
 import numbers
-import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -17,13 +16,13 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from trialstore._torch.base import trees
 from trialstore._torch.base.naming import Names
-from trialstore._torch.forks import curves, settings
-from trialstore._torch.forks.pace import Pace, Place, keep_pace
-from trialstore._torch.forks.settings import ATTRIBUTE, BuiltSettings, is_number
-from trialstore._torch.objects import optimizers
+from trialstore._torch.forks import curves
+from trialstore._torch.forks.pace import ForkPoint, Pace, keep_pace
+from trialstore._torch.forks.rebasing import CLOCK
+from trialstore._torch.objects import optimizers, settings
+from trialstore._torch.objects.settings import ATTRIBUTE, BuiltSettings, is_number
 
 _TORCHS = Optimizer, LRScheduler
-_CLOCK = re.compile("time|elapsed|second", re.IGNORECASE)
 # What an optimizer makes, as zeros, only at its first step and only if the setting is on.
 _BUFFERS = {
     torch.optim.Adam: {"amsgrad": "max_exp_avg_sq"},
@@ -33,9 +32,15 @@ _BUFFERS = {
 
 
 class Overrides:
-    """`states` is `saved`, as if its objects had been built with `new` instead of `old`.
+    """A parent's saved states, changed as if it had been built with the fork's settings.
 
-    `problems` says, by object, where that can't be had.
+    `old` has the parent's settings and `new` the fork's, by object.
+
+    Attributes:
+        states: The changed states.
+        problems: By object, what could not be carried over.
+        paces: By scheduler, how its counter is taken to go on.
+        rate_ratios: By what factors the fork's learning rates differ from the parent's.
     """
 
     def __init__(
@@ -44,7 +49,7 @@ class Overrides:
         saved: Mapping[str, Any],
         old: Mapping[str, BuiltSettings],
         new: Mapping[str, BuiltSettings],
-        place: Place,
+        point: ForkPoint,
     ) -> None:
         self.states = dict(saved)
         self.problems: dict[str, str] = {}
@@ -53,11 +58,11 @@ class Overrides:
         self._saved = saved
         self._old = old
         self._new = new
-        self._step = place.step
+        self._step = point.step
         known = saved.keys() & objects.keys() & old.keys() & new.keys()
         self._changed = {name for name in known if old[name] != new[name]}
         self._unrecorded = {name: new[name] for name in new.keys() - old.keys()}
-        self._ratios = {
+        self.rate_ratios = {
             now / then
             for name in self._changed
             if isinstance(objects[name], Optimizer)
@@ -78,7 +83,7 @@ class Overrides:
                 else:
                     self._unrecorded[name] = new[name]
             elif is_known:
-                self.states[name], pace = keep_pace(self.states[name], old[name], new[name], place)
+                self.states[name], pace = keep_pace(self.states[name], old[name], new[name], point)
                 self.paces.update({name: pace} if pace else {})
 
     def _keep_buffers(self, name: str, module: torch.nn.Module) -> None:
@@ -117,7 +122,7 @@ class Overrides:
             # In a wrapper's state, what changed just as the optimizer's rate did is a rate too.
             ratio = new[key] / old[key] if old[key] else math.nan
             if not (may_scale or self._is_like_a_rate(ratio)):
-                if type(new[key]) is float and not _CLOCK.search(path):
+                if type(new[key]) is float and not CLOCK.search(path):
                     self.problems[name] = (
                         f"was built with {path}={new[key]}, but training has changed that from its "
                         f"parent's {old[key]} to {value}, and it goes on from there. Set it in "
@@ -166,7 +171,7 @@ class Overrides:
             return
         for path, (then, now) in settings.differences(old, new).items():
             is_rate = type(then) is type(now) is float and then and self._is_like_a_rate(now / then)
-            if is_number(now) and not (is_rate or _CLOCK.search(path)):
+            if is_number(now) and not (is_rate or CLOCK.search(path)):
                 self.problems[name] = (
                     f"was built with {path.removeprefix(f'{ATTRIBUTE}/')}={now}, not {then}, but "
                     "its rate for this step can't be worked out, so it goes on from its parent's. "
@@ -174,7 +179,7 @@ class Overrides:
                 )
 
     def _is_like_a_rate(self, ratio: float) -> bool:
-        return any(math.isclose(ratio, other) for other in self._ratios)
+        return any(math.isclose(ratio, other) for other in self.rate_ratios)
 
 
 def _like(model: Any, value: Any) -> Any:

@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from trialstore._torch.forks import settings
-from trialstore._torch.forks.settings import BuiltSettings
+from trialstore._torch.objects import settings
+from trialstore._torch.objects.settings import BuiltSettings
 
 
-class Place(NamedTuple):
+class ForkPoint(NamedTuple):
     """The step of a fork, and the last steps of its parent and of itself, where they are known."""
 
     step: int
@@ -33,7 +33,7 @@ class Pace(NamedTuple):
 
 
 def keep_pace(
-    state: Any, old: BuiltSettings, new: BuiltSettings, place: Place
+    state: Any, old: BuiltSettings, new: BuiltSettings, point: ForkPoint
 ) -> tuple[Any, Pace | None]:
     """If a schedule spanned the parent's training, put it as far through its new length."""
     saved = settings.flat(state)
@@ -51,7 +51,7 @@ def keep_pace(
     if not starts or not lengths:
         return state, None
     counter = max(starts, key=lambda path: saved[path] - starts[path])
-    if (per_step := (saved[counter] - starts[counter]) / place.step) <= 1:
+    if (per_step := (saved[counter] - starts[counter]) / point.step) <= 1:
         return state, None
 
     def spans(length: int, last: int | None) -> bool:
@@ -62,10 +62,10 @@ def keep_pace(
     total = tuple(map(sum, zip(*lengths, strict=True)))
     ratio = 1.0
     for then, now in (total, longest):
-        if spans(now, place.last):
+        if spans(now, point.last):
             ratio = 1.0  # it is the number of steps that has changed
-        elif place.last and (spans(then, place.parents_last) or spans(then, place.last)):
-            ratio = now / place.last / per_step
+        elif point.last and (spans(then, point.parents_last) or spans(then, point.last)):
+            ratio = now / point.last / per_step
 
     def move(path: str, value: Any) -> Any:
         return starts[path] + round((value - starts[path]) * ratio) if path in starts else value

@@ -11,7 +11,7 @@ from trialstore._torch.base import naming
 from trialstore._torch.objects import stateful
 
 
-def places(objects: Mapping[str, Any], states: Mapping[str, Any]) -> dict[int, torch.Tensor]:
+def targets(objects: Mapping[str, Any], states: Mapping[str, Any]) -> dict[int, torch.Tensor]:
     """By a saved tensor's id, the one parameter that may be given its bytes ahead of a restore.
 
     The user's own loading code may read or write any parameter, so none that loads after it is one.
@@ -38,12 +38,12 @@ def places(objects: Mapping[str, Any], states: Mapping[str, Any]) -> dict[int, t
                 is_copied = is_copied and _is_like(live, saved)
             else:
                 is_copied = False
-            place = live if is_copied else None
-            found[id(saved)] = place if found.get(id(saved), place) is place else None
+            target = live if is_copied else None
+            found[id(saved)] = target if found.get(id(saved), target) is target else None
     # Where two saved tensors go to the same memory, the order of the copies decides.
     if any(start < stop for (_, stop, _), (start, _, _) in pairwise(sorted(spans))):
         return {}
-    return {key: place for key, place in found.items() if place is not None}
+    return {key: target for key, target in found.items() if target is not None}
 
 
 def _slots(

@@ -1,26 +1,20 @@
 """Capture and restore a module, with what its state dict does not say."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from trialstore._errors import warn
-from trialstore._format import encode, tensors
-from trialstore._torch import marks
-from trialstore._torch.base import naming, references, sharding, trees
+from trialstore._torch.base import naming, references, trees
 from trialstore._torch.base.naming import Names
 from trialstore._torch.base.references import Scope
 
 
 def _form(tensor: torch.Tensor | None) -> Any:
     return None if tensor is None or is_lazy(tensor) else (tensor.shape, tensor.dtype)
-
-
-def _describe(layer: nn.Module) -> str:
-    return f"{type(layer).__name__}({layer.extra_repr()})"
 
 
 def extra_states(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,41 +27,10 @@ def has_extra_state(names: Names) -> bool:
     return any(kind.get_extra_state is not nn.Module.get_extra_state for kind in kinds)
 
 
-def left_out(module: nn.Module) -> Callable[[], bool]:
-    """For one inside a tracked object, such as a teacher: tells whether to do without its state.
-
-    That is so if it can't be stored, or is large and has not changed.
-    """
-    state = module.state_dict()
-    if not encode.is_plain(state):
-        return lambda: True
-    dense = [
-        t for t in trees.tensors(state).values() if type(t) is torch.Tensor and not t.is_sparse
-    ]
-    is_sharded = any(map(sharding.is_dtensor, state.values()))  # all ranks must give one answer
-    if is_sharded or sum(tensor.nbytes for tensor in dense) <= marks.LARGEST:
-        return lambda: False
-
-    def stamps() -> list[Any]:
-        own = [
-            t for t in (*module.parameters(), *module.buffers()) if not (is_lazy(t) or t.is_sparse)
-        ]
-        # An average is often written through `.data`, which only its values show.
-        probes = [
-            tensors.sample(t.detach(), 256)
-            for t in (*own[:1], *own[-1:], max(own, key=torch.numel))
-        ]
-        return [*map(marks.stamp, own), *probes]
-
-    first = stamps()
-    return lambda: stamps() == first
-
-
-class Start:
-    """A module as the loop began."""
+class StartOfModule:
+    """A module as the loop began: which parameters were frozen, and its buffers' shapes."""
 
     def __init__(self, names: Names) -> None:
-        self._layers = names.layers
         self._trainable = {key: p.requires_grad for key, p in names.parameters.items()}
         self._buffers = {
             (path, name): (buffer, _form(buffer))
@@ -76,11 +39,9 @@ class Start:
         }
 
     def changes(self, names: Names, state: Mapping[str, Any]) -> dict[str, Any]:
-        replaced = {}
+        """What differs now, of the things that loading `state` would not bring back."""
         reshaped = []
         for path, layer in names.layers.items():
-            if names.layers is not self._layers and self._layers.get(path, layer) is not layer:
-                replaced[path] = _describe(layer)
             for name, buffer in naming.buffers(layer).items():
                 first, form = self._buffers.get((path, name), (None, None))
                 key = f"{path}.{name}" if path else name
@@ -89,9 +50,9 @@ class Start:
         trainable = {
             key: parameter.requires_grad
             for key, parameter in names.parameters.items()
-            if parameter.requires_grad is not self._trainable.get(key, parameter.requires_grad)
+            if parameter.requires_grad is not self._trainable.get(key)
         }
-        found = {"replaced": replaced, "reshaped": reshaped, "trainable": trainable}
+        found = {"reshaped": reshaped, "trainable": trainable}
         return {key: change for key, change in found.items() if change}
 
 
@@ -113,7 +74,8 @@ def restore(
             names.layers[path].register_buffer(name, state[key].to(beside.device, copy=True))
     changes = references.attach(extra_states(state), extra, lambda: extra_states(own), scope)
     changes.update({key: own[key] for key in own if is_lazy(state.get(key))})
-    module.load_state_dict(names.live(trees.replaced(state, {(k,): v for k, v in changes.items()})))
+    state_to_load = trees.replaced(state, {(key,): value for key, value in changes.items()})
+    _load(module, names.live(state_to_load))
 
     def cast(own: Mapping[str, Any]) -> dict[str, torch.dtype]:
         return {
@@ -128,7 +90,27 @@ def restore(
     return cast(own) and cast(names.bare(module.state_dict()))
 
 
-def restore_modes(name: str, names: Names, extra: Mapping[str, Any]) -> None:
+def _load(module: nn.Module, state: Mapping[str, Any]) -> None:
+    """As a strict ``load_state_dict``, but for the keys that the module's own saving explains.
+
+    A module may leave frozen weights out of its state dict, or add keys that it does not load.
+    """
+    if "strict" not in inspect.signature(module.load_state_dict).parameters:
+        module.load_state_dict(state)
+        return
+    result = module.load_state_dict(state, strict=False)
+    missing = getattr(result, "missing_keys", [])
+    unexpected = getattr(result, "unexpected_keys", [])
+    if not (missing or unexpected) or getattr(module, "strict_loading", True) is False:
+        return
+    own = module.state_dict()
+    if missing := [key for key in missing if key in own]:
+        raise ValueError(f"Missing key(s) in the checkpoint: {trees.some(missing)}")
+    if unexpected := [key for key in unexpected if key not in own]:
+        raise ValueError(f"Unexpected key(s) in the checkpoint: {trees.some(unexpected)}")
+
+
+def restore_modes(names: Names, extra: Mapping[str, Any]) -> None:
     """Train or eval mode, and which parameters are frozen: what only training on needs."""
     if "eval" in extra:
         in_eval = extra["eval"] if extra["eval"] is True else set(extra["eval"])
@@ -138,9 +120,3 @@ def restore_modes(name: str, names: Names, extra: Mapping[str, Any]) -> None:
     for key, parameter in names.parameters.items():
         if key in extra.get("trainable", ()):
             parameter.requires_grad = extra["trainable"][key]
-    for path, then in extra.get("replaced", {}).items():
-        if path in names.layers and (now := _describe(names.layers[path])) != then:
-            warn(
-                f"{name}.{path} was replaced in the loop by {then}, and is now {now}. Replace it "
-                "before the loop too, once run.step has reached the step that did."
-            )

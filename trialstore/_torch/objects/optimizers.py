@@ -39,6 +39,8 @@ def notes(optimizer: Optimizer, state: Any, groups_at_start: int, scope: Scope) 
     found: dict[str, Any] = {
         "parameters": [[names.get(id(p)) for p in g["params"]] for g in groups]
     }
+    if any(None in group for group in found["parameters"]):
+        found["has_loose_parameters"] = True  # they are in no module
     if len(groups) > groups_at_start:
         found["grown"] = True
     if is_zero := sharding.is_zero(optimizer):
@@ -63,7 +65,7 @@ def notes(optimizer: Optimizer, state: Any, groups_at_start: int, scope: Scope) 
     return found
 
 
-class Held:
+class BeforeRestore:
     """An optimizer's containers and tensors from before the restore, which others may hold."""
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -128,7 +130,7 @@ def restore(
     state: Any,
     extra: Mapping[str, Any],
     scope: Scope,
-    held: Held,
+    before: BeforeRestore,
     recast: Collection[int],
 ) -> None:
     """`recast` has the ids of the parameters that are of another dtype now, as their state must."""
@@ -143,12 +145,12 @@ def restore(
         inner = vars(optimizer)["optim"]
         share = sharding.zero_share(optimizer, state)
         notes = {"on_cpu": extra.get("on_cpu", ())}
-        restore(name, inner, share, notes, scope, Held(inner), recast)
+        restore(name, inner, share, notes, scope, BeforeRestore(inner), recast)
         for group, loaded in zip(optimizer.param_groups, inner.param_groups, strict=True):
             group.update({k: v for k, v in loaded.items() if k not in ("params", "param_names")})
         return
     if is_standard(state):
-        for saved, (_, built) in zip(state["param_groups"], held.groups, strict=False):
+        for saved, (_, built) in zip(state["param_groups"], before.groups, strict=False):
             saved.update({flag: built[flag] for flag in MACHINE_FLAGS if flag in built})
     optimizer.load_state_dict(state)
     if is_standard(state) and is_standard(now := optimizer.state_dict()):
@@ -161,7 +163,7 @@ def restore(
         device = parameters[index].device
         moved = {path: t.to(device) for path, t in trees.tensors(values).items() if t.dim()}
         optimizer.state[parameters[index]] = trees.replaced(values, moved)
-    held.put_back()
+    before.put_back()
     # torch takes another class's settings without a word, and fails at the next step.
     if lost := sorted(own - settings()):
         warn(
@@ -226,7 +228,11 @@ def _arrange(optimizer: Optimizer, state: Any, extra: Mapping[str, Any], scope: 
                 f"{trees.some(moved)} had another group's settings. Build its groups in the same "
                 "order each time: the order of a set differs between processes."
             )
-    unnamed = iter([p for p in _parameters(optimizer) if id(p) not in named])
+    others = [p for p in _parameters(optimizer) if id(p) not in named]
+    if extra.get("has_loose_parameters"):
+        # The loop replaced a layer, and the optimizer kept the old one's parameters.
+        others = [copy.deepcopy(p) if id(p) in scope.names else p for p in others]
+    unnamed = iter(others)
     for group, parameters in zip(groups, saved, strict=True):
         group["params"][:] = [next(unnamed) if p is None else p for p in parameters]
 

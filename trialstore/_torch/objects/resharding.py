@@ -13,12 +13,11 @@ from torch.optim import Optimizer
 from trialstore._errors import RestoreError, UnsupportedStateError
 from trialstore._format.devices import map_tensors
 from trialstore._format.shards import SPREAD, Region
-from trialstore._torch import attributes, ownership
 from trialstore._torch.base import sharding, trees
 from trialstore._torch.base.references import Scope
 from trialstore._torch.objects import optimizers
 
-Member = tuple[Any, Any, Mapping[str, Any]]  # an object, its saved state, and its extras
+Saved = tuple[Any, Any, Mapping[str, Any]]  # an object, its saved state, and its extras
 Dims = Sequence[int | None]
 
 
@@ -38,26 +37,7 @@ def _parameters(optimizer: Optimizer, extra: Mapping[str, Any], scope: Scope) ->
     return [p for group in optimizer.param_groups for p in group["params"]]
 
 
-def members(
-    objects: Mapping[str, Any], states: Mapping[str, Any], extras: Mapping[str, Any]
-) -> list[Member]:
-    """Those of `objects` that were saved, the objects inside them, and their attributes."""
-    found: list[Member] = []
-    for name in [name for name in objects if name in states]:
-        obj = objects[name]
-        extra = extras.get(name, {})
-        found.append((obj, states[name], extra))
-        for path, inner in extra.get("nested", {}).items():
-            member = attributes.resolve(obj, path)
-            if member is not None and ("state" in inner or "as_outer" in inner):
-                found.append((member, inner.get("state", states[name]), inner))
-        for path, changes in extra.get("attributes", {}).items():
-            own = dict(ownership.attributes(attributes.resolve(obj, path)))
-            found.append((own, changes.get("values", {}), {}))
-    return found
-
-
-def has_its_share(members: Sequence[Member], scope: Scope) -> bool:
+def has_its_share(members: Sequence[Saved], scope: Scope) -> bool:
     """Whether each optimizer that was saved in shares would be given the one that it needs."""
     for obj, saved, extra in members:
         if optimizers.is_standard(saved) and SPREAD in saved["state"]:
@@ -67,7 +47,7 @@ def has_its_share(members: Sequence[Member], scope: Scope) -> bool:
     return True
 
 
-class _Models:
+class _Likenesses:
     """For each saved tensor, the live one that it is to be sharded like, if that is known."""
 
     def __init__(self, scope: Scope, chunks: Chunks | None) -> None:
@@ -134,11 +114,9 @@ def _like(tensor: torch.Tensor, mesh: Any, dims: Dims | None) -> torch.Tensor:
     return model
 
 
-def fit(state: Any, members: Sequence[Member], scope: Scope, chunks: Chunks | None = None) -> None:
+def fit(state: Any, members: Sequence[Saved], scope: Scope, chunks: Chunks | None = None) -> None:
     """Replace the tensors in `state`, which holds the members' saved states, in place."""
-    if chunks is None and sharding.dtensors() is None:
-        return
-    models = _Models(scope, chunks)
+    models = _Likenesses(scope, chunks)
     layouts = sharding.Layouts()
     for member in members:
         models.add(*member)

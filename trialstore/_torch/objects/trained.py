@@ -5,12 +5,21 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from trialstore._torch.base import sharding, trees
 
 
-def trained(objects: Mapping[str, Any]) -> set[int]:
+def has_tensor_of(nbytes: int, obj: Any) -> bool:
+    """Whether it is a module with a parameter or a buffer of at least that size."""
+    if not isinstance(obj, nn.Module):
+        return False
+    tensors = [each for each in (*obj.parameters(), *obj.buffers()) if not is_lazy(each)]
+    return any(tensor.numel() * tensor.itemsize >= nbytes for tensor in tensors)
+
+
+def memory_of(objects: Mapping[str, Any]) -> set[int]:
     """Where the tensors lie that training is sure to change."""
     found: list[Any] = []
     for obj in objects.values():

@@ -7,7 +7,7 @@ rank 0 publishes the checkpoint itself, which holds what is replicated and names
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial, reduce
@@ -31,16 +31,22 @@ from trialstore._format import blocks, container, decode, shards
 from trialstore._format.container import Piece, Snapshot
 from trialstore._format.header import KEY
 from trialstore._ranks.messages import Ranks
-from trialstore._run import manifest
-from trialstore._run.checkpointer import Capture, Checkpointer, warn_if_other_ranks
-from trialstore._run.manifest import Chunk, Offer
+from trialstore._run.checkpointer import (
+    ENDS_KEY,
+    RANKS_KEY,
+    Capture,
+    Checkpointer,
+    warn_if_other_ranks,
+)
+from trialstore._run.ranks import manifest
+from trialstore._run.ranks.manifest import Chunk, Offer
 from trialstore._storage import background, parts, states
 from trialstore._store.claim import Claim
 from trialstore._store.history import Progress
 from trialstore._store.trial_dir import TrialDir
 from trialstore._torch import rng
-from trialstore._torch.objects import stateful
-from trialstore._torch.tracker import RANKS_KEY, Tracker
+from trialstore._torch.restoring import Restoration
+from trialstore._torch.tracker import Tracker
 
 
 def _digest(piece: Piece) -> Any:
@@ -53,12 +59,13 @@ def _digest(piece: Piece) -> Any:
 
 
 class JointCheckpointer(Checkpointer):
-    """`claim` is None on every rank but the first."""
+    """The checkpointer of a run on several ranks. `claim` is None on every rank but the first."""
 
     def __init__(
         self, tracker: Tracker, trial: TrialDir, claim: Claim | None, ranks: Ranks
     ) -> None:
-        super().__init__(tracker, trial, claim)
+        super().__init__(tracker, trial)
+        self._claim = claim
         self._ranks = ranks
         self._own: parts.RankState | None = None
         self._saved_by = 0  # how many ranks
@@ -75,9 +82,13 @@ class JointCheckpointer(Checkpointer):
                     "ranks must use the same experiment, in a store that they share."
                 ) from error
 
+    def _claimed(self) -> Claim:
+        assert self._claim is not None
+        return self._claim
+
     # Resuming
 
-    def _resume(self) -> Progress:
+    def resume(self) -> Progress:
         if self._claim is None:
             while (step := self._ranks.lead(lambda: None)) is not None:
                 self._load_together(step, raises=False)
@@ -85,9 +96,7 @@ class JointCheckpointer(Checkpointer):
             self._claim.drop_unfinished()
             self.loaded, progress = self._claim.resume(partial(self._load_together, raises=True))
             self._ranks.lead(lambda: None)
-        progress, is_resumed, self._is_fork = self._ranks.lead(
-            lambda: (progress, self.loaded is not None, self._forks())
-        )
+        progress, is_resumed = self._ranks.lead(lambda: (progress, self.loaded is not None))
         if not is_resumed:
             self.loaded = self._own = None
         elif self.loaded is not None:
@@ -126,8 +135,9 @@ class JointCheckpointer(Checkpointer):
     def _take_own_state(self, loaded: states.Loaded) -> None:
         state = loaded.state
         rank = self._ranks.rank
-        embedded = state.pop(RANKS_KEY, ())  # where format 1 kept all but rank 0's
+        embedded = state.pop(RANKS_KEY, ())
         self._saved_by = len(loaded.parts) or len(embedded) + 1
+        self.has_same_ranks = self._saved_by == self._ranks.size
         warn_if_other_ranks(loaded, self._saved_by, self._ranks.size)
         if rank >= self._saved_by:  # a new rank must not repeat rank 0's random stream
             seed = rng.derive_seed(rank, loaded.info["trial"], loaded.info["step"])
@@ -142,19 +152,40 @@ class JointCheckpointer(Checkpointer):
                 self.loaded = loaded._replace(unread=None)
             state.update(own)
 
-    def _fit(self) -> None:
+    def _fit(self, index: int) -> Restoration:
         assert self.loaded is not None
-        if self._own is not None and not self._tracker.has_its_share(self.loaded.state):
+        run_state = self._tracker.run_state
+        restoration = self._read(index)
+        if self._own is not None and not restoration.has_its_share(run_state):
             self._load(self.loaded.info["step"], in_shares=False)
-        own = self._own
-        self._own = None
-        self._tracker.reshard(self.loaded.state, own)
+            restoration = self._read(index)
+        restoration.reshard(run_state, self._own)
         if self._saved_by < self._ranks.size:
-            self._keep_own_generators(self.loaded.state)
+            self._keep_own_generators(restoration)
+        return restoration
 
-    def _keep_own_generators(self, saved: dict[str, Any]) -> None:
+    def _read_back(self, step: int) -> states.Loaded | None:
+        if self._trial.folder.in_memory:
+            return None
+        self._load(step)
+        loaded = self.loaded
+        assert loaded is not None
+        if loaded.unread is not None:
+            loaded.unread.read({})
+        state = {name: own for name, own in loaded.state.items() if name != ENDS_KEY}
+        if self._own is not None:
+            self._tracker.restoration(state, "").reshard(self._tracker.run_state, self._own)
+        self._let_go_of_loaded()
+        return loaded._replace(state=state)
+
+    def _let_go_of_loaded(self) -> None:
+        super()._let_go_of_loaded()
+        self._own = None
+
+    def _keep_own_generators(self, restoration: Restoration) -> None:
         """A new rank keeps those that it seeded otherwise than rank 0, or it would repeat that."""
-        built = stateful.generator_states(self._tracker.objects)
+        saved = restoration.state
+        built = restoration.generator_states()
         encoded = {path: self._encode({"state": state})[0] for path, state in built.items()}
         own = {k: (each.tree, list(map(_digest, each.pieces))) for k, each in encoded.items()}
         firsts = self._ranks.lead(lambda: own)
@@ -166,9 +197,9 @@ class JointCheckpointer(Checkpointer):
 
     # Saving
 
-    def capture(self) -> Capture:
-        snapshot, layouts = self._encode(self._tracker.capture())
-        unchanging = self._watcher.unchanging(snapshot, self._tracker.trained_addresses)
+    def capture(self, ours: Mapping[str, Any]) -> Capture:
+        capture, layouts = self._capture(ours)
+        snapshot = capture.snapshot
         items = shards.spread_items(snapshot.tree)
         owned = set(decode.tensor_names(items))
         offer = Offer({}, {}, items, {})
@@ -181,7 +212,7 @@ class JointCheckpointer(Checkpointer):
                 offer.owned[piece.name] = piece.dtype, list(piece.shape)
             else:
                 offer.digests[piece.name] = _digest(piece)
-        return Capture(snapshot, unchanging, offer)
+        return capture._replace(offer=offer)
 
     def commit(self, capture: Capture, progress: Progress, info: dict[str, Any]) -> None:
         offer = capture.offer
@@ -195,14 +226,14 @@ class JointCheckpointer(Checkpointer):
         if self._trial.folder.in_memory:
             if sharded:
                 raise UnsupportedStateError("Sharded state needs a store that all ranks share.")
-            if not rank:
-                super().commit(capture, progress, info)
+            if self._claim is not None:
+                self._commit_alone(self._claim, capture, progress, info)
             return
         replicas = {k for k, digest in offer.digests.items() if offers[0].digests.get(k) == digest}
         spare = {name for name in offer.chunks if rank not in sharded[name].chunks}
         left_out = spare | replicas if rank else spare
         pieces = [piece for piece in capture.snapshot.pieces if piece.name not in left_out]
-        info = {"step": step, **info, **self._tracker.info()}
+        info = {**info, **capture.info}
 
         def write(snapshot: Snapshot) -> None:
             own = [piece for piece in snapshot.pieces if piece.name not in replicas]
@@ -257,7 +288,3 @@ class JointCheckpointer(Checkpointer):
         if self._claim is not None:
             with suppress(OSError, TrialStoreError):  # it must not hide the error
                 self._claim.drop_unfinished()
-
-    def close(self) -> None:
-        super().close()
-        self._own = None

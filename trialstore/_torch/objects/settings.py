@@ -21,11 +21,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from trialstore._torch import ownership
-from trialstore._torch.base import naming
+from trialstore._errors import warn
+from trialstore._torch.base import attributes, naming
 from trialstore._torch.base.references import Scope
-from trialstore._torch.marks import GENERATORS
 from trialstore._torch.objects.optimizers import MACHINE_FLAGS
+from trialstore._torch.rng import GENERATORS
 
 BuiltSettings = dict[str, Any]  # JSON values by path, such as "param_groups/0/lr"
 
@@ -49,7 +49,7 @@ def is_scheduler(obj: Any) -> bool:
     """Of any make: it holds an optimizer or a scheduler, and no model."""
     if isinstance(obj, LRScheduler | Optimizer | nn.Module):
         return isinstance(obj, LRScheduler)
-    held = ownership.attributes(obj).values()
+    held = attributes.of(obj).values()
     drives = any(isinstance(each, Optimizer | LRScheduler) for each in held)
     return drives and not any(isinstance(each, nn.Module) for each in held)
 
@@ -129,7 +129,7 @@ def of_run_state(state: dict[str, Any]) -> BuiltSettings:
 
 
 def _of_any(obj: Any) -> BuiltSettings:
-    own = {ATTRIBUTE: dict(ownership.attributes(obj))} if is_scheduler(obj) else {}
+    own = {ATTRIBUTE: dict(attributes.of(obj))} if is_scheduler(obj) else {}
     found = (flat(obj.state_dict(), with_tensors=False) | flat(own, with_tensors=False)).items()
     # An optimizer inside it has settings under its own name. Words are mostly paths.
     kinds = (bool, int, float, str) if is_scheduler(obj) else (bool, int, float)
@@ -161,3 +161,44 @@ def differences(old: BuiltSettings, new: BuiltSettings) -> dict[str, tuple[Any, 
     paths = [p for p in old if p in new and not set(p.split("/")).intersection(_PROGRESS)]
     pairs = {path: (base(old, path), base(new, path)) for path in paths}
     return {path: pair for path, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def keep_saved(
+    objects: Mapping[str, Any],
+    states: Mapping[str, Any],
+    old: Mapping[str, BuiltSettings],
+    new: Mapping[str, BuiltSettings],
+    origin: str,
+) -> None:
+    """For a resume that is no fork: put the `old` settings in `new`, and warn if they differ."""
+    changes: dict[str, str] = {}
+    for name in sorted(old.keys() & new.keys() & states.keys()):
+        if new[name] == old[name]:
+            continue
+        if isinstance(objects[name], Optimizer) or is_scheduler(objects[name]):
+            change = next(_lost_settings(old[name], new[name], flat(states[name])), None)
+            if change is not None:
+                changes.setdefault(change, name)
+        for path in sorted(old[name].keys() & new[name].keys()):
+            if not path.startswith(KEYWORD):
+                new[name][path] = old[name][path]
+            elif new[name][path] != old[name][path]:
+                warn(
+                    f"{name}'s function has {path.removeprefix(KEYWORD)}={new[name][path]}, and "
+                    f"had {old[name][path]} at {origin}. A function is not saved, so the schedule "
+                    "changes here."
+                )
+    if changes:
+        listed = "; ".join(f"{name}'s {change}" for change, name in changes.items())
+        warn(
+            f"The objects were built with other settings than those of {origin}: {listed}. A "
+            "resume keeps the saved ones. To train on with the new ones, fork the trial."
+        )
+
+
+def _lost_settings(old: BuiltSettings, new: BuiltSettings, saved: BuiltSettings) -> Iterator[str]:
+    for path, (then, now) in differences(old, new).items():
+        # What is not in the state is not restored, and what equals it is no loss.
+        if saved.get(path, now) != now:
+            name = path.rpartition("/")[2] if "param_groups/" in path else path
+            yield f"{name} is {now}, not {then}"

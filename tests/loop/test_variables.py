@@ -1,0 +1,413 @@
+"""Whatever a loop changes comes back: a pause after every step changes no function's result."""
+
+import collections
+import copy
+import dataclasses
+import enum
+import functools
+import heapq
+import itertools
+import random
+from array import array
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from tests.helpers.looping import X, Y, assert_pauses_change_nothing, one_epoch, score
+from trialstore import loop
+
+CASES = []
+Transition = collections.namedtuple("Transition", "state reward")
+
+
+def case(function):
+    CASES.append(function)
+    return function
+
+
+def built(lr=0.05):
+    model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+    return model, torch.optim.Adam(model.parameters(), lr)
+
+
+class Stage(enum.Enum):
+    WARM = 1
+    MAIN = 2
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Result:
+    epoch: int
+    loss: float
+
+
+@case
+def containers_of_every_kind(pause):
+    recent, seen, counts = collections.deque(maxlen=2), {"a"}, collections.Counter()
+    groups, order = collections.defaultdict(list), collections.OrderedDict(a=1, b=2, c=3)
+    heap, raw, numbers, sizes = [], bytearray(2), array("i"), list(range(100))
+    for step in loop(range(4)):
+        pause()
+        recent.append(step)
+        seen.add(str(step))
+        counts[step % 2] += 1
+        groups[Stage.MAIN if step else Stage.WARM].append(Result(step, random.random()))
+        order.move_to_end(next(iter(order)))
+        heapq.heappush(heap, (random.random(), f"step {step}"))
+        raw[0] += 1
+        numbers.append(step)
+        random.shuffle(sizes)
+    return repr((recent, sorted(seen), counts, groups, order, heap, raw, numbers, sizes))
+
+
+@case
+def two_names_for_what_the_loop_made(pause):
+    first = second = None
+    for step in loop(range(3)):
+        pause()
+        if first is None:
+            first = {"items": []}
+            second = [first, first["items"]]
+            first["cycle"] = second
+        second[1].append(step)
+    return first["items"], first["cycle"] is second
+
+
+@case
+def a_state_dict_that_was_not_copied_follows_the_model(pause):
+    model, optimizer = built()
+    for epoch in loop(range(3)):
+        pause()
+        one_epoch(model, optimizer)
+        if epoch == 0:
+            kept, row = model.state_dict(), model[0].weight.detach().numpy()[1]
+    return kept["0.weight"], row.copy()
+
+
+@case
+def a_few_writes_to_a_large_array(pause):
+    buffer, tensor = np.zeros(3_000_000), torch.zeros(100_000)
+    for step in loop(range(3)):
+        pause()
+        buffer[1_234_567 + step] = step + 1
+        tensor.data[54_321 + step] = step + 1
+    return buffer.sum(), tensor.sum()
+
+
+@case
+def an_average_that_is_written_through_data(pause):
+    model, optimizer = built()
+    average = copy.deepcopy(model).requires_grad_(False)
+    for _ in loop(range(3)):
+        pause()
+        one_epoch(model, optimizer)
+        for mean, parameter in zip(average.parameters(), model.parameters(), strict=True):
+            mean.data.lerp_(parameter.data, 0.5)
+    return score(average)
+
+
+@case
+def a_replay_memory(pause):
+    memory = collections.deque(maxlen=5)
+    for _ in loop(range(4)):
+        pause()
+        memory.extend(Transition(torch.randn(2), np.float32(random.random())) for _ in range(2))
+    return [(each.state, each.reward) for each in memory]
+
+
+@case
+def gradients_that_pile_up_over_steps(pause):
+    model, optimizer = built()
+    for step in loop(range(7)):
+        pause()
+        (model(X[step::7]) - Y[step::7]).square().mean().backward()
+        if step % 3 == 2:
+            optimizer.step()
+            optimizer.zero_grad()
+    return score(model), model[0].weight.grad
+
+
+@case
+def gradients_that_are_cleared_only_at_times(pause):
+    model, optimizer = built()
+    for step in loop(range(4)):
+        pause()
+        if step == 3:
+            optimizer.zero_grad()
+        for rows in slice(8), slice(8, 16):
+            (model(X[rows]) - Y[rows]).square().mean().backward()
+            optimizer.step()
+    return score(model)
+
+
+@case
+def a_lone_parameter_and_a_sum_with_a_graph(pause):
+    weight = torch.zeros(6, requires_grad=True)
+    optimizer, total = torch.optim.SGD([weight], 0.1, momentum=0.9), 0
+    for _ in loop(range(3)):
+        pause()
+        loss = (X @ weight - Y[:, 0]).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        total += loss
+    return total.item(), total.requires_grad
+
+
+@case
+def an_optimizer_and_a_scheduler_that_the_loop_makes(pause):
+    model, optimizer = built()
+    scheduler = None
+    for epoch in loop(range(5)):
+        pause()
+        if epoch == 1:
+            optimizer = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9)
+            scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+        one_epoch(model, optimizer)
+        if scheduler is not None:
+            scheduler.optimizer = optimizer
+            scheduler.last_epoch += 1
+            optimizer.param_groups[0]["lr"] /= scheduler.last_epoch
+    return score(model)
+
+
+@case
+def a_layer_that_the_loop_starts_anew(pause):
+    model, optimizer = built()
+    for epoch in loop(range(4)):
+        pause()
+        if epoch == 1:
+            model[2] = nn.Linear(8, 1)  # the optimizer keeps the old one's parameters
+        one_epoch(model, optimizer)
+    return score(model)
+
+
+@case
+def copies_of_a_recurrent_model_and_of_its_optimizers_state(pause):
+    model = nn.LSTM(6, 2)
+    optimizer, copies = torch.optim.Adam(model.parameters()), []
+    for _ in loop(range(3)):
+        pause()
+        optimizer.zero_grad()
+        model(X)[0].sum().backward()
+        optimizer.step()
+        copies.append((copy.deepcopy(model), copy.deepcopy(optimizer.state_dict())))
+    return [(each(X)[0].detach(), state["state"]) for each, state in copies]
+
+
+@case
+def models_that_trade_places(pause):
+    (one, first), (other, second) = built(), built(0.01)
+    for _ in loop(range(3)):
+        pause()
+        one_epoch(one, first)
+        one, first, other, second = other, second, one, first
+    return score(one), score(other)
+
+
+class Curriculum(Dataset):
+    def __init__(self):
+        self.reach, self.rng = 4, np.random.default_rng(0)
+
+    def __len__(self):
+        return self.reach
+
+    def __getitem__(self, index):
+        return index + self.rng.normal()
+
+
+@case
+def a_data_sets_attributes(pause):
+    loader = DataLoader(Curriculum(), 2, shuffle=True, generator=torch.Generator().manual_seed(0))
+    sums = []
+    for epoch in loop(range(4)):
+        pause()
+        sums.append([batch.sum().item() for batch in loader])
+        if epoch == 1:
+            loader.dataset.reach = 6
+    return sums
+
+
+@case
+def a_closures_counter(pause):
+    def counter():
+        count = 0
+
+        def advance():
+            nonlocal count
+            count += 1
+            return count
+
+        return advance
+
+    advance = counter()
+    scale = functools.partial(pow, 2)
+    for _ in loop(range(3)):
+        pause()
+        scale = functools.partial(pow, advance())
+    return advance(), scale(2)
+
+
+@case
+def counters_and_iterators_over_lists(pause):
+    numbers, rates = itertools.count(5, 2), iter([0.1, 0.2, 0.3, 0.4])
+    for _ in loop(range(3)):
+        pause()
+        last = next(numbers), next(rates)
+    return last, next(rates)
+
+
+@case
+def data_frames(pause):
+    log, history = pd.DataFrame(columns=["epoch", "loss", "note"]), pd.DataFrame()
+    data = pd.DataFrame({"text": list("abcd"), "guess": 0.0, "kind": pd.Categorical(list("xyxy"))})
+    for epoch in loop(range(3)):
+        pause()
+        log.loc[len(log)] = [epoch, random.random(), f"note {epoch}"]
+        history = pd.concat([history, data.iloc[epoch : epoch + 1]])
+        data.loc[epoch, "guess"] = epoch + 0.5
+    return [(each.to_dict(), str(each.dtypes)) for each in (log, history, data)]
+
+
+@case
+def generators_that_the_loop_makes(pause):
+    for step in loop(range(4)):
+        pause()
+        if step == 1:
+            made = np.random.default_rng(1), random.Random(2), torch.Generator().manual_seed(3)
+        if step:
+            drawn = made[0].normal(), made[1].random(), torch.rand(1, generator=made[2])
+    return drawn
+
+
+@case
+def a_shuffled_loader_as_the_iterable(pause):
+    total = 0.0
+    for step, (x, _) in loop(enumerate(DataLoader(TensorDataset(X, Y), 24, shuffle=True))):
+        pause()
+        total += step * x.sum().item() + torch.rand(()).item()
+    return total
+
+
+def _epochs(loader, count):
+    for _ in range(count):
+        yield from loader
+
+
+@case
+def a_loader_that_is_shuffled_again_within_the_iterable(pause):
+    total = 0.0
+    for x, _ in loop(_epochs(DataLoader(TensorDataset(X, Y), 48, shuffle=True), 3)):
+        pause()
+        total = total / 2 + x[0, 0].item() + torch.rand(()).item()
+    return total
+
+
+def _forever(loader):
+    while True:
+        yield from loader
+
+
+@case
+def a_stateful_loader_that_is_not_tracked(pause):
+    batches, seen = _forever(StatefulDataLoader(range(6), 2, shuffle=True)), []
+    for _ in loop(range(5)):
+        pause()
+        seen.append(next(batches))
+    return seen
+
+
+@case
+def a_stateful_loaders_iterator_that_the_loop_makes(pause):
+    loader, batches, seen = StatefulDataLoader(range(8), 2, shuffle=True), None, []
+    for _ in loop(range(3)):
+        pause()
+        if batches is None:
+            batches = iter(loader)
+        seen.append(next(batches))
+    return seen
+
+
+@case
+def folds_that_each_stop_early(pause):
+    def fit(limit):
+        model, optimizer = built()
+        best = float("inf")
+        for epoch in loop(range(9)):
+            best = min(best, one_epoch(model, optimizer))
+            if epoch == limit:
+                return best
+            pause()
+        return best
+
+    predictions = np.empty(3)
+    for fold in range(3):
+        predictions[fold] = fit(fold + 1) + random.random()
+    return predictions
+
+
+@case
+def a_loop_without_items_between_two_others(pause):
+    log = []
+    for count in 2, 0, 2:
+        for step in loop(range(count)):
+            pause()
+            log.append((count, step, random.random()))
+    return log
+
+
+@case
+def a_list_that_grows_as_the_loop_goes_through_it(pause):
+    class Longer(SimpleNamespace):
+        def __len__(self):
+            return 1
+
+        def __iter__(self):
+            return iter(range(3))
+
+    total = 0
+    for step in loop(Longer()):
+        pause()
+        total += step + 1
+    return total
+
+
+@case
+def a_generator_around_the_loop_with_a_count_of_its_own(pause):
+    def numbered(items):
+        number = 0
+        for item in loop(items):
+            number += 10
+            yield number, item
+
+    pairs = []
+    for pair in numbered("abc"):
+        pause()
+        pairs.append(pair)
+    return pairs
+
+
+@case
+def a_variable_that_only_a_handler_reads(pause):
+    best = -1
+    try:
+        for step in loop(range(4)):
+            pause()
+            if step == 0:
+                best = 7
+            if step == 3:
+                raise KeyError
+    except KeyError:
+        return best
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital.*", "ignore::FutureWarning")
+@pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
+def test_a_pause_changes_nothing(function):
+    assert_pauses_change_nothing(function)

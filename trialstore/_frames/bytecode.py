@@ -1,0 +1,191 @@
+"""Read from a function's bytecode which names it uses, and which it will still need."""
+
+from __future__ import annotations
+
+import dis
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+# One instruction may do two of these, as STORE_FAST_LOAD_FAST does.
+_ACCESS = re.compile("(LOAD|STORE|DELETE)_(?:FROM_DICT_OR_|CLASS)?(FAST|NAME|DEREF|CLOSURE|GLOBAL)")
+_NO_NEXT = (
+    "RETURN_VALUE",
+    "RETURN_CONST",
+    "RAISE_VARARGS",
+    "RERAISE",
+    "JUMP_FORWARD",
+    "JUMP_BACKWARD",
+    "JUMP_ABSOLUTE",
+)
+_JUMPS = frozenset(dis.hasjrel) | frozenset(dis.hasjabs)
+_UNINITIALIZED = frozenset({"empty", "empty_like", "new_empty"})
+_READS_EVERY_VARIABLE = frozenset({"locals", "eval", "exec"})
+
+
+class Access(NamedTuple):
+    """One instruction's use of a variable."""
+
+    name: str
+    is_store: bool
+    is_global: bool
+
+
+def _accesses(instruction: dis.Instruction) -> list[Access]:
+    found = _ACCESS.findall(instruction.opname)
+    names = instruction.argval if len(found) > 1 else [instruction.argval]
+    return [
+        Access(name, verb == "STORE", scope == "GLOBAL")
+        for (verb, scope), name in zip(found, names, strict=False)
+    ]
+
+
+class Code:
+    """The instructions of one function, class body or module. Get one from `read`."""
+
+    def __init__(self, code: CodeType) -> None:
+        self._code = code
+        self.instructions = list(dis.get_instructions(code))
+        self.accesses = [_accesses(instruction) for instruction in self.instructions]
+        self._offsets = [instruction.offset for instruction in self.instructions]
+
+    def index_of(self, frame: FrameType) -> int:
+        """The instruction that a frame of this code is at."""
+        index = max(0, bisect_right(self._offsets, frame.f_lasti) - 1)
+        while self.instructions[index].opname == "EXTENDED_ARG":
+            index += 1
+        return index
+
+    @cached_property
+    def lines(self) -> list[int]:
+        """Each instruction's line. One that has none gets that of the instruction before."""
+        ranges = [(start, line) for start, _, line in self._code.co_lines() if line is not None]
+        starts = [start for start, _ in ranges]
+        return [ranges[max(0, bisect_right(starts, offset) - 1)][1] for offset in self._offsets]
+
+    def _inner(self) -> Iterator[Code]:
+        return (read(each) for each in self._code.co_consts if isinstance(each, CodeType))
+
+    def _all_accesses(self) -> Iterator[Access]:
+        return (access for accesses in self.accesses for access in accesses)
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """The globals and attributes that it or a function inside it names."""
+        return frozenset(self._code.co_names).union(*(inner.names for inner in self._inner()))
+
+    @cached_property
+    def globals(self) -> frozenset[str]:
+        """The globals that it or a function inside it uses, apart from a module's own code."""
+        own = frozenset(access.name for access in self._all_accesses() if access.is_global)
+        return own.union(*(inner.globals for inner in self._inner()))
+
+    @cached_property
+    def assigned(self) -> frozenset[str]:
+        """The variables that it assigns."""
+        return frozenset(access.name for access in self._all_accesses() if access.is_store)
+
+    @cached_property
+    def loaded(self) -> frozenset[str]:
+        """The variables that it reads."""
+        return frozenset(access.name for access in self._all_accesses() if not access.is_store)
+
+    @cached_property
+    def started_afresh(self) -> frozenset[str]:
+        """The variables, attributes and constant keys that it sets before it reads them.
+
+        ``self.best = inf`` starts one afresh, and ``self.calls += 1`` does not.
+        """
+        is_first_a_store: dict[str, bool] = {}
+        for index, instruction in enumerate(self.instructions):
+            name = instruction.argval
+            if instruction.opname.endswith(("_ATTR", "_METHOD")):
+                is_first_a_store.setdefault(name, instruction.opname == "STORE_ATTR")
+            elif instruction.opname == "LOAD_CONST" and isinstance(name, str):
+                is_key_set = self.instructions[index + 1].opname == "STORE_SUBSCR"
+                is_first_a_store.setdefault(name, is_key_set)
+            for access in self.accesses[index]:
+                if access.is_global or access.name in self._code.co_freevars:
+                    is_first_a_store.setdefault(access.name, access.is_store)
+        return frozenset(name for name, is_store in is_first_a_store.items() if is_store)
+
+    @cached_property
+    def uninitialized(self) -> frozenset[str]:
+        """The variables and attributes that get the result of a call such as ``np.empty``."""
+        found = set()
+        is_empty = False
+        for instruction, accesses in zip(self.instructions, self.accesses, strict=True):
+            if instruction.opname == "STORE_ATTR" or (accesses and accesses[0].is_store):
+                if is_empty:
+                    found.add(accesses[0].name if accesses else instruction.argval)
+                is_empty = False
+            elif instruction.opname.startswith("LOAD_") and isinstance(instruction.argval, str):
+                is_empty |= instruction.argval in _UNINITIALIZED
+        return frozenset(found)
+
+    @cached_property
+    def reads_every_variable(self) -> bool:
+        return not _READS_EVERY_VARIABLE.isdisjoint(self.loaded)
+
+    def live_after(self, index: int) -> frozenset[str]:
+        """The variables that may be read after that instruction, before they are assigned."""
+        return frozenset().union(*(self._live[later] for later in self._successors[index]))
+
+    @cached_property
+    def _successors(self) -> list[set[int]]:
+        index_at = {offset: index for index, offset in enumerate(self._offsets)}
+        successors: list[set[int]] = [set() for _ in self.instructions]
+        for index, instruction in enumerate(self.instructions):
+            if not instruction.opname.startswith(_NO_NEXT) and index + 1 < len(successors):
+                successors[index].add(index + 1)
+            if instruction.opcode in _JUMPS:
+                successors[index].add(index_at[instruction.argval])
+        for start, end, handler in self._handlers():
+            for index in range(index_at[start], bisect_right(self._offsets, end - 1)):
+                successors[index].add(index_at[handler])
+        return successors
+
+    def _handlers(self) -> Iterator[tuple[int, int, int]]:
+        """The offsets of each ``try`` or ``with`` block's start, its end and its handler."""
+        for entry in getattr(dis.Bytecode(self._code), "exception_entries", ()):
+            yield entry.start, entry.end, entry.target
+        for instruction in self.instructions:  # Python 3.10 has no table
+            if instruction.opname.startswith("SETUP_") and instruction.opcode in _JUMPS:
+                yield instruction.offset, instruction.argval, instruction.argval
+
+    @cached_property
+    def _live(self) -> list[frozenset[str]]:
+        """The variables that are live just before each instruction."""
+        live = [frozenset[str]()] * len(self.instructions)
+        has_grown = True
+        while has_grown:
+            has_grown = False
+            for index in reversed(range(len(live))):
+                names = frozenset().union(*(live[later] for later in self._successors[index]))
+                for access in reversed(self.accesses[index]):
+                    names = names - {access.name} if access.is_store else names | {access.name}
+                if names != live[index]:
+                    live[index] = names
+                    has_grown = True
+        return live
+
+
+@lru_cache(maxsize=4096)
+def read(code: CodeType) -> Code:
+    """The analysis of a code object, which is made once."""
+    return Code(code)
+
+
+def at(frame: FrameType) -> tuple[Code, int]:
+    """A frame's code, and the index of the instruction that it is at."""
+    code = read(frame.f_code)
+    return code, code.index_of(frame)
+
+
+def doing(frame: FrameType) -> str:
+    """The name of the instruction that a frame is at."""
+    code, index = at(frame)
+    return code.instructions[index].opname

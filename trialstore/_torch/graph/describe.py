@@ -1,0 +1,346 @@
+"""Turn the values that a loop has stored into plain data.
+
+A number or a text stands for itself. A tuple is a reference: ``("old", address)`` is an object that
+was there as the loop began, and ``("new", index)`` is an entry in the list of the objects that the
+loop made. So an object that two variables share is described once. `rebuild` is the inverse.
+"""
+
+from __future__ import annotations
+
+import array
+import decimal
+import enum
+import functools
+import logging
+import pickle
+import re
+import sys
+import types
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from trialstore._format import encode
+from trialstore._format.tree import FACTORIES
+from trialstore._torch.base import attributes, sharding
+from trialstore._torch.graph import checksums, kinds, tables
+from trialstore._torch.graph.baseline import Address, Baseline, Node
+from trialstore._torch.graph.kinds import Kind
+from trialstore._torch.objects import stateful
+
+DEVICE_NAME = re.compile(r"cuda(:\d+)?")
+NO_POSITION = (
+    "whose position can't be saved. Give it to trialstore.loop itself, or draw from a "
+    "StatefulDataLoader in a generator function"
+)
+_MANY_FLOATS = 256  # so many are stored as an array, which is quicker than JSON
+_EMPTY_LAYER = vars(nn.Module())
+
+
+class Unsaveable(Exception):
+    """A value can't be described. The message says what it is, and never shows its contents."""
+
+
+def class_name(kind: type) -> tuple[str, str]:
+    return str(kind.__module__), kind.__qualname__
+
+
+def find_by_name(module: str, name: str) -> Any:
+    """A class or function of a module that is already imported, or None. It runs no code."""
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = vars(found).get(part) if hasattr(found, "__dict__") else None
+    return found
+
+
+class Describer:
+    """Describes the values of one checkpoint.
+
+    Args:
+        address_of: Gives a node's address.
+        reach: Is told of each old object that a value refers to.
+
+    Attributes:
+        made: The entries for the objects that the loop made.
+        objects: Those objects, in the same order.
+    """
+
+    def __init__(
+        self,
+        baseline: Baseline,
+        address_of: Callable[[Node], Address],
+        reach: Callable[[Node], None],
+        allow_pickle: bool,
+    ) -> None:
+        self.made: list[dict[str, Any]] = []
+        self.objects: list[Any] = []
+        self._baseline = baseline
+        self._address_of = address_of
+        self._reach = reach
+        self._allow_pickle = allow_pickle
+        self._indices: dict[int, int] = {}
+        self._storages: dict[int, torch.Tensor] | None = None
+
+    def describe(self, value: Any) -> Any:
+        """Describe a value and all that it holds. If that raises `Unsaveable`, nothing is kept."""
+        return self._whole(self._refer, value)
+
+    def describe_items(self, items: Iterable[Any]) -> Any:
+        """As `describe`, for each item."""
+        return self._whole(self._items, items)
+
+    def reference_to(self, obj: Any) -> tuple[str, int] | None:
+        """The reference to an object that has been described as new."""
+        index = self._indices.get(id(obj))
+        return None if index is None else ("new", index)
+
+    def _whole(self, describe: Callable[[Any], Any], value: Any) -> Any:
+        first = len(self.made)
+        try:
+            described = describe(value)
+            # Not by recursion, since a tree of the user's may be deep.
+            while len(self.made) < len(self.objects):
+                self.made.append(self._entry(self.objects[len(self.made)]))
+        except Unsaveable:
+            for obj in self.objects[first:]:
+                del self._indices[id(obj)]
+            del self.objects[first:], self.made[first:]
+            self._storages = None
+            raise
+        return described
+
+    def _refer(self, value: Any) -> Any:
+        if type(value) in kinds.NUMBERS:
+            return value
+        kind = kinds.kind_of(value)
+        if kind is Kind.TEXT:
+            return self._text(value)
+        if isinstance(value, torch.device):
+            return "device", str(value)
+        if kind is Kind.CONSTANT:
+            return value
+        node = self._baseline.nodes.get(id(value))
+        if node is not None and not _is_in_set(node):
+            self._reach(node)
+            return "old", self._address_of(node)
+        if id(value) not in self._indices:
+            self._indices[id(value)] = len(self.objects)
+            self.objects.append(value)
+        return "new", self._indices[id(value)]
+
+    def _text(self, text: Any) -> Any:
+        if type(text) is str and DEVICE_NAME.fullmatch(text):
+            return "device name", text
+        is_short = isinstance(text, str | bytes) and len(text) <= 1  # Python shares those
+        found = None if is_short else self._baseline.find_text(text)
+        if found is None:
+            return text
+        holder, key = found
+        return "old", (*self._address_of(holder), key)
+
+    def _items(self, items: Iterable[Any]) -> Any:
+        items = list(items)
+        present = set(map(type, items))
+        if present == {float} and len(items) >= _MANY_FLOATS:
+            return np.array(items)
+        return items if present <= kinds.NUMBERS else list(map(self._refer, items))
+
+    def _entry(self, obj: Any) -> dict[str, Any]:
+        try:
+            return _DESCRIBERS[kinds.kind_of(obj)](self, obj)
+        except Unsaveable:
+            if not (self._allow_pickle and _survives_pickling(obj)):
+                raise
+            return {"is": "value", "value": obj}
+
+    def _object(self, obj: Any) -> dict[str, Any]:
+        kind = type(obj)
+        base = kinds.native_base(kind)
+        if hasattr(kind, "__del__") or not (base in kinds.PLAIN_BASES or issubclass(base, tuple)):
+            raise Unsaveable(f"a new {kind.__name__}, which holds something outside Python")
+        entry: dict[str, Any] = {"is": "object", "class": class_name(kind)}
+        held = kinds.contents(obj, Kind.OBJECT)
+        if held.entries is not None:
+            entry["keys"] = self._items(held.entries)
+            entry["values"] = self._items(held.entries.values())
+        elif held.items is not None:
+            entry["items"] = self._items(held.items)
+        if isinstance(obj, deque):
+            entry["maxlen"] = obj.maxlen
+        elif isinstance(obj, defaultdict):
+            entry["factory"] = self._refer(obj.default_factory)
+        own = attributes.of(obj)
+        if own is obj:
+            entry["has_keys_as_attributes"] = True
+        elif own:
+            entry["attributes"] = {
+                name: self._refer(value)
+                for name, value in own.items()
+                if not _comes_by_itself(obj, name, value)
+            }
+        return entry
+
+    def _tensor(self, tensor: torch.Tensor) -> dict[str, Any]:
+        if nn.parameter.is_lazy(tensor):
+            return {"is": "value", "value": tensor}
+        is_usual = type(tensor) in (torch.Tensor, nn.Parameter) and not tensor.is_meta
+        if not (is_usual or sharding.is_dtensor(tensor)):
+            raise Unsaveable(f"a new {type(tensor).__name__}, whose values can't be stored")
+        entry: dict[str, Any] = {"is": "tensor"}
+        if isinstance(tensor, nn.Parameter):
+            entry["is_parameter"] = True
+        if tensor.requires_grad:
+            entry["gradient"] = "leaf" if tensor.is_leaf else "graph"
+        base = self._base_of(tensor)
+        if base is None:
+            return {**entry, "value": tensor.detach(), "device": str(tensor.device)}
+        # A copy would stop following the tensor whose memory it shares.
+        offset = tensor.storage_offset() - base.storage_offset()
+        view = list(tensor.shape), list(tensor.stride()), offset
+        return {**entry, "base": self._refer(base), "view": view}
+
+    def _base_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """A known tensor that fills the memory of which this one is a view."""
+        if self._storages is None:
+            nodes = self._baseline.nodes.values()
+            old = [node.obj for node in nodes if node.kind is Kind.TENSOR]
+            self._storages = {_storage(each): each for each in reversed(old) if _is_whole(each)}
+        if not checksums.is_dense(tensor) or tensor.is_conj() or tensor.is_neg():
+            return None
+        base = self._storages.get(_storage(tensor))
+        if base is None and _is_whole(tensor):
+            self._storages[_storage(tensor)] = tensor
+        return base if base is not None and base.dtype == tensor.dtype else None
+
+    def _array(self, array: Any) -> dict[str, Any]:
+        if type(array) is not np.ndarray:
+            raise Unsaveable(f"a new {type(array).__name__}, which is more than an array")
+        if array.dtype == object:
+            return {"is": "objects", "shape": array.shape, "items": self._items(array.flat)}
+        base: Any = array.base
+        if isinstance(base, torch.Tensor):
+            return {"is": "array", "tensor": self._refer(base)}
+        is_known = id(base) in self._baseline.nodes or id(base) in self._indices
+        is_known |= isinstance(getattr(base, "base", None), torch.Tensor)
+        is_alike = type(base) is np.ndarray and base.dtype == array.dtype
+        if is_known and is_alike and base.flags.c_contiguous and array.size:
+            view = array.shape, array.strides, array.ctypes.data - base.ctypes.data
+            return {"is": "array", "base": self._refer(base), "view": view}
+        if not encode.is_plain(array):
+            raise Unsaveable(f"a new array of the dtype {array.dtype}, which can't be stored")
+        return {"is": "value", "value": array}
+
+    def _table(self, table: Any) -> dict[str, Any]:
+        saved = tables.describe(table)
+        if saved is None:
+            raise Unsaveable(f"a new {type(table).__name__} with values that are not plain data")
+        return {"is": "table", "table": saved}
+
+    def _random(self, generator: Any) -> dict[str, Any]:
+        state = stateful.state_of(generator)
+        device = str(getattr(generator, "device", "cpu"))
+        name = class_name(type(generator))
+        return {"is": "random", "class": name, "state": state, "device": device}
+
+    def _handle(self, handle: Any) -> dict[str, Any]:
+        if isinstance(handle, logging.Logger):
+            return {"is": "logger", "name": handle.name}
+        stream = kinds.standard_stream(handle)
+        return {"is": "handle", "stream": stream, "class": class_name(type(handle))}
+
+    def _callable(self, obj: Any) -> dict[str, Any]:
+        if isinstance(obj, types.MethodType):
+            return {"is": "method", "self": self._refer(obj.__self__), "name": obj.__name__}
+        if type(obj) is functools.partial:
+            parts = self._items([obj.func, obj.args, obj.keywords])
+            return {"is": "partial", "parts": parts}
+        return self._named(obj)
+
+    def _fixed(self, obj: Any) -> dict[str, Any]:
+        if isinstance(obj, enum.Enum) and obj.name in type(obj).__members__:
+            return {"is": "member", "class": class_name(type(obj)), "name": obj.name}
+        if type(obj) is weakref.ref:
+            return {"is": "weakref", "target": self._refer(obj())}
+        if isinstance(obj, re.Pattern):
+            return {"is": "pattern", "parts": self._items([obj.pattern, int(obj.flags)])}
+        return self._named(obj)
+
+    def _named(self, obj: Any) -> dict[str, Any]:
+        """A function or class, which a resume takes only if the program's own code names it."""
+        name = getattr(obj, "__name__", None)
+        if not callable(obj) or not isinstance(name, str):
+            raise Unsaveable(f"a new {type(obj).__name__}, which can't be stored")
+        module = getattr(obj, "__module__", None) or "numpy"  # a ufunc may have none
+        is_named = FACTORIES.get(name) is obj or self._baseline.names(name)
+        if not is_named or find_by_name(module, name) is not obj:
+            raise Unsaveable(f"the function {name}, and code is never stored")
+        return {"is": "named", "module": module, "name": name}
+
+    def _opaque(self, obj: Any) -> dict[str, Any]:
+        if type(obj) is bytearray:
+            return {"is": "value", "value": obj}
+        if type(obj) is array.array:
+            return {"is": "buffer", "code": obj.typecode, "bytes": obj.tobytes()}
+        if type(obj) is decimal.Decimal:
+            return {"is": "decimal", "text": str(obj)}
+        if type(obj) is slice:
+            return {"is": "slice", "parts": self._items([obj.start, obj.stop, obj.step])}
+        raise Unsaveable(f"a new {type(obj).__name__}, which holds something outside Python")
+
+    def _iterator(self, iterator: Any) -> dict[str, Any]:
+        raise Unsaveable(f"a new {type(iterator).__name__}, {NO_POSITION}")
+
+
+_DESCRIBERS: dict[Kind, Callable[[Describer, Any], dict[str, Any]]] = {
+    Kind.OBJECT: Describer._object,
+    Kind.LAYER: Describer._object,
+    Kind.TENSOR: Describer._tensor,
+    Kind.ARRAY: Describer._array,
+    Kind.TABLE: Describer._table,
+    Kind.RANDOM: Describer._random,
+    Kind.HANDLE: Describer._handle,
+    Kind.CALLABLE: Describer._callable,
+    Kind.FIXED: Describer._fixed,
+    Kind.OPAQUE: Describer._opaque,
+    Kind.ITERATOR: Describer._iterator,
+}
+
+
+def _is_in_set(node: Node) -> bool:
+    """Whether its address is a place in a set, which another process would order otherwise."""
+    parent = node.parent
+    return parent is not None and isinstance(parent.obj, set) and type(node.obj) is not tuple
+
+
+def _comes_by_itself(obj: Any, name: str, value: Any) -> bool:
+    """Whether a rebuilt object has that attribute anyway, or does without it."""
+    if isinstance(obj, nn.Module):
+        return name in _EMPTY_LAYER and isinstance(value, dict | set) and not value
+    # A scheduler wraps its optimizer's `step`, only to warn if they are called in the wrong order.
+    return isinstance(obj, Optimizer) and name == "step"
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    if not checksums.is_dense(tensor) or not tensor.numel():
+        return False
+    return tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _survives_pickling(obj: Any) -> bool:
+    if kinds.kind_of(obj) is Kind.ITERATOR:
+        return False  # it would come back over a copy of what it goes through
+    try:
+        pickle.loads(pickle.dumps(obj))
+    except Exception:
+        return False
+    return True

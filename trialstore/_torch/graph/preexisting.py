@@ -1,0 +1,135 @@
+"""Note which objects are older than a run. Trials share those, so they are never rolled back.
+
+They are found from the objective, or from the function with the ``with`` block: its variables, its
+closure, and the globals that it and the functions that it calls name.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+from trialstore._frames import bytecode, variables
+from trialstore._torch.graph import kinds
+from trialstore._torch.graph.kinds import Kind
+
+_LONGEST = 1000  # a longer container is data, and is not looked into
+_MOST_OBJECTS = 20_000  # beyond these, only layers are looked into
+# Every objective names them, and their globals are none of the user's.
+_UNFOLLOWED = sys.stdlib_module_names | {"torch", "numpy", "optuna", "trialstore"}
+_CACHED_FUNCTION = type(functools.cache(len))
+
+
+def _package(module: Any) -> str:
+    return str(module).partition(".")[0]
+
+
+class Preexisting:
+    """The objects that the user's code could reach as a run began, and the names in that code.
+
+    Attributes:
+        objects: Those objects, by id.
+        looked_into: The ids of those whose contents are in `objects` too.
+        functions: The code of those that are functions. Their closures are shared.
+        globals: For each global that the code names, the namespace that it is in.
+        names: Every global and attribute that the code names.
+    """
+
+    def __init__(self) -> None:
+        self.objects: dict[int, Any] = {}
+        self.looked_into: set[int] = set()
+        self.functions: set[types.CodeType] = set()
+        self.globals: dict[str, dict[str, Any]] = {}
+        self.names: set[str] = set()
+        self._packages = {"__main__", "__mp_main__"}
+        self._queue: deque[Any] = deque()
+
+    def add_objective(self, objective: Any) -> None:
+        inner = getattr(objective, "func", objective)  # of a partial
+        self._packages.add(_package(getattr(inner, "__module__", "")))
+        self._add([objective])
+        self._walk()
+
+    def add_callers(self, frame: types.FrameType | None) -> None:
+        """Add what the function with the ``with`` block has, and any context manager between."""
+        for each in variables.stack(frame):
+            if variables.is_ours(each):
+                return
+            self._packages.add(_package(variables.module_of(each)))
+            code = bytecode.read(each.f_code)
+            if variables.is_top_level(each):
+                self._add(variables.read(each, code.names).values())
+            else:
+                self._add(variables.read(each).values())
+            self._add_names(code, each.f_globals, calls=True)
+            self._walk()
+            if not variables.is_generator(each) and variables.module_of(each) != "contextlib":
+                return
+
+    def _add(self, values: Iterable[Any]) -> None:
+        for value in values:
+            if id(value) not in self.objects and not kinds.is_value(value):
+                self.objects[id(value)] = value
+                self._queue.append(value)
+
+    def _walk(self) -> None:
+        while self._queue:
+            obj = self._queue.popleft()
+            kind = kinds.kind_of(obj)
+            if isinstance(obj, type):
+                self._add_class(obj)
+            elif isinstance(obj, _CACHED_FUNCTION):
+                self._add(gc.get_referents(obj))
+            elif kind not in (Kind.FIXED, Kind.HANDLE):
+                self._look_into(obj, kind)
+
+    def _look_into(self, obj: Any, kind: Kind) -> None:
+        if isinstance(obj, (dict, *kinds.SEQUENCES)) and len(obj) > _LONGEST:
+            return
+        if len(self.objects) > _MOST_OBJECTS and kind is not Kind.LAYER:
+            return
+        if isinstance(obj, types.FunctionType):
+            self.functions.add(obj.__code__)
+            package = _package(obj.__globals__.get("__name__"))
+            if package not in _UNFOLLOWED or package in self._packages:
+                code = bytecode.read(obj.__code__)
+                self._add_names(code, obj.__globals__, calls=package in self._packages)
+        elif isinstance(obj, types.MethodType):
+            self._add([obj.__func__])
+        elif kind in (Kind.OBJECT, Kind.LAYER) and type(obj).__module__ != "builtins":
+            self._add([type(obj)])
+        self.looked_into.add(id(obj))
+        held = kinds.contents(obj, kind)
+        self._add(held.attributes.values())
+        self._add(held.entries.values() if held.entries else held.items or ())
+
+    def _add_class(self, kind: type) -> None:
+        """Only the program's own classes are followed. A library's would lead through all of it."""
+        if _package(kind.__module__) not in self._packages:
+            return
+        for name, value in vars(kind).items():
+            if callable(value) or not name.startswith("__"):
+                self._add([getattr(value, "__func__", value)])
+        self._add(kind.__bases__)
+
+    def _add_names(self, code: bytecode.Code, namespace: dict[str, Any], calls: bool) -> None:
+        """Add the globals that `code` names. Without `calls`, not the functions among them."""
+        if calls:
+            self.names.update(code.names)
+        for name in code.globals | (code.loaded & code.names):
+            value = namespace.get(name)
+            if isinstance(value, types.ModuleType):
+                if calls and _package(value.__name__) not in _UNFOLLOWED - self._packages:
+                    for attribute in code.names.intersection(vars(value)):
+                        self._add_global(vars(value), attribute)
+            elif calls or not isinstance(value, types.FunctionType | type):
+                self._add_global(namespace, name)
+
+    def _add_global(self, namespace: dict[str, Any], name: str) -> None:
+        self.globals.setdefault(name, namespace)
+        self._add([namespace.get(name)])

@@ -1,0 +1,214 @@
+"""The state of one loop: its members, and the changes in everything else that it can reach.
+
+In a checkpoint, a tracked object, a module, an optimizer or a scheduler has its state under its own
+name. The rest is under the key "trialstore", as docs/format.md describes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from trialstore._format.header import KEY
+from trialstore._torch.base.references import Scope
+from trialstore._torch.gradients import GradientWatch
+from trialstore._torch.graph import baseline as baselines
+from trialstore._torch.graph import kinds
+from trialstore._torch.graph.baseline import Baseline, Node, Program, Root
+from trialstore._torch.graph.fingerprints import Fingerprint, Groups
+from trialstore._torch.graph.survey import Survey
+from trialstore._torch.objects import stateful
+from trialstore._torch.objects.settings import BuiltSettings
+from trialstore._torch.objects.stateful import Member
+from trialstore._torch.rng import GENERATORS
+
+
+class Named(NamedTuple):
+    """A member under the name that it has in a checkpoint."""
+
+    obj: Any
+    node: Node | None  # None for a module or an optimizer that the loop made
+    is_top_level: bool
+
+
+class Captured(NamedTuple):
+    """What `LoopState.capture` found."""
+
+    states: dict[str, Any]  # for the top level of a checkpoint
+    ours: dict[str, Any]  # for its key "trialstore"
+    built: dict[str, BuiltSettings]
+    survey: Survey
+
+
+class LoopState:
+    """Watches all that one loop can reach, from the loop's start until `close`.
+
+    Attributes:
+        baseline: What the objects held at the start.
+        scope: The members by name, as of the start or the last capture.
+    """
+
+    def __init__(self, roots: Sequence[Root], program: Program, allow_pickle: bool) -> None:
+        self.baseline = Baseline(roots, program)
+        self._allow_pickle = allow_pickle
+        self._members: dict[Node, Member] = {}
+        self._groups = Groups(lambda node: node.key in program.uninitialized)
+        # A variable that is never read again can still give a module its name.
+        self._first_names = [
+            (name, self.baseline.nodes[id(value)])
+            for root in roots
+            for name, value in sorted(root.read_all().items())
+            if id(value) in self.baseline.nodes
+        ]
+        named = self._name_members(self.baseline.members, None)
+        self.scope = Scope({name: each.obj for name, each in named.items()})
+        self.note_new_members()
+        self._gradients = GradientWatch(not program.codes or "zero_grad" in program.names)
+
+    def close(self) -> None:
+        self._gradients.close()
+
+    def note_new_members(self) -> None:
+        """Note how the members are now that the baseline has gained since the last call."""
+        known = self._members
+        self._members = {
+            node: known.get(node) or Member(node.obj, self.scope) for node in self.baseline.members
+        }
+
+    def built_settings(self, obj: Any) -> BuiltSettings:
+        """The settings that a member had as the loop began."""
+        member = self._members.get(self.baseline.nodes.get(id(obj)))  # type: ignore[arg-type]
+        return member.built if member else {}
+
+    def loaders(self) -> dict[str, DataLoader[Any]]:
+        nodes = self.baseline.nodes.values()
+        found = [node for node in nodes if issubclass(type(node.obj), DataLoader)]
+        return {baselines.label(node.address): node.obj for node in found if not node.is_ignored}
+
+    def _bindings(self) -> Iterator[tuple[str, Any, bool]]:
+        """Each variable's name and value, and whether it is a tracked object's name."""
+        for root in self.baseline.roots:
+            for name, value in root.now().attributes.items():
+                yield name, value, root is self.baseline.roots[0]
+        for name, node in self._first_names:
+            yield name, node.obj, False
+
+    def _name_members(self, nodes: Sequence[Node], survey: Survey | None) -> dict[str, Named]:
+        """Each gets its tracked name, or else its variable's, or else its address."""
+        members = {id(node.obj): node for node in nodes}
+        named: dict[str, Named] = {}
+        taken = {KEY}
+        has_name: dict[int, bool] = {}  # and whether it may get another
+        for name, value, is_tracked in self._bindings():
+            is_free = name not in taken
+            taken.add(name)
+            node = members.get(id(value))
+            if not is_free or not (is_tracked or has_name.get(id(value), True)):
+                continue
+            if node is None:
+                is_made = survey and survey.describer.reference_to(value)
+                if not (is_made and isinstance(value, nn.Module | Optimizer)):
+                    continue
+            has_name[id(value)] = isinstance(value, nn.Module) and not is_tracked
+            is_data = isinstance(value, (*GENERATORS, DataLoader))
+            named[name] = Named(value, node, is_tracked or not is_data)
+        for node in nodes:
+            if id(node.obj) not in has_name:
+                name = survey.label_of(node) if survey else baselines.label(node.address)
+                while name in named or name == KEY:
+                    name += "'"
+                is_inside = any(each.is_member for each in list(node.ancestry())[1:])
+                is_top_level = isinstance(node.obj, nn.Module | Optimizer) and not is_inside
+                named[name] = Named(node.obj, node, is_top_level)
+        return named
+
+    def survey(self, trusts_flags: bool = False) -> tuple[Survey, Any]:
+        """Compare the objects with the baseline. Also returns the function for members' states."""
+
+        @cache
+        def state_of(node: Node) -> Any:
+            return stateful.state_of(node.obj)
+
+        def state_for_survey(node: Node) -> Any:
+            # Asking a loader for its state has it make an iterator, which draws a seed.
+            return None if isinstance(node.obj, DataLoader) else state_of(node)
+
+        survey = Survey(self.baseline, state_for_survey, self._allow_pickle, trusts_flags)
+        self.note_new_members()
+        return survey, state_of
+
+    def fingerprints(self, survey: Survey) -> dict[str, Fingerprint]:
+        """Of the data that the loop has only read, by name."""
+        found = self._groups.fingerprints(survey.unchanged)
+        return {survey.label_of(node): fingerprint for node, fingerprint in found.items()}
+
+    def capture(self, run_state: dict[str, Any]) -> Captured:
+        survey, state_of = self.survey()
+        nodes = [node for node in self.baseline.members if node in survey.reached]
+        named = self._name_members(nodes, survey)
+        self.scope = Scope({name: each.obj for name, each in named.items()}, self.scope)
+        states: dict[str, Any] = {}
+        ours: dict[str, Any] = {"members": {}, "inner": {}, "extras": {}}
+        built = {}
+        for name, (obj, node, is_top_level) in named.items():
+            if node is None:  # it is rebuilt from the variables, and its state is for `load`
+                states[name] = self._state_of_made(name, obj)
+                ours["members"][name] = survey.describer.reference_to(obj)
+                continue
+            member = self._members[node]
+            is_saved = self._is_saved(node, survey)
+            if not is_saved and not isinstance(obj, nn.Module):
+                continue
+            state = state_of(node) if is_saved else {}
+            watched = self.baseline.nodes.keys()
+            state, extra = member.capture(name, state, self.scope, watched, node.is_tracked)
+            ours["members"][name] = "old", survey.address_of(node)
+            if extra:
+                ours["extras"][name] = extra
+            if is_saved:
+                (states if is_top_level else ours["inner"])[name] = state
+            if is_saved and member.built:
+                built[name] = member.built
+        ours["variables"] = self._variables(survey, run_state)
+        return Captured(states, ours, built, survey)
+
+    def _is_saved(self, node: Node, survey: Survey) -> bool:
+        """A module that has not changed is data, and a loader between epochs has no position."""
+        if isinstance(node.obj, nn.Module):
+            return node.is_changed or self._members[node].has_extra_state
+        if isinstance(node.obj, DataLoader) and not node.is_tracked:
+            return node in survey.loaders_in_use
+        return True
+
+    def _state_of_made(self, name: str, obj: Any) -> Any:
+        state = stateful.state_of(obj)
+        return Member(obj, self.scope).capture(name, state, self.scope, (), False)[0]
+
+    def _variables(self, survey: Survey, run_state: dict[str, Any]) -> dict[str, Any]:
+        fingerprints = self.fingerprints(survey)
+        found = {
+            "patches": survey.patches,
+            "made": survey.describer.made,
+            "links": survey.links(run_state),
+            "doubts": survey.doubts,
+            "gradients": list(self._needed_gradients(survey)),
+            "data": {name: tuple(fingerprint) for name, fingerprint in fingerprints.items()},
+        }
+        return {key: part for key, part in found.items() if part}
+
+    def _needed_gradients(self, survey: Survey) -> Iterator[tuple[Any, torch.Tensor | None]]:
+        """Those of a frozen teacher are left out, since nothing steps with them."""
+        for node in survey.reached:
+            if node.kind is kinds.Kind.TENSOR and node.obj.requires_grad and not node.is_shared:
+                is_frozen = node.modules and not any(each.is_changed for each in node.modules)
+                if not (is_frozen or node.is_ignored) and self._gradients.is_needed(node.obj):
+                    yield ("old", survey.address_of(node)), node.obj.grad.detach()
+        for obj in survey.describer.objects:
+            if isinstance(obj, torch.Tensor) and self._gradients.is_needed(obj):
+                yield survey.describer.reference_to(obj), obj.grad
