@@ -1,5 +1,6 @@
 """check_resume tells an exact resume from one that is not, and both from training that varies."""
 
+import itertools
 import os
 import signal
 import sys
@@ -7,11 +8,9 @@ import tempfile
 import threading
 import time
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 
 import trialstore
 from tests.helpers import processes
@@ -95,21 +94,6 @@ def test_an_objective_that_owns_its_loop_is_checked(quickly, monkeypatch, gpus):
     assert "The variable seen is 2, but 1 after a resume" in str(check)
 
 
-def _untracked_scheduler(run, model, optimizer):
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
-    return lambda step: (descend(model, optimizer), scheduler.step())[0]
-
-
-def _untracked_generator(run, model, optimizer):
-    noise = np.random.default_rng(0)
-    return lambda step: noise.normal()
-
-
-def _kept_iterator(run, model, optimizer):
-    batches = iter(DataLoader(torch.randn(9, 4)))
-    return lambda step: descend(model, optimizer, next(batches))
-
-
 class _Augmented(torch.utils.data.Dataset):
     def __len__(self):
         return 9
@@ -123,51 +107,87 @@ def _random_workers(run, model, optimizer):
 
     loader = StatefulDataLoader(_Augmented(), num_workers=1, multiprocessing_context="fork")
     run.track(loader=loader)
-    batches = (x for _ in range(9) for x in loader)
+    batches = (x for _ in itertools.count() for x in loader)
     return lambda step: descend(model, optimizer, next(batches))
 
 
-def _accumulating(run, model, optimizer):
+STALE = 0
+
+
+def _global_counter(run, model, optimizer):
     def one_step(step):
-        model(torch.randn(4)).backward()
-        if step == 2:
-            optimizer.step()
+        global STALE
+        STALE += 1  # it would stop the training only much later
+        return descend(model, optimizer)
 
     return one_step
 
 
-def _one_off(run, model, optimizer):
-    loss = nn.HuberLoss(delta=0.01)
-
-    def one_step(step):
-        value = loss(model(torch.ones(4)), torch.ones(1))
-        loss.delta = 0.02 if step == 1 else loss.delta
-        return value
-
-    return one_step
-
-
-def _unwatched(run, model, optimizer):
-    model.large = torch.zeros(2000)
-    return lambda step: model.large.data.add_(1)[0]
+def _shared_list(run, model, optimizer):
+    return lambda step: descend(model, optimizer) * _count_call()
 
 
 @pytest.mark.parametrize(
     ("body", "key"),
     [
-        (_untracked_scheduler, "optimizer/param_groups/0/lr"),
-        (_untracked_generator, "run.report/value"),
-        (_kept_iterator, "model/0.weight"),
         (_random_workers, "model/0.weight"),
-        (_accumulating, "model/0.weight"),
-        (_one_off, "run.report/value"),
-        (_unwatched, "run.report/value"),
+        (_global_counter, "global/STALE"),
+        (_shared_list, "run.report/value"),
     ],
 )
 def test_each_silent_set_up_is_caught(quickly, body, key):
     check = trialstore.check_resume(_objective(body), steps=2)
     assert (check.deterministic, check.exact, check.step) == (True, False, 2)
     assert key in check.differences and "At step 2" in str(check)
+
+
+def test_variables_and_the_returned_value_are_compared(quickly):
+    def with_a_variable(trial):
+        total = 0.0
+        for _ in trialstore.loop(range(50)):
+            total += _count_call()
+        return total
+
+    def with_the_result_alone(trial):
+        for epoch in trialstore.loop(range(50)):
+            _count_call()
+            trial.report(epoch, epoch)
+        return _count_call()
+
+    check = trialstore.check_resume(with_a_variable, steps=2)
+    assert (check.exact, check.differences) == (False, ["variable/total"])
+    check = trialstore.check_resume(with_the_result_alone, steps=2)
+    assert (check.exact, check.differences) == (False, ["return"])
+    assert "return: 3 against 1" in str(check)
+
+
+def test_each_fold_is_tried_and_a_time_in_a_variable_is_no_fault(quickly):
+    def objective(trial):
+        scores, began = [], time.time()
+        for _ in range(2):
+            model = small_model()
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for epoch in trialstore.loop(range(50)):
+                trial.report(loss := descend(model, optimizer), epoch)
+                began = max(began, time.time())
+            scores.append(loss)
+        return sum(scores)
+
+    check = trialstore.check_resume(objective, steps=2)
+    assert check.exact and "4 steps" in str(check) and "returns" in str(check)
+    assert "Only these 4 steps" in str(check) and "too: began." in str(check)
+
+
+def test_steps_that_change_nothing_show_nothing(quickly):
+    def objective(trial):
+        for epoch in trialstore.loop(range(50)):
+            if epoch > 10:
+                late = _count_call()
+        return late
+
+    check = trialstore.check_resume(objective, steps=2)
+    assert (check.deterministic, check.exact, check.step) == (True, False, None)
+    assert "no telling" in str(check) and "2 steps of the loop's 50" in str(check)
 
 
 def test_training_that_varies_is_told_apart(quickly):
@@ -185,7 +205,7 @@ def test_a_resume_that_fails_is_a_finding(quickly):
 
     check = trialstore.check_resume(_objective(body), steps=2)
     assert (check.deterministic, check.exact, check.step) == (True, False, 2)
-    assert "RestoreError" in str(check) and "run.step" in str(check)
+    assert "LostStateError" in str(check) and "run.step" in str(check)
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
+from trialstore._check.entry import Job, Training
 from trialstore._check.processes import Processes
 from trialstore._check.report import ResumeCheck, compare
-from trialstore._check.session import Job, Result
 from trialstore._checks import check_count
 from trialstore._errors import MisuseError, warn
 from trialstore._format.devices import Device
@@ -26,14 +26,15 @@ def check_resume(
 ) -> ResumeCheck:
     """Find out whether an objective resumes bit for bit. Print the result for a diagnosis.
 
-    It trains the first steps twice straight, and once with a pause after each, in a temporary
-    store. Every entry is a fresh process. It compares the tracked objects, ``run.state`` and the
-    reported numbers at each step.
+    It trains the first steps of each loop twice straight, and once with a pause after each step, in
+    a temporary store. Every entry is a fresh process. It compares the models, the variables and the
+    reported numbers at each step, and the value that the objective then returns.
 
     Args:
-        objective: ``objective(trial, run)``, as for `optimize`.
+        objective: As for `optimize`.
         params: The values that ``trial.suggest_*`` gives. The rest are drawn, the same each time.
-        steps: How many steps to train, 2 or more. A fault shows only in the steps that it affects.
+        steps: How many steps of each loop to train, 2 or more. A fault shows only in the steps
+            that it affects.
         device: What ``run.device`` is.
 
     Raises:
@@ -49,33 +50,34 @@ def check_resume(
         closing(Processes(objective)) as processes,
     ):
 
-        def train(params: dict[str, Any], stride: int, may_fail: bool = False) -> Result:
-            whole = Result(params=params, is_over=False)
-            while not whole.is_over and (step := max(whole.steps, default=0)) < steps:
-                job = Job(f"{folder}/root", whole.params, device, min(step + stride, steps))
-                part = processes.run(job)
-                whole.error = part.error
-                whole.error_text = part.error_text
-                whole.warnings += part.warnings
-                if part.error is not None:
-                    break
-                whole.steps.update(part.steps)
-                whole.params = {**whole.params, **part.params}
-                whole.is_over = part.is_over
-                whole.untracked |= part.untracked
-                suggested.update(part.params)
-            shutil.rmtree(f"{folder}/root", ignore_errors=True)
-            if whole.error is not None and not may_fail:
-                whole.error.reraise()
+        def train(params: Mapping[str, Any], cuts_loops: bool, pauses: bool = False) -> Training:
+            root = f"{folder}/root"
+            whole = Training(is_over=False)
+            while not whole.is_over:
+                known = {**params, **whole.params}
+                whole.add(processes.run(Job(root, known, device, steps, cuts_loops, pauses)))
+            shutil.rmtree(root, ignore_errors=True)
             return whole
 
-        suggested: set[str] = set()
-        first = train(dict(params or {}), steps)
-        if len(first.steps) < 2:
-            raise MisuseError(
-                f"The objective trained {len(first.steps)} of run.steps(n), and there is nothing "
-                "to resume with fewer than 2."
-            )
-        if unused := sorted(map(str, first.params.keys() - suggested)):
+        given = dict(params or {})
+        first = train(given, cuts_loops=True)
+        # The code after a loop may need what only its later steps make.
+        cuts_loops = first.error is None or not first.was_cut
+        if not cuts_loops:
+            first = train(given, cuts_loops)
+        _check_trained(first)
+        if unused := sorted(map(str, given.keys() - first.params.keys())):
             warn(f"params has {unused}, which the objective did not suggest in {steps} steps.")
-        return compare(first, train(first.params, steps), train(first.params, 1, may_fail=True))
+        second = train(first.params, cuts_loops)
+        _check_trained(second)
+        return compare(first, second, train(first.params, cuts_loops, pauses=True))
+
+
+def _check_trained(straight: Training) -> None:
+    if straight.error is not None:
+        straight.error.reraise()
+    if len(straight.steps) < 2:
+        raise MisuseError(
+            f"The objective trained {len(straight.steps)} steps of trialstore.loop or run.steps, "
+            "and there is nothing to resume with fewer than 2."
+        )

@@ -19,8 +19,8 @@ import cloudpickle
 import torch
 from joblib.externals.loky.backend import get_context
 
-from trialstore._check import session
-from trialstore._check.session import Job, Result
+from trialstore._check import entry
+from trialstore._check.entry import Job, Training
 from trialstore._errors import MisuseError, TrialStoreError
 from trialstore._search.objective import Objective
 from trialstore._search.workers import children
@@ -30,6 +30,8 @@ _PATIENCE = 5.0
 
 
 class Processes:
+    """Runs each entry of one check in a fresh process."""
+
     def __init__(self, objective: Objective) -> None:
         self._objective = _pickled(objective)
         # An import may touch a device's driver, which then fails in a forked process.
@@ -49,7 +51,7 @@ class Processes:
             process.start()
         self._servers.append((process, ours))
 
-    def run(self, job: Job) -> Result:
+    def run(self, job: Job) -> Training:
         while len(self._servers) < 2:
             self._start()
         process, pipe = self._servers[0]
@@ -61,11 +63,9 @@ class Processes:
             while not pipe.poll(0.1) and children.is_running(process):
                 pass
             answer = pickle.loads(pipe.recv_bytes()) if pipe.poll() else None
-        if not isinstance(answer, Result):
+        if not isinstance(answer, Training):
             how = children.end(process, _PATIENCE) if answer is None else f"exit code {answer}"
-            raise TrialStoreError(
-                f"The objective's process ended with {how}, on its way to step {job.until}."
-            )
+            raise TrialStoreError(f"The objective's process ended with {how}.")
         self._servers.reverse()
         if not self._forks:
             process.join(_PATIENCE)  # so that its memory, on a device too, is free for the next
@@ -125,4 +125,4 @@ def _serve(pipe: Any, objective: bytes, start_method: Any, imports: list[str], f
 
 def _answer(pipe: Any, objective: bytes, job: bytes) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    pipe.send_bytes(cloudpickle.dumps(session.enter(pickle.loads(objective), pickle.loads(job))))
+    pipe.send_bytes(cloudpickle.dumps(entry.enter(pickle.loads(objective), pickle.loads(job))))
