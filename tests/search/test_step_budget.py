@@ -113,10 +113,9 @@ def test_steps_that_a_kill_lost_do_not_count(tmp_path):
     assert spent(experiment) == 12 and objective.trained().total() == 16
 
 
-def test_a_budget_that_can_never_be_spent_is_an_error(experiment, monkeypatch):
-    monkeypatch.setattr("trialstore._search.workers.worker._MOST_STEPLESS", 5)
+def test_a_budget_that_can_never_be_spent_is_an_error(experiment):
     with pytest.raises(MisuseError, match="before their first step"):
-        search(lambda trial, run: 1.0, experiment, step_budget=10)
+        search(lambda trial: 1.0, experiment, step_budget=10, study=optuna.create_study())
 
 
 @pytest.mark.parametrize(
@@ -188,3 +187,46 @@ def test_an_enqueued_winner_keeps_its_result_until_the_budget_can_complete_it(ex
     assert (study.best_value, winner.step) == (best_value, 9)
     assert search_longer(23 + spare).best_value < best_value
     assert (winner.status, winner.step) == ("complete", 12)
+
+
+def two_phases(trial):
+    x = trial.suggest_float("x", 0, 1)
+    for step in trialstore.loop(range(1, 3)):
+        trial.report(x + 1 / step, step)
+    for step in trialstore.loop(range(3, 10)):
+        trial.report(x + 1 / step, step)
+    return x
+
+
+def without_a_length(trial):
+    x = trial.suggest_float("x", 0, 1)
+    for step in trialstore.loop(step for step in range(1, 10)):
+        trial.report(x + 1 / step, step)
+    return x
+
+
+@each_search
+@pytest.mark.parametrize("objective", [two_phases, without_a_length])
+def test_a_trial_is_completed_though_no_loop_tells_its_length(experiment, objective, options):
+    for budget in (30, 45):
+        study = search(objective, experiment, step_budget=budget, seed=0, **options)
+        assert spent(experiment) == budget
+        assert experiment.trial(study.best_trial).step == 9
+
+
+def test_after_a_second_loop_a_scheduler_goes_by_a_complete_trials_total(experiment):
+    lengths = []
+
+    class Watching(trialstore.Scheduler):
+        def rungs(self):
+            return [1, 4]
+
+        def goes_on(self, trial, search):
+            lengths.append([each.last_step for each in search.trials])
+            return True
+
+        def decide(self, search):
+            return None
+
+    search(two_phases, experiment, n_trials=2, scheduler=Watching())
+    assert lengths == [[2], [None], [9, 9], [9, 9]]

@@ -19,7 +19,7 @@ from trialstore._errors import (
     RanksApartError,
     SearchSpaceError,
 )
-from trialstore._format.devices import fault_of
+from trialstore._format.devices import fault_of, is_assertion
 from trialstore._signals import StopSignals
 from trialstore._store.record import Cause, Outcome, Status
 
@@ -59,7 +59,8 @@ class Blame:
         summary = summary_of(error) + where
         if not self._is_trials_fault(error):
             return Outcome(Status.INTERRUPTED, Cause.ERROR, summary)
-        if fault_of(self._device, error):
+        # A trial that trips a kernel's assertion would do so on any other worker too.
+        if not is_assertion(error) and fault_of(self._device, error):
             # Another worker can go on with it. As a death, in case the trial is what breaks them.
             return Outcome(Status.INTERRUPTED, Cause.DEVICE, f"its device failed: {summary}")
         details = "".join(traceback.format_exception(error))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, Protocol
@@ -16,7 +15,6 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
 
 from trialstore._errors import MisuseError
-from trialstore._format.devices import is_assertion
 from trialstore._handles.trial import Run, Trial
 from trialstore._run.hooks import Hooks
 from trialstore._search.objective import Objective, call_objective, offer_value
@@ -102,7 +100,7 @@ class Attempt(Hooks):
         self._judged_step: int | None = None
         self._choices: dict[str, list[Any]] = {}
         self._lost_params = params.unstored(self.claimed.record) - self.asked.params.keys()
-        self._error: Exception | None = None  # the objective's
+        self._has_study_failed = False
         self._fault: SchedulerFault | None = None
 
     @property
@@ -118,7 +116,7 @@ class Attempt(Hooks):
     def run(self, objective: Objective) -> None:
         """Call the objective, and let the trial go however that ends."""
         try:
-            with Run(Trial(self.claimed.trial), self) as run, self._noting_errors():
+            with Run(Trial(self.claimed.trial), self) as run, self._using_study():
                 self._run = run
                 self._reports.go_on_from(run.step)
                 trial = self._trial_class(self.asked, self)
@@ -128,18 +126,17 @@ class Attempt(Hooks):
             pass
         finally:
             self._run = None  # or the trial's model would live for as long as this attempt
-            self._error = None
             self.begin(None)
             self.claimed.close()
         if self._fault is not None:
             raise self._fault
 
     @contextmanager
-    def _noting_errors(self) -> Iterator[None]:
+    def _using_study(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
-            self._error = error
+        except (StorageInternalError, UpdateFinishedTrialError):
+            self._has_study_failed = True
             raise
 
     # What the objective's Optuna trial asks
@@ -230,7 +227,7 @@ class Attempt(Hooks):
 
     def judge(self, progress: Progress, is_last: bool) -> Outcome | None:
         self._check_params()
-        with self._noting_errors():
+        with self._using_study():
             self._reports.copy_history(progress)
         self._progress = progress
         self._judged_step = progress.step
@@ -289,15 +286,8 @@ class Attempt(Hooks):
 
     def _final(self, outcome: Outcome) -> Outcome:
         """The run's outcome, corrected by what only a search knows."""
-        error = self._error
-        is_databases_fault = isinstance(error, StorageInternalError | UpdateFinishedTrialError)
-        if outcome.status is Status.FAILED and is_databases_fault:
+        if outcome.status is Status.FAILED and self._has_study_failed:  # not the trial's fault
             return dataclasses.replace(outcome, status=Status.INTERRUPTED, traceback=None)
-        if outcome.cause is Cause.DEVICE and error is not None and is_assertion(error):
-            # It would trip the same assertion on any other worker.
-            reason = traceback.format_exception_only(error)[0].strip()
-            details = "".join(traceback.format_exception(error))
-            return Outcome(Status.FAILED, Cause.ERROR, reason, details)
         if outcome.status is not Status.COMPLETE:
             return outcome
         result = _values(self.returned, self._objectives)
