@@ -1,9 +1,18 @@
+import json
 from datetime import timedelta
 
 import pytest
 
-from trialstore import MisuseError
-from trialstore._units import format_size, parse_duration, parse_size
+from tests.helpers.stocked import train
+from trialstore import CollectionReport, MisuseError, Store
+
+
+def parse_size(size):
+    return Store.in_memory().gc(max_bytes=size).max_bytes
+
+
+def parse_duration(duration):
+    Store.in_memory().gc(ttl=duration)
 
 
 @pytest.mark.parametrize(
@@ -29,11 +38,18 @@ def test_sizes_parse_as_people_type_them(size, expected):
     ("duration", "expected"),
     [
         *(("90m", 5400), ("7 days", 604800), ("7D", 604800), ("1h30m", 5400), ("1.5 Hours", 5400)),
-        *(("2w", 1209600), ("250ms", 0.25), ("0", 0), (30, 30), (timedelta(minutes=2), 120)),
+        *(("2w", 1209600), ("250ms", 0.25), (30, 30), (timedelta(minutes=2), 120)),
     ],
 )
-def test_durations_parse_as_people_type_them(duration, expected):
-    assert parse_duration(duration) == expected
+def test_durations_parse_as_people_type_them(tmp_path, duration, expected):
+    Store(tmp_path, locks="soft", lease=duration)
+    assert json.loads((tmp_path / ".trialstore.json").read_text())["lease"] == expected
+
+
+def test_a_duration_of_zero_needs_no_unit():
+    experiment = Store.in_memory().experiment("t", "e")
+    train(experiment.trial(0), [1, 2])
+    assert len(experiment.gc(ttl="0").removed) == 1
 
 
 @pytest.mark.parametrize(
@@ -55,4 +71,5 @@ def test_nonsense_is_refused(parse):
 
 def test_a_printed_size_can_be_typed_back():
     for size in (0, 1023, 1536, 5 * 2**20, 3 * 2**40):
-        assert parse_size(format_size(size)) == size
+        report = CollectionReport(size, 0, 0, None, False, [], [])
+        assert parse_size(str(report).removeprefix("Freed ").partition(",")[0]) == size

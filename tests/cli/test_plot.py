@@ -1,12 +1,11 @@
+import subprocess
 import sys
 
 import pytest
+from matplotlib.figure import Figure
 
 import trialstore
 from tests.helpers.stocked import amend, cli, train
-from trialstore._cli import plotting
-from trialstore._cli.paths import locate
-from trialstore._store.record import SearchState
 
 
 @pytest.fixture
@@ -15,13 +14,18 @@ def experiment(tmp_path):
     trial = train(experiment.trial("resumed"), [9], "paused")
     train(trial, [9, 8, 7], "paused")
     train(trial, [9, 8, 7, 6])
-    amend(trial, search=SearchState(rungs=(1, 3)))
+    amend(trial, search={"rungs": [1, 3]})
     train(experiment.trial("diverged"), [5, 1e30, float("nan")], "failed")
     return experiment
 
 
-def test_a_trial_is_one_curve_across_its_pauses_with_the_rungs_marked(experiment):
-    curves, disk = plotting.draw(locate(str(experiment.path)).experiments()).axes
+def test_a_trial_is_one_curve_across_its_pauses_with_the_rungs_marked(
+    experiment, tmp_path, monkeypatch
+):
+    drawn = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: drawn.append(figure))
+    cli("plot", experiment.path, "-o", tmp_path / "a.png")
+    curves, disk = drawn[0].axes
     lines = {line.get_label(): line.get_xydata().tolist() for line in curves.lines}
     assert lines["resumed"] == [[1, 9], [2, 8], [3, 7], [4, 6]]
     assert [line.get_xdata()[0] for line in curves.lines if line.is_dashed()] == [1, 3]
@@ -37,14 +41,15 @@ def test_plot_writes_a_picture_whatever_the_names_and_values(tmp_path, experimen
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_plot_without_matplotlib_says_what_to_install(tmp_path, experiment, monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
-    monkeypatch.delitem(sys.modules, plotting.__name__)
-    monkeypatch.delattr("trialstore._cli.plotting")
-    assert (
-        "pip install matplotlib"
-        in cli("plot", experiment.path, "-o", tmp_path / "a.png", code=2).err
-    )
+def test_plot_without_matplotlib_says_what_to_install(tmp_path, experiment):
+    script = """if True:
+        import runpy, sys
+        sys.modules["matplotlib"] = None
+        runpy.run_module("trialstore", run_name="__main__")
+    """
+    command = [sys.executable, "-c", script, "plot", experiment.path, "-o", tmp_path / "a.png"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2 and "pip install matplotlib" in done.stderr
 
 
 @pytest.mark.parametrize("values", [[1.7e308, -1.7e308], [5e-324, 1, 1e308], [1e308, 1e308]])

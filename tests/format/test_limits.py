@@ -8,7 +8,6 @@ import trialstore
 from tests.helpers import forging
 from tests.helpers.stocked import cli
 from tests.torture.fuzz import every_kind_of_value
-from trialstore._format import decode
 
 
 def forge(path, state, change):
@@ -56,8 +55,19 @@ def test_what_is_beyond_the_limits_is_not_saved(tmp_path):
         trialstore.save({"w": torch.empty([1] * 257)}, tmp_path / "a.state")
 
 
-def test_verify_passes_every_kind_of_value_and_opens_no_pickle(tmp_path, monkeypatch):
-    state = {**every_kind_of_value(), "object": slice(1)}
+class Telltale:
+    """Loading its pickle makes a file."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+def test_verify_passes_every_kind_of_value_and_opens_no_pickle(tmp_path):
+    state = {**every_kind_of_value(), "object": Telltale(tmp_path / "opened")}
     trialstore.save(state, tmp_path / "a.state", allow_pickle=True)
-    monkeypatch.setattr(decode.encode, "unpickle", pytest.fail)
+    (tmp_path / "opened").unlink()  # a save tries its pickles
     assert "No damage" in cli("verify", tmp_path / "a.state").out
+    assert not (tmp_path / "opened").exists()

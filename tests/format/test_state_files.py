@@ -20,7 +20,6 @@ from tests.helpers.sameness import exactly
 from tests.helpers.stocked import amend, flip, train
 from tests.helpers.training import Box
 from trialstore import CorruptStateError, FormatVersionError, UnsupportedStateError
-from trialstore._format import header
 
 CHECKSUM = slice(48, 80)
 
@@ -168,10 +167,9 @@ def test_a_header_that_is_too_long_is_refused_before_it_is_read(path, length, si
         tracemalloc.stop()
 
 
-def test_a_header_over_the_limit_is_refused_at_save_and_the_old_file_stays(path, monkeypatch):
-    monkeypatch.setattr(header, "MAX_HEADER", 10_000)
-    with pytest.raises(UnsupportedStateError, match="limit is 10,000"):
-        trialstore.save([0.5] * 10_000, path)
+def test_a_header_over_the_limit_is_refused_at_save_and_the_old_file_stays(path):
+    with pytest.raises(UnsupportedStateError, match="limit is 100,000,000"):
+        trialstore.save("x" * 100_000_000, path)
     assert trialstore.load(path)["step"] == 3 and list(path.parent.iterdir()) == [path]
 
 
@@ -205,9 +203,12 @@ def test_importing_listing_and_collecting_need_neither_torch_nor_optuna(path):
 
 def test_a_checkpoints_info_may_hold_an_infinite_parameter(tmp_path):
     trial = trialstore.Store(tmp_path).experiment("t", "e").trial(0)
+    trial.storage.meta.save({})  # which makes its record
     amend(trial, params={"clip": float("inf")})
     data = train(trial, [1]).checkpoints()[0].path.read_bytes()
-    assert header.read_header(header.BytesSource("a", data)).info["params"] == trial.params
+    info = json.loads(split(data)[0]["__metadata__"]["trialstore.info"])
+    assert info["params"] == trial.params == {"clip": float("inf")}
+    assert trial.load()["model"]["weights"][0] == 1
 
 
 def _checkpoint_of_two_objects(root):

@@ -11,7 +11,6 @@ from tests.helpers import crowd
 from tests.helpers.stocked import (
     FROZEN_BYTES,
     Model,
-    amend,
     contents,
     du,
     interrupt,
@@ -129,8 +128,9 @@ def test_resume_points_are_spared_and_the_report_says_what_they_hold(experiment)
 
 def test_a_trial_that_loses_its_resume_point_is_pruned_and_keeps_its_history(experiment):
     train(experiment.trial("best"), [1])
-    trial = train(experiment.trial("a"), [5, 4], "paused")
-    amend(trial, params={"lr": 0.1})
+    parent = train(experiment.trial("parent"), [5], "paused")
+    trial = train(parent.fork("a", params={"lr": 0.1}), [5, 4], "paused")
+    parent.delete()
     reasons = [entry.reason for entry in experiment.gc(ttl=0, include_paused=True).removed]
     assert reasons == ["older than the ttl", "older than the ttl, and a resume point"]
     assert (trial.status, trial.checkpoints()) == ("pruned", [])

@@ -58,13 +58,14 @@ def train(trial, values, end="complete", frozen=False):
 
 
 def amend(trial, **fields):
-    """Set fields of its record, as a search would."""
-
-    def change(record):
-        for name, value in fields.items():
-            setattr(record, name, value)
-
-    trial._dir.update(change)
+    """Edit its record by hand, as the format allows. A dict is merged into the one there."""
+    path = trial.path / "meta.json"
+    stored = json.loads(path.read_text())
+    record = stored["trialstore"]
+    record.pop("checksum", None)
+    for name, value in fields.items():
+        record[name] = {**(record[name] or {}), **value} if isinstance(value, dict) else value
+    path.write_text(json.dumps(stored))
 
 
 def kept(experiment):

@@ -9,11 +9,10 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 from torch.optim import lr_scheduler
 
 import trialstore
+from tests.helpers.faults import before_each_record
 from tests.helpers.processes import call
 from tests.helpers.searching import Logged, assert_agree, bowl, experiment_at, search, statuses
 from trialstore import ASHA, PBT, MisuseError, TrialStoreWarning
-from trialstore._store import change_log
-from trialstore._store.claim import Claim
 from trialstore.schedulers.pbt import perturb
 
 
@@ -154,11 +153,11 @@ def test_a_rung_is_checkpointed_whatever_save_every_says(tmp_path):
 
 
 def _die_before_the_pause_is_recorded(folder):
+    def die(trial, record):
+        if (trial, record["status"]) == ("2", "paused"):
+            os._exit(9)
 
-    release = Claim.release
-    Claim.release = lambda self, *args: (
-        os._exit(9) if self.trial.id == "2" else release(self, *args)
-    )
+    before_each_record(die)
     search(scripted([0, 1, 2]), experiment_at(folder), n_trials=3, scheduler=ASHA())
 
 
@@ -325,10 +324,13 @@ def test_pbt_selects_among_members_that_join_later_too(experiment):
 
 
 def _pbt_dying_at(folder, change):
-    announce, count = change_log.announcement, iter(range(10**6))
-    change_log.announcement = lambda *args: (
-        os._exit(9) if next(count) == change else announce(*args)
-    )
+    count = iter(range(10**6))
+
+    def die(trial, record):
+        if next(count) == change:
+            os._exit(9)
+
+    before_each_record(die)
     _pbt(folder)
 
 

@@ -1,29 +1,29 @@
 """What a search writes, reads and keeps for each trial. These count; benchmarks/ times."""
 
 import enum
+import json
 import math
 import os
 import shutil
 import signal
-from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 
 import optuna
 import pytest
 from optuna.trial import TrialState
 
 import trialstore
+from tests.helpers.faults import before_each_record, calls_of
+from tests.helpers.forging import take_apart
 from tests.helpers.processes import call
 from tests.helpers.searching import Logged, assert_agree, bowl, experiment_at, search
 from trialstore import ASHA, PBT
-from trialstore._backends.posix.folder import PosixFolder
 from trialstore._handles.store import directory_of
 from trialstore._search.index import Index
 from trialstore._search.plan.series import SeriesPool
 from trialstore._search.workers import executors
-from trialstore._storage import states
-from trialstore._store import repair
-from trialstore._store.trial_dir import TrialDir, trials_in
+from trialstore._store.trial_dir import TrialDir
 
 
 @pytest.fixture
@@ -36,26 +36,27 @@ def one_step(trial, run):
 
 
 def test_a_one_step_trial_writes_its_record_twice_and_five_lines(tmp_path, monkeypatch):
-    experiment, written, commit = experiment_at(tmp_path), Counter(), PosixFolder.commit
+    experiment, records = experiment_at(tmp_path), []
     search(one_step, experiment, n_trials=1)
-
-    def counted(folder, changes, *fences, **options):
-        written.update(change.name.rpartition("/")[2] for change in changes)
-        commit(folder, changes, *fences, **options)
-
-    monkeypatch.setattr(PosixFolder, "commit", counted)
+    journal = experiment.path / ".trialstore" / "study.journal"
+    lines_before = journal.read_bytes().count(b"\n")
+    before_each_record(lambda *given: records.append(given), monkeypatch.setattr)
     search(one_step, experiment, n_trials=6)
-    assert (written["meta.json"], written["study.journal"]) == (2 * 5, 5 * 5)
+    assert (len(records), journal.read_bytes().count(b"\n") - lines_before) == (2 * 5, 5 * 5)
 
 
 def test_a_pause_reads_no_header_and_records_when_each_checkpoint_was_saved(tmp_path, monkeypatch):
     experiment = experiment_at(tmp_path)
-    with monkeypatch.context() as patch:
-        patch.setattr(states, "describe", lambda *_: pytest.fail("it read a header"))
-        search(bowl, experiment, n_trials=3, scheduler=ASHA())
-    for trial in trials_in(directory_of(experiment)):
-        repair.catch_up(trial.folder, record := trial.stored())
-        assert record == trial.stored() and sorted(record.saved) == trial.steps()
+    opened = calls_of(monkeypatch, "open")
+    search(bowl, experiment, n_trials=3, scheduler=ASHA(3, 9), seed=0)
+    read = {Path(given[0]).parent.name for given in opened if str(given[0]).endswith(".state")}
+    assert read == {trial.id for trial in experiment.trials() if trial.step == 9}  # to resume it
+    for trial in experiment.trials():
+        saved = json.loads((trial.path / "meta.json").read_text())["trialstore"]["saved"]
+        headers = {str(c.step): take_apart(c.path.read_bytes())[0] for c in trial.checkpoints()}
+        assert saved == {
+            k: float(v["__metadata__"]["trialstore.saved"]) for k, v in headers.items()
+        }
 
 
 def test_a_running_trials_params_are_seen_before_and_after_its_first_checkpoint(store, tmp_path):

@@ -3,7 +3,6 @@
 import shutil
 
 import pytest
-from msgspec.structs import replace
 
 import trialstore
 from tests.helpers.searching import assert_agree, bowl, experiment_at, search, statuses
@@ -37,7 +36,7 @@ def test_a_finished_population_stays_finished_without_its_pruned_folders(
     search(doing(id), experiment, n_trials=4, scheduler=PBT)
     for trial in experiment.trials():
         if as_in_format_1:
-            amend(trial, search=replace(trial._dir.stored().search, place=None))
+            amend(trial, search={"place": None})
         if trial.status == "pruned":
             shutil.rmtree(trial.path)
     search(doing(pytest.fail), experiment, n_trials=4, scheduler=PBT)

@@ -1,4 +1,3 @@
-import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -7,8 +6,8 @@ import pytest
 import torch
 
 import trialstore
+from tests.helpers.faults import calls_of
 from tests.helpers.searching import experiment_at, search, statuses
-from trialstore._backends.posix.folder import PosixFolder
 from trialstore._gc.gauge import Gauge
 from trialstore._handles.store import directory_of
 from trialstore._search.plan.disk_budget import DiskBudget
@@ -30,16 +29,14 @@ def weighty(trial, run, steps=1):
 
 
 def test_a_budget_that_is_far_off_costs_each_trial_the_same(tmp_path, monkeypatch):
-    looks, stat, counts = [], PosixFolder.stat, []
-    monkeypatch.setattr(PosixFolder, "stat", lambda *given: looks.append(1) or stat(*given))
+    looks, counts = calls_of(monkeypatch, "lstat", "stat", "listdir"), []
     callbacks = [lambda *_: counts.append(len(looks))]
     search(weighty, experiment_at(tmp_path), n_trials=40, max_bytes="1TB", callbacks=callbacks)
     assert counts[39] - counts[29] <= 1.1 * (counts[14] - counts[4])
 
 
 def test_a_search_at_its_budget_looks_at_no_more_trials_late_than_early(tmp_path, monkeypatch):
-    listed, listdir, counts = [], os.listdir, []
-    monkeypatch.setattr(os, "listdir", lambda path: listed.append(path) or listdir(path))
+    listed, counts = calls_of(monkeypatch, "listdir"), []
     callbacks = [lambda *_: counts.append(len(listed))]
     experiment = experiment_at(tmp_path)
     search(weighty, experiment, n_trials=60, max_bytes=2000 * KIB, callbacks=callbacks, seed=0)

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers.searching import bowl, experiment_at, search
+from tests.helpers.stocked import cli_json
 from trialstore import ASHA
 from trialstore._store.record import TRANSITIONS, Outcome, Record, Status
 
@@ -36,7 +37,10 @@ def test_a_record_is_the_same_with_its_keys_in_any_order(tmp_path):
     experiment = experiment_at(tmp_path)
     search(lambda *both: bowl(*both, steps=11), experiment, n_trials=3, scheduler=ASHA())
     for trial in experiment.trials():
-        before, path = trial._dir.stored(), trial.path / "meta.json"
+        before, path = cli_json("show", trial.path), trial.path / "meta.json"
+        stored = json.loads(path.read_text())
         path.write_text(json.dumps(json.loads(path.read_text(), object_pairs_hook=reverse)))
-        assert (trial._dir.stored(), trial.value, before.last_step) == (before, before.value, 11)
+        assert cli_json("show", trial.path) == before and stored["trialstore"]["last_step"] == 11
         assert list(trial.history) == sorted(trial.history)
+        trial.storage.meta.save({})  # which writes the record as it was read
+        assert json.loads(path.read_text()) == stored

@@ -244,6 +244,8 @@ def rm(
     for location in [*aliases.values(), *locations]:
         steering.delete(location.trial())
         output.say(f"Deleted {location.label}.")
+    for location in {each.folder.parent().label: each for each in locations}.values():
+        steering.withdraw_deleted(location.trial().experiment)
 
 
 @app.command()

@@ -20,12 +20,10 @@ from trialstore._format import blocks
 from trialstore._format.foreign import sniff
 from trialstore._format.foreign.sniff import FileKind
 from trialstore._format.header import damaged, read_header
-from trialstore._format.journal_lines import LineChecker
 from trialstore._gc.scan import leads_to_trials
 from trialstore._storage import meta, states
 from trialstore._store import history, steering
 from trialstore._store.experiment_dir import JOURNAL, SETTINGS, ExperimentDir, is_experiment
-from trialstore._store.journal_file import JournalFile
 from trialstore._store.trial_dir import DAMAGED, symlinks_in, trials_in
 
 SoundFiles = set[tuple[str, Hashable, float]]
@@ -243,7 +241,9 @@ def _check_segment_is_there(trial: Folder, last: int) -> None:
 
 def _check_journal(folder: Folder) -> None:
     with folder.open(JOURNAL):  # raises if there is none
-        JournalFile(folder, LineChecker()).read(0)
+        from trialstore._search.study.replay import CheckedStorage  # which imports Optuna
+
+        CheckedStorage(folder)
 
 
 def say(result: Verification) -> None:

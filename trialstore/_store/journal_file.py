@@ -69,9 +69,8 @@ class JournalFile:
     It checks each line's checksum. Whether the lines make sense is for Optuna's replay to say.
     """
 
-    def __init__(self, folder: Folder, checker: Any = None) -> None:
+    def __init__(self, folder: Folder) -> None:
         self.folder = folder
-        self._checker = checker
         self.withdrawn: set[int] = set()  # Optuna's ids, of trials that were read as COMPLETE
         # Where each line ends, and with what. A journal that was made anew has other bytes there.
         self._ends = [(0, b"")]
@@ -94,13 +93,10 @@ class JournalFile:
         for raw in documents.whole_lines(data[len(ending) :]):
             number += 1
             end += len(raw) + 1
-            try:
-                if (line := documents.parse_line(raw)) is None:
-                    raise ValueError("it is no record, or does not match its checksum")
-                if number == len(self._ends) and self._checker is not None:
-                    self._checker.check(line)
-            except ValueError as error:
-                raise self.error(f"is damaged at line {number}: {error}") from None
+            line = documents.parse_line(raw)
+            if line is None:
+                why = "it is no record, or does not match its checksum"
+                raise self.error(f"is damaged at line {number}: {why}")
             lines.append(line)
             if number == len(self._ends):
                 self._ends.append((end, raw[-_ENDING:] + b"\n"))

@@ -46,8 +46,14 @@ class _Link(Struct):
 
     experiment: str
     trial: str
-    worker: str = "nobody"
-    number: Count = 0
+    worker: str | None = None  # the two are set together, when a worker takes the trial
+    number: Count | None = None
+
+    def __post_init__(self) -> None:
+        if (self.worker is None) != (self.number is None):
+            raise ValueError("it has only one of a worker and a number")
+        if not is_name(self.trial) or (self.worker is not None and not is_name(self.worker)):
+            raise ValueError("it names no possible folder")
 
 
 class _UserAttrs(Struct):
@@ -76,9 +82,7 @@ class _Replayed(Struct):
 
 def _check_trial(trial: FrozenTrial, objectives: int) -> None:
     """Raise one of `documents.MALFORMED` if using the trial would."""
-    link = msgspec.convert(trial, _Replayed, from_attributes=True).user_attrs.link
-    if link is not msgspec.UNSET and not (is_name(link.trial) and is_name(link.worker)):
-        raise ValueError("it names no possible folder")
+    msgspec.convert(trial, _Replayed, from_attributes=True)
     if not all(map(documents.is_shallow, (trial.user_attrs, trial.system_attrs))):
         raise ValueError("its attributes are nested too deeply")
     needs_values = trial.state == TrialState.COMPLETE or trial.values is not None
