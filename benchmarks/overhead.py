@@ -18,7 +18,7 @@ import optuna
 
 import trialstore
 from benchmarks import harness
-from trialstore._search.study.journal import Journal
+from trialstore._search.study.replay import Journal
 
 SIZES = (200, 2000)
 WINDOW = 150

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from trialstore._search.optimize import optimize
     from trialstore._search.resumable import resumable
     from trialstore._search.study.journal import open_study
-    from trialstore._search.study.summary import summary_study
+    from trialstore._search.summary import summary_study
     from trialstore._torch.weights import LoadReport, load_weights
     from trialstore.schedulers.asha import ASHA
     from trialstore.schedulers.base import Fork, Resume, Retire, Scheduler, Start
@@ -69,7 +69,7 @@ _LAZY = {
     "open_study": "_search.study.journal",
     "optimize": "_search.optimize",
     "resumable": "_search.resumable",
-    "summary_study": "_search.study.summary",
+    "summary_study": "_search.summary",
 }
 
 __all__ = [

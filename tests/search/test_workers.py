@@ -339,6 +339,34 @@ def lose_leases(experiment, note):
         shutil.rmtree(path.parent)
 
 
+@pytest.mark.parametrize(
+    "tell",
+    [
+        lambda trial: trial.suggest_float("x", -1, 1),
+        lambda trial: trial.set_user_attr("note", "stale"),
+        lambda trial: trial.report(99, 0),
+        lambda trial: trial.set_constraint("size", 99),
+    ],
+    ids=["parameter", "attribute", "value", "constraint"],
+)
+def test_a_replaced_worker_writes_nothing_to_the_row_that_another_has_had(tmp_path, tell):
+    experiment = experiment_at(tmp_path)
+    rows = []
+
+    def pausing(trial, run):
+        trial.suggest_float("x", -1, 1)
+        for _ in run.steps(2):
+            run.pause()
+
+    def taken_over(trial):
+        lose_leases(experiment, "trial")
+        rows.extend(search(pausing, experiment, n_trials=1).trials)
+        tell(trial)
+
+    assert search(taken_over, experiment, n_trials=1).trials == rows
+    assert statuses(experiment) == {"paused": 1}
+
+
 def _finish_under_resumable(folder):
     study = trialstore.open_study(experiment := experiment_at(folder))
     study.optimize(trialstore.resumable(bowl, experiment, study), n_trials=1)

@@ -64,7 +64,7 @@ class Reports:
 
     Args:
         asked: The trial's row.
-        claim: The trial's. An owner that has been replaced tells Optuna nothing.
+        claim: The trial's.
     """
 
     def __init__(self, asked: optuna.Trial, claim: Claim) -> None:
@@ -122,7 +122,6 @@ class Reports:
         """Carry out ``trial.report(value, step)``, called in or after `run_step`."""
         if self._is_replayed(run_step) and step in self._values and step in self._kept_steps:
             return
-        self._claim.check()
         if step in self._copied_steps:  # the objective's own value replaces ours
             self._copied_steps.remove(step)
             del self._values[step]
@@ -135,7 +134,6 @@ class Reports:
         """Carry out ``trial.set_constraint(key, value)``, called in or after `run_step`."""
         is_replayed = self._is_replayed(run_step)
         is_kept = key in self._kept_constraints and not is_replayed
-        self._claim.check()
         if is_kept or key in self._new_constraints:
             self._asked.set_constraint(key, value)  # which warns, and keeps the first
             return
@@ -179,8 +177,6 @@ class Reports:
 
     def _add(self, values: Mapping[int, float]) -> None:
         new = [step for step in values if step not in self._values]
-        if new:
-            self._claim.check()
         for step in new:
             self._asked.report(values[step], step)
         self._copied_steps.update(new)

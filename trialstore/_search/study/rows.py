@@ -51,7 +51,7 @@ def worker_of(row: FrozenTrial) -> str | None:
     # Optuna's retry copies the attributes of a row, and with them another row's number.
     if link.get("number") != row.number or row.user_attrs.get(STATUS_ATTR) == QUEUED:
         return None
-    return str(link["worker"])
+    return str(link.get("worker", NOBODY))
 
 
 def is_parked(row: FrozenTrial) -> bool:
@@ -119,7 +119,8 @@ def new_row(
     if fixed := {**search.proposed, **outside}:
         system_attrs[FIXED_PARAMS] = {**system_attrs.get(FIXED_PARAMS, {}), **fixed}
     curve = curve_of(record.progress.history, search.told)
-    if earlier is not None and search.told is not None and search.told.count:
+    has_own_steps = search.told is not None and search.told.count > 0
+    if earlier is not None and (has_own_steps or not curve):
         curve |= earlier.intermediate_values
     return optuna.trial.create_trial(
         state=state,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ from optuna.distributions import (
     FloatDistribution,
     IntDistribution,
 )
+from optuna.storages import BaseStorage
 
 from trialstore._errors import SearchSpaceError, warn
 from trialstore._search.study import optuna_private
@@ -38,6 +39,24 @@ class Listener(Protocol):
     def set_constraint(self, key: str, value: float) -> None: ...
 
     def should_prune(self) -> bool: ...
+
+
+class FencedStorage:
+    """A running trial's storage, which writes to its row only after `check` has passed.
+
+    A worker that was frozen past its lease must not change a row that another has taken over.
+    """
+
+    def __init__(self, storage: BaseStorage, check: Callable[[], None]) -> None:
+        self._storage = storage
+        self._check = check
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # as when it is copied, and has no storage yet
+            raise AttributeError(name)
+        if name.startswith("set_trial_"):
+            self._check()
+        return getattr(self._storage, name)
 
 
 class ObjectiveTrial(optuna.Trial):

@@ -6,13 +6,14 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import optuna
 import torch
 from msgspec.structs import replace
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
+from optuna.storages import BaseStorage
 
 from trialstore._errors import MisuseError
 from trialstore._handles.trial import Run, Trial
@@ -22,7 +23,7 @@ from trialstore._search.plan.coordinator import Coordinator, Taken
 from trialstore._search.plan.schedule import SchedulerFault
 from trialstore._search.study import optuna_private, params
 from trialstore._search.study.reports import Reports
-from trialstore._search.study.trial import DRAW_ANOTHER, Listener, ObjectiveTrial
+from trialstore._search.study.trial import DRAW_ANOTHER, FencedStorage, Listener, ObjectiveTrial
 from trialstore._store.claim import Claim
 from trialstore._store.history import Progress
 from trialstore._store.record import EVERY_RUNG, Cause, Outcome, Record, Status
@@ -115,6 +116,8 @@ class Attempt(Hooks):
 
     def run(self, objective: Objective) -> None:
         """Call the objective, and let the trial go however that ends."""
+        storage = self.asked.storage
+        self.asked.storage = cast(BaseStorage, FencedStorage(storage, self.claimed.check))
         try:
             with Run(Trial(self.claimed.trial), self) as run, self._using_study():
                 self._run = run
@@ -125,6 +128,7 @@ class Attempt(Hooks):
         except optuna.TrialPruned:
             pass
         finally:
+            self.asked.storage = storage
             self._run = None  # or the trial's model would live for as long as this attempt
             self.begin(None)
             self.claimed.close()
