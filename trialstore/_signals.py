@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from signal import SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2
 from types import FrameType
 from typing import Any
@@ -64,6 +64,7 @@ class Swap:
             raise
 
     def _takes(self, signum: int, handler: Any) -> bool:
+        """Whether to stand in for a signal's present handler."""
         # None was set before Python started, and signal.signal could not put it back.
         harmless = handler == signal.SIG_IGN or (signum, handler) == (SIGCHLD, signal.SIG_DFL)
         return handler is not None and not harmless
@@ -101,11 +102,12 @@ class Swap:
             _swaps.remove(self)
 
 
-class _Hold(Swap):
+class _Deferral(Swap):
+    """The swap of a `Protected` block. It leaves alone what an outer block already defers."""
+
     def _takes(self, signum: int, handler: Any) -> bool:
-        # Holds nest several deep in each save, and leaving it to the outer one is cheaper.
-        is_held = isinstance(handler, _Hold) and handler in _swaps
-        return not is_held and super()._takes(signum, handler)
+        is_deferred = isinstance(handler, _Deferral) and handler in _swaps
+        return not is_deferred and super()._takes(signum, handler)
 
 
 _swaps: list[Swap] = []
@@ -211,7 +213,7 @@ class Protected:
     def __enter__(self) -> "Protected":
         if on_main_thread():
             pending: list[int] = []
-            self._entries.append((_Hold(self._signals, pending.append), pending, os.getpid()))
+            self._entries.append((_Deferral(self._signals, pending.append), pending, os.getpid()))
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -222,12 +224,6 @@ class Protected:
             finally:
                 if pending and pid == os.getpid():
                     deliver(pending)
-
-
-def protected_once() -> AbstractContextManager[object]:
-    """For our inner layers: asking who handles each signal costs as much as a small write."""
-    is_held = any(isinstance(s, _Hold) and s.signals == HELD_SIGNALS for s in _swaps[-1:])
-    return nullcontext() if is_held else Protected()
 
 
 class StopSignals:

@@ -99,13 +99,17 @@ def test_a_forks_record_does_not_grow_with_what_it_inherits(tmp_path):
 
 
 def test_a_damaged_segment_that_forks_share_is_made_up_from_their_ancestors(tmp_path):
-    trials, expected = line_of_forks(experiment_at(tmp_path), 4)
+    def history_in_a_copy(name):
+        """A copy, since this process remembers what it has read."""
+        return experiment_at(shutil.copytree(tmp_path / "root", tmp_path / name)).trial(3).history
+
+    trials, expected = line_of_forks(experiment_at(tmp_path / "root"), 4)
     for name in ("000004.json", "000012.json"):
         flip(trials[-1].path / "steps.history" / name, 12)
-    assert trials[-1].history == expected
+    assert history_in_a_copy("damaged") == expected
     trials[0].delete()
     with pytest.warns(TrialStoreWarning, match="inherited are lost"):
-        assert trials[-1].history == {step: expected[step] for step in expected if step > 4}
+        assert history_in_a_copy("orphaned") == {s: expected[s] for s in expected if s > 4}
 
 
 def test_a_fork_that_starts_over_has_only_its_own_values(tmp_path):

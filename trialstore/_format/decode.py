@@ -146,6 +146,7 @@ class _Decoder(TreeDecoder):
         return array
 
     def _tensor(self, node: Any, tag: str) -> Any:
+        """A tensor of any layout. Nodes that name one stored tensor give one object."""
         if tag == "tensor":
             if (tensor := self._made.get(node[tag])) is None:
                 tensor = self._made[node[tag]] = self._dense(node)

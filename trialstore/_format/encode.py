@@ -82,6 +82,7 @@ class _Encoder:
         self._arrays: dict[int, tuple[Any, dict[str, Any]]] = {}
 
     def node(self, value: Any) -> Any:
+        """The tree's node for any value. JSON's own values stand for themselves."""
         kind = type(value)
         if (
             value is None
@@ -99,6 +100,7 @@ class _Encoder:
             return self._pickle(value, str(reason))
 
     def _other(self, value: Any) -> Any:
+        """The node of a value whose type has no method: a scalar, or a DTensor's stand-in."""
         kind = type(value)
         if kind in _SCALARS:
             tag, convert = _SCALARS[kind]
@@ -278,6 +280,7 @@ class _Encoder:
         }
 
     def _dense(self, value: torch.Tensor, part: str = "") -> dict[str, Any]:
+        """The node of a strided tensor. Tensors that are tied share one piece."""
         address = value.data_ptr()
         dtype = value.dtype
         stride = value.stride()
@@ -335,12 +338,13 @@ class _Encoder:
         return {**node, "axis": value.q_per_channel_axis()}
 
     def _pickle(self, value: Any, why: str) -> Any:
+        """The node of a value that is not plain data, or else an error that says `why`."""
         if not self._allow_pickle:
             raise self._refuse(f"{why}, or pass allow_pickle=True") from None
         # Tensors stay outside the pickle, so that they load without the device they were on.
         inside: dict[int, torch.Tensor] = {}
 
-        class Pickler(pickle.Pickler):
+        class TensorlessPickler(pickle.Pickler):
             """Writes a tensor's position in `inside` in its stead."""
 
             def persistent_id(self, obj: Any) -> int | None:
@@ -354,7 +358,7 @@ class _Encoder:
         positions: dict[int, int] = {}
         stream = io.BytesIO()
         try:
-            Pickler(stream, protocol=4).dump(value)
+            TensorlessPickler(stream, protocol=4).dump(value)
             unpickle(stream.getvalue(), list(inside.values()))
         except Exception as error:
             why = f"{type(value).__name__} does not survive pickling ({error})"

@@ -249,6 +249,7 @@ def read_header(source: Source) -> Header:
 
 
 def _parse(fields: dict[str, Any], checksum: str, data_start: int) -> Header:
+    """Read a header's JSON. Raises one of `documents.MALFORMED` if it makes no sense."""
     metadata = fields.pop("__metadata__")
     if not all(type(value) is str for value in metadata.values()):
         raise ValueError("its metadata is not all text")
@@ -313,6 +314,7 @@ def _nbytes(name: str, field: dict[str, Any]) -> int:
 
 
 def _sections(metadata: dict[str, str], size: int) -> list[Section]:
+    """The sections, which must cover `size` bytes of data exactly."""
     text = metadata.get("trialstore.sections")
     digits = metadata["trialstore.data"]
     sections = []

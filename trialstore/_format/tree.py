@@ -43,6 +43,7 @@ class TreeDecoder(ABC):
         """The stored tensor of that name, as a buffer of bytes."""
 
     def value(self, node: Any) -> Any:
+        """The value of any node. An object's first key is its tag."""
         kind = type(node)
         if kind is list:
             return self._values(node)

@@ -33,9 +33,9 @@ ATTEMPT_ATTR = journal_file.ATTEMPT_ATTR
 
 
 def trial_id_of(optuna_trial: Any, uid: str) -> str | None:
-    """The id that the Optuna trial is marked with, if it is of the experiment with this `uid`."""
-    mark = optuna_trial.user_attrs.get(ATTEMPT_ATTR)
-    return mark["trial"] if isinstance(mark, dict) and mark.get("experiment") == uid else None
+    """The id that the Optuna trial is linked to, if it is of the experiment with this `uid`."""
+    link = optuna_trial.user_attrs.get(ATTEMPT_ATTR)
+    return link["trial"] if isinstance(link, dict) and link.get("experiment") == uid else None
 
 
 def directory_of(experiment: Experiment) -> ExperimentDir:

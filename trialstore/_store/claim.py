@@ -25,7 +25,7 @@ from trialstore._errors import (
 from trialstore._format import documents
 from trialstore._format.container import Snapshot
 from trialstore._format.records import Provenance
-from trialstore._signals import protected_once
+from trialstore._signals import Protected
 from trialstore._storage import states
 from trialstore._store import history, provenance, repair
 from trialstore._store.history import Progress
@@ -108,7 +108,7 @@ class Claim:
             note = self._experiment.lease_note(self.lease.token, LEASE_TRIAL, trial.id)
             return before, trial.update(begin, self.lease, first=[note])
 
-        with protected_once():
+        with Protected():
             self.lease = lease or self._experiment.leases.lease()
             try:
                 self.before, self.record = self._experiment.transact(claim)
@@ -215,7 +215,7 @@ class Claim:
         info = {**snapshot.info, **progress.between(folded, step).to_json(), "folded": folded}
         snapshot = replace(snapshot, info=info, shared_folder=shared.folder_name(file))
         self._saved.pop(step, None)
-        with protected_once():
+        with Protected():
             changes.append(Put(trial.at(file), snapshot, unchanging))
             try:
                 self._experiment.folder.commit_then(

@@ -17,7 +17,7 @@ from trialstore._backends.base import Append, Fence, Folder, Put
 from trialstore._checks import OURS, is_name, natural
 from trialstore._errors import CorruptStateError, MisuseError, unless_unreadable, warn
 from trialstore._format import documents
-from trialstore._signals import protected_once
+from trialstore._signals import Protected
 from trialstore._storage import background
 from trialstore._store import change_log
 from trialstore._store.settings import SaveInterval, Settings, checked_settings
@@ -100,14 +100,14 @@ class ExperimentDir:
             with self._noticing_a_takeover(guard):
                 return body(guard)
 
-        with protected_once():
+        with Protected():
             return self.bookkeeping.transact(_GUARD, guarded)
 
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Hold the guard for what can't be run twice, such as a call to Optuna."""
         with (
-            protected_once(),
+            Protected(),
             self.bookkeeping.lock(_GUARD) as guard,
             self._noticing_a_takeover(guard),
         ):

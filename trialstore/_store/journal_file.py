@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from trialstore._backends.base import Append, Fence, Folder, Put
 from trialstore._errors import JournalError
 from trialstore._format import documents
-from trialstore._signals import protected_once
+from trialstore._signals import Protected
 from trialstore._store.experiment_dir import JOURNAL
 
 Line = dict[str, Any]
@@ -45,6 +45,7 @@ class _Completion(NamedTuple):
 
 
 def _completions(lines: list[Line]) -> Iterator[_Completion]:
+    """Follow the lines far enough to tell which complete a trial of ours."""
     ours: list[str | None] = []  # by Optuna's id
     for position, line in enumerate(lines):
         code = line["op_code"]
@@ -139,7 +140,7 @@ class JournalFile:
             if changed != raws:
                 self.folder.commit([Put(JOURNAL, b"\n".join(changed) + b"\n")], fence)
 
-        with protected_once():
+        with Protected():
             self.folder.transact(_LOCK, write)
 
     def read(self, start: int) -> list[Line]:
@@ -160,5 +161,5 @@ class JournalFile:
         are_reports = all(line.get("op_code") == _REPORT for line in lines)
         if are_reports and self.folder.append_later(JOURNAL, data):
             return
-        with protected_once():
+        with Protected():
             self.folder.transact(_LOCK, write)

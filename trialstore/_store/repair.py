@@ -23,6 +23,11 @@ from trialstore._store.record import REBUILT, Record
 
 Info = dict[str, Any]
 
+# What the forks that were read last have inherited. That never changes, and a search reads the
+# record of a living fork many times in each generation.
+_inherited: dict[tuple[str, float, int], Progress] = {}
+_MOST_FORKS = 32
+
 
 class Written(NamedTuple):
     """What an owner knows of its checkpoints, which spares it from reading their headers."""
@@ -96,17 +101,26 @@ def history_of(trial: Folder, info: Info, known: Progress) -> tuple[Progress, li
 
 def add_inherited(trial: Folder, record: Record) -> None:
     """Give a fork's record the values that it stores only by reference, in its segments."""
-    older, gaps = history.read_segments(trial, record.inherited, Progress())
+    key = (trial.label, record.created, record.inherited)
+    older = _inherited.pop(key, None) or _read_inherited(trial, record)
+    _inherited[key] = older
+    for stale in list(_inherited)[:-_MOST_FORKS]:
+        _inherited.pop(stale, None)
+    record.progress = history.joined([older, record.progress])
+
+
+def _read_inherited(trial: Folder, fork: Record) -> Progress:
+    older, gaps = history.read_segments(trial, fork.inherited, Progress())
     if gaps:
-        remembered = _as_ancestors_have_it(trial, record)
-        older, gaps = history.read_segments(trial, record.inherited, remembered)
+        remembered = _as_ancestors_have_it(trial, fork)
+        older, _ = history.read_segments(trial, fork.inherited, remembered)
         if remembered.step < gaps[0].last:
             warn(
                 f"{trial.label}/{history.FOLDER}/{history.segment_file(gaps[0].last)} is missing "
                 "or damaged, and so is the trial that it was forked from. Some of the values that "
                 "it inherited are lost. The trial can still resume."
             )
-    record.progress = history.joined([older, record.progress])
+    return older
 
 
 def _as_ancestors_have_it(trial: Folder, fork: Record) -> Progress:

@@ -199,6 +199,7 @@ class TrialDir:
             raise CorruptStateError(f"{label} is damaged: {why}.") from error
 
     def _read_or_rebuild(self) -> _MetaFile:
+        """Read meta.json with a whole record, rebuilt if it is lost. It writes nothing."""
         try:
             data, record = self.read()
             if record is None and self.steps():

@@ -42,7 +42,7 @@ from trialstore._checks import OURS
 from trialstore._errors import CorruptStateError
 from trialstore._format import container
 from trialstore._format.header import FileSource, Source
-from trialstore._signals import protected_once
+from trialstore._signals import Protected
 
 T = TypeVar("T")
 
@@ -163,7 +163,7 @@ class PosixFolder(Folder):
 
     def commit(self, changes: Sequence[Change], *fences: Fence, lock: str | None = None) -> None:
         batch = _PosixBatch(self, fences, lock)
-        with protected_once():
+        with Protected():
             for change in changes:
                 batch.make(change)
 

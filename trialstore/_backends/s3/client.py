@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from trialstore._backends import traffic
 from trialstore._errors import BucketAccessError, BucketError, MisuseError, plain
-from trialstore._signals import protected_once
+from trialstore._signals import Protected
 
 T = TypeVar("T")
 
@@ -267,7 +267,7 @@ class Bucket:
         has_looked_again = False
         while True:
             try:
-                with protected_once():  # a signal's handler may make requests too
+                with Protected():  # a signal's handler may make requests too
                     return self._try(connection, operation, arguments)
             except Exception as error:
                 fault = _fault_of(error, what, self.name)

@@ -38,7 +38,7 @@ from trialstore._backends.s3.volume import FOLDER, LogLease, Volume, forget_head
 from trialstore._errors import BucketAccessError, CorruptStateError, MisuseError
 from trialstore._format import documents
 from trialstore._format.header import Source
-from trialstore._signals import protected_once
+from trialstore._signals import Protected
 from trialstore._units import Duration, parse_duration
 
 T = TypeVar("T")
@@ -185,13 +185,13 @@ class LogFolder(_BucketFolder):
         return Batch(self._volume, self._inner, self.label, self.site.lease, fences)
 
     def commit(self, changes: Sequence[Change], *fences: Fence, lock: str | None = None) -> None:
-        with protected_once():
+        with Protected():
             self._batch(fences).commit(changes, lock, None)
 
     def commit_then(
         self, changes: Sequence[Change], fence: Fence, then: Callable[[], object]
     ) -> None:
-        with protected_once():
+        with Protected():
             self._batch([fence]).commit(changes, None, then)
 
     def append_later(self, name: str, data: bytes) -> bool:
@@ -300,7 +300,7 @@ class PlainFolder(_BucketFolder):
         return data[offset:] if offset <= len(data) else None
 
     def commit(self, changes: Sequence[Change], *fences: Fence, lock: str | None = None) -> None:
-        with protected_once(), self.lock(lock) if lock else nullcontext():
+        with Protected(), self.lock(lock) if lock else nullcontext():
             for change in changes:
                 for fence in fences:
                     self.refresh()

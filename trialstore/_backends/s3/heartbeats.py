@@ -16,7 +16,7 @@ from trialstore._backends.s3.client import Bucket
 from trialstore._backends.s3.log import LONGEST_LAG, Log
 from trialstore._backends.s3.state import Grant, LogState
 from trialstore._errors import TrialStoreError
-from trialstore._signals import protected_once
+from trialstore._signals import Protected
 
 _BEATS_PER_LEASE = 4
 _ROUNDING = 1.0  # the server's times are in whole seconds
@@ -110,7 +110,7 @@ class Heartbeats:
 
         if (now := self._bucket.now()) <= deadline():
             return True
-        with protected_once(), self._log.mutex:  # another thread may be about to have the answer
+        with Protected(), self._log.mutex:  # another thread may be about to have the answer
             if now <= deadline():
                 return True
             if self._listed <= deadline() or now - self._listed > self._log.lag:

@@ -23,7 +23,7 @@ from trialstore._backends.s3.client import Bucket, Object
 from trialstore._backends.s3.state import LogState, Op
 from trialstore._errors import BucketError, CorruptStateError
 from trialstore._format import documents
-from trialstore._signals import protected_once
+from trialstore._signals import Protected
 
 VERSION = 1
 LONGEST_LAG = 4.0  # seconds for which a quiet log is not looked at
@@ -131,7 +131,7 @@ class Log:
     def recent(self) -> Head:
         """Return a head that may lack what others committed in the last `lag` seconds."""
         if self._is_due():
-            with protected_once(), self.mutex:
+            with Protected(), self.mutex:
                 if self._is_due():  # unless another thread has just looked
                     before = self.head
                     # Look about as often as others write.
@@ -145,7 +145,7 @@ class Log:
     def newest(self) -> Head:
         """Return a head with all that was committed before this call."""
         # Not while another thread looks: it would return before that one has the news.
-        with protected_once(), self.mutex:
+        with Protected(), self.mutex:
             began = time.monotonic()
             must_look = self.must_look or self.due_in < -_LONGEST_TRUST
             try:
@@ -179,7 +179,7 @@ class Log:
 
     def stored_bytes(self) -> int:
         """Measure the entries and the caches. Each entry is listed only once."""
-        with protected_once(), self.mutex:
+        with Protected(), self.mutex:
             caches = 0
             start = self._measured.key or self._key(0)
             for each in self._bucket.objects(self._prefix, StartAfter=start):
@@ -277,7 +277,7 @@ class Log:
         number = base.number + 1
         id = os.urandom(8).hex()
         data = _line(number=number, id=id, previous=base.id, ops=ops)
-        with protected_once(), self.mutex:
+        with Protected(), self.mutex:
             if self.head is not base:
                 return False
             self._check_whole()

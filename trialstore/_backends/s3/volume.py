@@ -25,7 +25,7 @@ from trialstore._backends.s3.log import Head, Log
 from trialstore._backends.s3.state import File, LogState, Op, text_of
 from trialstore._checks import OURS
 from trialstore._errors import LockTimeoutError, OwnershipLostError, TrialStoreError
-from trialstore._signals import protected_once
+from trialstore._signals import Protected
 
 T = TypeVar("T")
 
@@ -196,7 +196,7 @@ class Volume:
 
         As on a disk, what a body committed before it raised stays.
         """
-        with protected_once():  # or a handler's own commit would be taken for a part of this
+        with Protected():  # or a handler's own commit would be taken for a part of this
             self._thread.transaction = transaction = _Transaction(base.state, base.state)
             try:
                 result = body()
@@ -209,7 +209,7 @@ class Volume:
     def _commit(self, base: Head, ops: list[Op], after: LogState) -> bool:
         """Try to write `ops` after `base`, with any waiting lines. False after a conflict."""
         before = base.state
-        with protected_once():
+        with Protected():
             with self.log.mutex:
                 waiting = self._waiting[:]
                 if first := [line.op for line in waiting if line.fits(before)]:

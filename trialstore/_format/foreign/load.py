@@ -70,6 +70,7 @@ def _load_safetensors(source: Source) -> dict[str, torch.Tensor]:
 
 
 def _check_zip(source: Source) -> None:
+    """Refuse a zip that is damaged, or is not one file of torch.save's."""
     archive = sniff.open_zip(source)
     names = archive.namelist()
     sniff.check_crcs(source, archive)
@@ -118,6 +119,7 @@ def _plain_types() -> list[Any]:
 
 
 def _load_torch(source: Source, file: IO[bytes], allow_pickle: bool) -> Any:
+    """Call torch.load, and tell damage from what only needs `allow_pickle`."""
     read = partial(torch.load, file, map_location="cpu", mmap=False)
     try:
         if allow_pickle:
