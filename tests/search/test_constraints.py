@@ -75,6 +75,20 @@ def test_trials_are_completed_until_one_turns_out_feasible(experiment, scheduler
     assert study.best_params["x"] == experiment.best().trial.params["x"] == 0.6
 
 
+def test_a_trial_that_has_yet_to_set_its_constraint_beats_no_feasible_one(experiment):
+    def objective(trial, run):
+        for _ in run.steps(2):
+            run.report(-trial.number)
+            if trial.number:
+                run.pause()
+        trial.set_constraint("size", 0)
+        return run.value
+
+    search(objective, experiment, n_trials=2)
+    summary = trialstore.summary_study(experiment)
+    assert experiment.trial(summary.best_trial) == experiment.top(1)[0] == experiment.trial(0)
+
+
 def test_the_summary_line_names_the_checkpoint_that_best_gives(experiment, capsys):
     constrained_search(experiment, "before the loop", progress=True)
     assert "best 0.6 (trial 2, step 1)" in capsys.readouterr().err

@@ -207,7 +207,7 @@ def test_a_series_reads_as_a_dict_and_shares_what_it_can(length):
 )
 def test_workers_start_only_if_there_is_work(tmp_path, monkeypatch, options):
     experiment, started = experiment_at(tmp_path), []
-    monkeypatch.setattr(executors.Processes, "run", lambda *_: started.append(1) or True)
+    monkeypatch.setattr(executors.WorkerProcesses, "run", lambda *_: started.append(1) or True)
     search(bowl, experiment, n_jobs=2, **options)
     assert len(started) == 1
     best = search(bowl, experiment, **options).best_value

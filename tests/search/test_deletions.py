@@ -2,13 +2,13 @@
 
 import shutil
 
+import optuna
 import pytest
 
 import trialstore
 from tests.helpers.searching import assert_agree, bowl, experiment_at, search, statuses
 from tests.helpers.stocked import amend, cli
 from trialstore._search.index import Index
-from trialstore._search.study.mirror import StudyMirror
 
 PBT = trialstore.PBT(1, ["x"])
 
@@ -56,17 +56,17 @@ def test_a_trial_deleted_in_mid_search_is_replaced_under_a_new_id(experiment, sc
 
 
 @pytest.mark.parametrize("scheduler", [PBT, trialstore.ASHA()])
-def test_a_trial_deleted_just_as_it_is_resumed(experiment, monkeypatch, scheduler):
-    start, deleted = StudyMirror.take_up, []
+def test_a_trial_deleted_just_as_it_is_resumed(experiment, scheduler):
+    deleted = []
 
-    def delete_first(mirror, trial, record, *others, **options):
-        if not deleted and record.params:
-            deleted.append(trial)
-            shutil.rmtree(experiment.path / deleted[0])
-        return start(mirror, trial, record, *others, **options)
+    class Deleting(optuna.samplers.RandomSampler):
+        def before_trial(self, study, trial):
+            if not deleted and trial.params:
+                deleted.append(experiment.trial(trial).id)
+                shutil.rmtree(experiment.path / deleted[0])
 
-    monkeypatch.setattr(StudyMirror, "take_up", delete_first)
-    study = search(doing(id), experiment, n_trials=4, scheduler=scheduler, seed=0)
+    study = trialstore.open_study(experiment, sampler=Deleting(0))
+    search(doing(id), experiment, n_trials=4, scheduler=scheduler, study=study, seed=0)
     assert experiment.trial(deleted[0]).status == "new"
     assert len({t.id for t in experiment.trials() if t.params}) >= 4
     assert_agree(experiment, study)

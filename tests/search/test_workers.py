@@ -27,7 +27,7 @@ from tests.helpers.searching import (
     statuses,
 )
 from trialstore import ASHA
-from trialstore._search.workers.executors import Processes
+from trialstore._search.workers.executors import WorkerProcesses
 
 
 def script(objective, options):
@@ -110,7 +110,7 @@ def test_workers_end_and_are_replaced_though_the_kernel_reaps_them(tmp_path):
 
 
 def _script_watching_its_signals(objective, options):
-    kill, dismiss, gone = os.kill, Processes._dismiss, set()
+    kill, dismiss, gone = os.kill, WorkerProcesses._dismiss, set()
 
     def noting(pid, signum):
         try:
@@ -124,9 +124,9 @@ def _script_watching_its_signals(objective, options):
         gone.clear()
         dismiss(*args, **kwargs)
         assert earlier and not earlier & gone
-        Processes._dismiss = dismiss
+        WorkerProcesses._dismiss = dismiss
 
-    os.kill, Processes._dismiss = noting, dismissing
+    os.kill, WorkerProcesses._dismiss = noting, dismissing
     _script_ignoring_sigchld(objective, options)
 
 

@@ -20,6 +20,7 @@ class _Stale(Exception):
 
 
 def _cut(record: Record) -> Record:
+    """A record to keep in memory: of a finished trial's curve, only the last value."""
     if record.status not in FINISHED:
         return record
     progress = record.progress
@@ -32,7 +33,9 @@ def _numbered(place: str | None, trial: str, namesakes: int) -> str | None:
 
 
 class Index:
-    """`read` gets one record. It is exact if refreshed under the guard.
+    """The records of a search's trials, in memory. It is exact if refreshed under the guard.
+
+    `read` gets one record from the store, and `observe` hears of each one that is taken in.
 
     Of a finished trial's curve it keeps only the last value, since each fork has its parent's.
     """
@@ -58,7 +61,10 @@ class Index:
         self._places: dict[str, str] = {}
 
     def refresh(self, again: bool = False) -> None:
-        """`again` rereads the last refresh's trials, whose change may then have been under way."""
+        """Read the records that may have changed.
+
+        `again` rereads the last refresh's trials, whose change may then have been under way.
+        """
         changed, is_all = self._changes.read()
         if not is_all:
             folders = possible_trials(self._experiment)
@@ -75,7 +81,7 @@ class Index:
         return self._changes.has_news() or not all(map(self._experiment.leases.is_held, owners))
 
     def drop_missing(self, trials: Iterable[str] | None = None) -> bool:
-        """Nobody announces a folder that is deleted by hand. Returns whether there was one.
+        """Forget the trials whose folders were deleted by hand, and say whether any were.
 
         Listing them all is dear, so with `trials` that is done only if one of those is missing.
         """
@@ -88,7 +94,9 @@ class Index:
         return bool(missing)
 
     def update(self, trial: str, change: Callable[[Record], object]) -> Record:
-        self.note(trial, record := TrialDir(self._experiment, trial).update(change))
+        """Change a trial's stored record, and note the result."""
+        record = TrialDir(self._experiment, trial).update(change)
+        self.note(trial, record)
         return record
 
     def amend(self, trial: str, change: Callable[[Record], object]) -> Record | None:
@@ -111,6 +119,7 @@ class Index:
             return None
 
     def note(self, trial: str, record: Record) -> None:
+        """Take in a trial's record. One with no search state means that the trial is gone."""
         self.saw_id(trial)
         member = record.search is not None
         tombstones = steering.tombstones_of(self._experiment, trial, record if member else None)
@@ -146,10 +155,11 @@ class Index:
                 self._observe(key, None)
 
     def _place_of(self, trial: str, record: Record) -> str | None:
-        """A fork of format 1 names only the trial that it replaced, so that is followed back."""
+        """The configuration that a trial counts as. In format 1, a fork has to be traced."""
         seen = {trial}
         while record.place(trial) is None and record.search_state.replaces not in (None, *seen):
-            seen.add(trial := str(record.search_state.replaces))
+            trial = str(record.search_state.replaces)
+            seen.add(trial)
             if trial in self._places:
                 return self._places[trial]
             record = TrialDir(self._experiment, trial).quietly_stored()
@@ -165,6 +175,7 @@ class Index:
             self.configurations[place] += 1
 
     def saw_id(self, trial: str) -> None:
+        """Keep an id from being given to a new trial."""
         # Not a date or the like that the user gave to a trial of their own.
         if trial.isascii() and trial.isdigit() and len(trial) < 8:
             self.highest_id = max(self.highest_id, int(trial))

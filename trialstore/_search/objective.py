@@ -80,14 +80,14 @@ def offer_value(run: Run, value: Any) -> None:
     run._active.offer_value(float(value))  # noqa: SLF001
 
 
-class Fingerprint(NamedTuple):
+class ObjectiveCode(NamedTuple):
     """Which code an objective is."""
 
     checksum: str | None  # None if it has no Python code
     source_file: str | None
 
 
-def fingerprint(objective: Objective) -> Fingerprint:
+def code_of(objective: Objective) -> ObjectiveCode:
     """Sum up the objective's code, with that of the functions of its own file that it names.
 
     It goes by the bytecode that runs, so comments, layout and a later edit of the file don't
@@ -95,7 +95,7 @@ def fingerprint(objective: Objective) -> Fingerprint:
     """
     first = _functions_in(objective)
     if not first:
-        return Fingerprint(None, None)
+        return ObjectiveCode(None, None)
     files = {function.__code__.co_filename for function in first}
     modules = {function.__module__ for function in first}
     digest = xxhash.xxh3_64()
@@ -114,7 +114,7 @@ def fingerprint(objective: Objective) -> Fingerprint:
                 if is_own and found not in seen:
                     seen.add(found)
                     waiting.append(found)
-    return Fingerprint(digest.hexdigest(), first[0].__code__.co_filename)
+    return ObjectiveCode(digest.hexdigest(), first[0].__code__.co_filename)
 
 
 def _functions_in(value: Any) -> list[FunctionType]:

@@ -19,7 +19,7 @@ from trialstore._checks import check_count, check_name
 from trialstore._errors import MisuseError, OwnershipLostError, warn
 from trialstore._format.devices import Device
 from trialstore._handles.store import Experiment, directory_of
-from trialstore._search.objective import Objective, check_objective, fingerprint
+from trialstore._search.objective import Objective, check_objective, code_of
 from trialstore._search.progress import say, showing
 from trialstore._search.study import checks, optuna_private
 from trialstore._search.study.journal import load_study
@@ -160,7 +160,7 @@ def optimize(
         checks.check_study(study, directory, has_scheduler=scheduler is not None)
         search = Search(
             objective=objective,
-            fingerprint=fingerprint(objective),
+            code=code_of(objective),
             experiment=directory,
             study=study,
             n_trials=n_trials,
@@ -210,7 +210,7 @@ def _executor_for(search: Search, n_jobs: Any) -> executors.Executor:
                 "store or study can't be shared with. Keep them on disk."
             )
         if is_local or shares_memory:
-            return executors.Processes(search, count)
+            return executors.WorkerProcesses(search, count)
     if count == 1 and (is_local or shares_memory):
         return _InProcess(search)
     if not shares_memory and optuna_private.is_in_memory(search.study):
@@ -219,7 +219,7 @@ def _executor_for(search: Search, n_jobs: Any) -> executors.Executor:
             "would see nothing. Leave out study=, give it a storage, or use n_jobs=1."
         )
     if is_local:
-        return executors.Processes(search, count)
+        return executors.WorkerProcesses(search, count)
     if type(backend).__name__ == "DaskDistributedBackend":
         return executors.DaskTasks(search, count, backend)
     return executors.JoblibTasks(search, count, shares_memory)
@@ -311,7 +311,7 @@ class _Call:
     def _say_if_the_objective_changed(self, records: Mapping[str, Record]) -> None:
         # Another version of Python compiles the same source to other bytecode.
         python = ".".join(platform.python_version_tuple()[:2]) + "."
-        checksum = self._search.fingerprint.checksum
+        checksum = self._search.code.checksum
         last_runs = [record.runs[-1] for record in records.values() if record.runs]
         comparable = [run for run in last_runs if (run.python or "").startswith(python)]
         count = sum(run.objective not in (None, checksum) for run in comparable)

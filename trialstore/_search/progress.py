@@ -102,6 +102,7 @@ class _Watcher:
         return sum(map(steps_trained, records))
 
     def _facts(self) -> dict[str, str]:
+        """What the display says of the search, by heading."""
         records = self._index.records.values()
         statuses = Counter(record.status for record in records)
         counts = ", ".join(f"{statuses[s]} {s}" for s in Status if statuses[s])

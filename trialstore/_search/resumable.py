@@ -21,7 +21,7 @@ from trialstore._checks import check_count
 from trialstore._errors import Interrupted, LostStateError, MisuseError, OwnershipLostError
 from trialstore._format.devices import is_assertion
 from trialstore._handles.store import Experiment, directory_of
-from trialstore._search.objective import Objective, check_objective, fingerprint
+from trialstore._search.objective import Objective, check_objective, code_of
 from trialstore._search.plan.coordinator import Coordinator, Taken
 from trialstore._search.study import checks, optuna_private
 from trialstore._search.study.row_index import ASKS_UNGUARDED, unguarded_askers
@@ -83,7 +83,7 @@ class _Resumable:
         self._max_retries = max_retries
         self._seed = seed
         self._stop_requests = StopRequests(self._experiment)
-        self._ran = provenance.look(*fingerprint(objective))
+        self._ran = provenance.look(*code_of(objective))
         if optuna_private.is_sqlite(study):
             vars(study).setdefault("ask", optuna_private.OneAskAtATime(study))
         self._open()
@@ -171,6 +171,7 @@ class _Resumable:
         return record.value if record.status is Status.COMPLETE else math.nan
 
     def _take_up(self, asked: optuna.Trial) -> Attempt | None:
+        """The attempt at a row's trial, or None if that trial is not waiting to run."""
         with ExitStack() as undo:  # leaving the guard delivers signals, whose handlers may raise
             with self._experiment.lock():
                 leases = self._experiment.leases
@@ -197,6 +198,7 @@ class _Resumable:
     def _after_error(
         self, asked: optuna.Trial, attempt: Attempt | None, error: BaseException
     ) -> None:
+        """See to the row, and to ``study.optimize``, before an error reaches Optuna."""
         record = attempt.record if attempt is not None else None
         lost_its_device = record is not None and (
             record.cause is Cause.DEVICE or is_assertion(error)

@@ -17,8 +17,12 @@ from trialstore._handles.store import Experiment, directory_of
 from trialstore._search.study.optuna_private import constraint_attrs
 from trialstore._search.study.params import contains, distributions
 from trialstore._search.study.rows import link_attrs
+from trialstore._store.ranking import Ranking, Tier
 from trialstore._store.record import Record, Status
 from trialstore._store.trial_dir import current_records
+
+# For a trial that has yet to set its constraints, so that it does not beat a feasible one.
+_UNKNOWN = {"not yet known": 1.0}
 
 
 def summary_study(experiment: Experiment, *, step: int | None = None) -> optuna.Study:
@@ -50,15 +54,19 @@ def summary_study(experiment: Experiment, *, step: int | None = None) -> optuna.
         study_name=f"{experiment.task}/{experiment.name}", directions=directions
     )
     spaces = _common_spaces(records.values())
+    ranking = Ranking(records.values(), directions)
     for trial, record in records.items():
         summary = _summary(record, spaces, _values(record, step), len(directions))
         about = {"status": record.status.value, "step": record.progress.step}
+        constraints = _UNKNOWN if ranking.tier(record) is Tier.UNKNOWN else record.constraints
+        summary.system_attrs = constraint_attrs(constraints, has_function=False)
         summary.user_attrs = {**link_attrs(settings.uid, trial), **about}
         study.add_trial(summary)
     return study
 
 
 def _values(record: Record, step: int | None) -> list[float]:
+    """The values that a trial is compared by."""
     if step is None:
         return record.values
     return [value for at, value in record.progress.history.items() if at >= step][:1]
@@ -76,7 +84,6 @@ def _summary(
         values=values if state == TrialState.COMPLETE else None,
         params=params,
         distributions={name: spaces[name] for name in params},
-        system_attrs=constraint_attrs(record.constraints, has_function=False),
         intermediate_values=dict(record.progress.history) if objectives == 1 else {},
     )
     summary.datetime_start = datetime.fromtimestamp(record.created)
@@ -104,6 +111,7 @@ def _common_spaces(records: Iterable[Record]) -> dict[str, BaseDistribution]:
 
 
 def _joined(one: Any, other: Any) -> Any:
+    """A distribution that holds the values of both."""
     if one == other or type(one) is not type(other):
         return one
     if isinstance(one, CategoricalDistribution):

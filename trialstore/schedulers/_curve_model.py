@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from trialstore.schedulers._space import Array
 
 # The log-normal priors: a median and a spread, for the variances and for each length scale.
-# The drift is held high, since the curves that a search has seen say little of those it has paused.
+# The drift is kept high, since the curves that a search has seen say little of those it has paused.
 _VARIANCES = np.log([0.7, 1.2, 0.15, 0.4, 0.005])  # smooth, its drift, own, its drift, noise
 _VARIANCE_SPREAD = np.array([0.7, 0.4, 1.0, 0.7, 0.3])
 _LENGTH = 0.2
@@ -29,7 +29,7 @@ _FIT_STEPS = 8
 
 @dataclass(frozen=True)
 class Inputs:
-    """A row for each score."""
+    """What the model is asked about: for each score, its parameters, its time and its trial."""
 
     points: Array
     times: Array
@@ -37,7 +37,7 @@ class Inputs:
 
 
 def _distances(a: Array, b: Array, lengths: Array, is_category: NDArray[np.bool_]) -> Array:
-    """Times the root of 3, as Matern's kernel wants them."""
+    """The distances between two sets of points, times the root of 3 for Matern's kernel."""
     left, right = (points[:, ~is_category] / lengths[~is_category] for points in (a, b))
     squares = (left**2).sum(1)[:, None] + (right**2).sum(1) - 2 * left @ right.T
     for axis in np.flatnonzero(is_category):
@@ -88,8 +88,9 @@ def _fit(table: bytes, categories: tuple[bool, ...]) -> Array:
 
 
 class CurveModel:
-    """`seen` has a row for each of `scores`, and then those that running trials will bring.
+    """A Gaussian process that predicts each trial's score at its last step.
 
+    `seen` has a row for each of `scores`, and then those that running trials will bring.
     The kernel is fitted to `sample`: other such rows, and their scores.
     """
 
@@ -131,7 +132,7 @@ class CurveModel:
 
 
 def _invert_lower(matrix: Array) -> Array:
-    """By halves, since NumPy has no triangular solver and its general one is slow."""
+    """Invert a lower triangular matrix by halves, since NumPy's general solver is slow."""
     if (half := len(matrix) // 2) < 24:
         return np.asarray(np.linalg.inv(matrix), dtype=float)
     inverse = np.zeros_like(matrix)

@@ -16,7 +16,7 @@ Array = NDArray[np.float64]
 
 
 def _axis(space: Any) -> tuple[float, float, float, bool]:
-    """Its low, high, step and log."""
+    """A distribution's low, high, step and log. A category's values are its indices."""
     if isinstance(space, CategoricalDistribution):
         return 0, len(space.choices) - 1, 1, False
     return space.low, space.high, space.step or 0, space.log
@@ -30,7 +30,7 @@ def _index(space: BaseDistribution, choice: Any) -> float:
 
 
 class Space:
-    """Of the parameters that all `trials` have, in the same range."""
+    """The search space that all `trials` share: the parameters that have one range in them all."""
 
     def __init__(self, trials: Sequence[TrialView]) -> None:
         shared = trials[0].distributions
@@ -41,7 +41,10 @@ class Space:
                 is_whole = False
         self._spaces = {name: shared[name] for name in sorted(shared) if not shared[name].single()}
         axes = np.array([*map(_axis, self._spaces.values())], dtype=float).reshape(-1, 4).T
-        self._low, self._high, self._step, self._is_log = *axes[:3], axes[3] > 0
+        self._low = axes[0]
+        self._high = axes[1]
+        self._step = axes[2]
+        self._is_log = axes[3] > 0
         # Half a step more at each end, so that every value has an equal share.
         self._start = self._warp(self._low - self._step / 2)
         self._width = self._warp(self._high + self._step / 2) - self._start
@@ -65,7 +68,7 @@ class Space:
         return np.asarray(values.clip(self._low, self._high))
 
     def encode(self, trials: Sequence[TrialView]) -> Array:
-        """A trial that has not got as far as suggesting a parameter is put in its middle."""
+        """Each trial's point. A parameter that it has yet to suggest is put in the middle."""
         columns = []
         for (name, space), is_category in zip(self._spaces.items(), self.is_category, strict=True):
             values = [trial.params.get(name, math.nan) for trial in trials]
@@ -84,7 +87,7 @@ class Space:
         return self._points(self._values(rng.random((count, len(self._spaces)))))
 
     def near(self, points: Array, rng: np.random.Generator) -> Array:
-        """A neighbour of each, at any distance from close to far."""
+        """A neighbour of each point, at any distance from close to far."""
         spread = np.exp(rng.uniform(math.log(0.03), math.log(0.3), (len(points), 1)))
         moved = points + spread * rng.standard_normal(points.shape) * ~self.is_category
         moved = np.abs(1 - np.abs(1 - moved))  # reflected at the edges

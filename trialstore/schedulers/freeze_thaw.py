@@ -71,8 +71,10 @@ class FreezeThaw(Scheduler):
             gain, start = forecast.propose()
             if _NEW_DISCOUNT * gain >= gains.max(initial=0):
                 return start
-        elif not (gains := gains * (chances >= _WORTHWHILE)).any():
-            return None if search.running else _finalist(search)
+        else:
+            gains = gains * (chances >= _WORTHWHILE)
+            if not gains.any():
+                return None if search.running else _finalist(search)
         return Resume(forecast.waiting[gains.argmax()].id)
 
     def prospects(self, search: SearchView) -> Sequence[str]:
@@ -210,7 +212,7 @@ class _Forecast:
         self.waiting = [sample.trials[i] for i in self._numbers]
 
     def _improvement(self, points: Array, numbers: NDArray[np.int64]) -> tuple[Array, Array]:
-        """On the best score so far, at the last step: the expected one, and the chance of any."""
+        """The expected gain on the best score so far, at the last step, and the chance of any."""
         mean, deviation = self._model.predict(points, numbers)
         z = ((self._sample.scores.min() - mean) / deviation).clip(-30, 30)
         chance = np.array([math.erfc(-each / math.sqrt(2)) / 2 for each in z.tolist()])
@@ -225,6 +227,7 @@ class _Forecast:
         return gains / np.sqrt(costs), chances
 
     def propose(self) -> tuple[float, Start]:
+        """The new configuration to start next, and the most that any new one promises."""
         space = self._space
         rng = self._rng
         ranked = self._sample.owners[np.argsort(self._sample.scores, kind="stable")]

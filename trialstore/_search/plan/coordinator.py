@@ -47,7 +47,7 @@ class Taken(NamedTuple):
     claim: Claim
 
 
-class _Choice(NamedTuple):
+class _NextTrial(NamedTuple):
     """The trial that is to run next."""
 
     trial: str
@@ -208,7 +208,7 @@ class Coordinator:
 
         return sorted((t for t in self._index.ready if not self._budget.falls_short(t)), key=order)
 
-    def _choose(self, is_recent: bool = False) -> _Choice | None:
+    def _choose(self, is_recent: bool = False) -> _NextTrial | None:
         """The next trial. `is_recent` says that the scheduler has only just made its decision."""
         self._decisions.retire_replaced()
         if self._budget.is_ending():
@@ -228,9 +228,9 @@ class Coordinator:
             if self._index.drop_missing(trials_in(decision)):
                 continue
             if isinstance(decision, Resume) and (promoted := self._decisions.promoted(decision)):
-                return _Choice(decision.trial, promoted)
+                return _NextTrial(decision.trial, promoted)
             self._decisions.carry_out(decision)
-        return self._choose() if self._index.drop_missing(ready[:1]) else _Choice(ready[0])
+        return self._choose() if self._index.drop_missing(ready[:1]) else _NextTrial(ready[0])
 
     def _last_to_run(self) -> str | None:
         """The trial to take up once the steps that are left are all the finalist's."""
@@ -247,7 +247,7 @@ class Coordinator:
                 return trial
         return None
 
-    def _choose_last(self) -> _Choice | None:
+    def _choose_last(self) -> _NextTrial | None:
         trial = self._last_to_run()
         if trial is None:
             return None
@@ -255,10 +255,10 @@ class Coordinator:
             return self._choose()
         if trial == self._budget.finalist() and not self._decisions.promote(trial, EVERY_RUNG):
             return self._choose()
-        return _Choice(trial)
+        return _NextTrial(trial)
 
-    def _new_trial(self) -> _Choice:
-        return _Choice(self._decisions.new_id(), Record(search=SearchState()))
+    def _new_trial(self) -> _NextTrial:
+        return _NextTrial(self._decisions.new_id(), Record(search=SearchState()))
 
     # Taking a trial up
 
@@ -281,13 +281,13 @@ class Coordinator:
                 return taken
             self._rows.look()
 
-    def _start(self, next_up: FrozenTrial | _Choice, supervisor: str | None) -> Taken | None:
+    def _start(self, next_up: FrozenTrial | _NextTrial, supervisor: str | None) -> Taken | None:
         """Claim a queued row's trial, or a chosen one. None if it turns out not to be ready."""
         with ExitStack() as undo:
             # The lease comes first, so that the write that makes a row also names its worker.
             lease = self._experiment.leases.lease()
             undo.callback(lease.close)
-            if isinstance(next_up, _Choice):
+            if isinstance(next_up, _NextTrial):
                 choice = next_up
                 asked = self._open_row(choice, lease.token)
             elif (popped := self._mirror.take_queued(next_up)) is not None:
@@ -303,7 +303,7 @@ class Coordinator:
         self._mirror.settle(self._mirror.read(asked), self._index.records.get(choice.trial))
         return None
 
-    def _open_row(self, choice: _Choice, token: str) -> optuna.Trial:
+    def _open_row(self, choice: _NextTrial, token: str) -> optuna.Trial:
         record = self._with_what_it_told(choice)
         parent = self._index.records.get(record.parent[0]) if record.parent else None
         self._mirror.catch_up(self._index.records)
@@ -311,7 +311,7 @@ class Coordinator:
             choice.trial, record, parent, token, inherits_curve=not self.has_scheduler
         )
 
-    def _with_what_it_told(self, choice: _Choice) -> Record:
+    def _with_what_it_told(self, choice: _NextTrial) -> Record:
         """A trial's record. A user's fork has only its checkpoint to say what its parent told."""
         record = choice.unwritten or self._index.records[choice.trial]
         if record.parent and record.search_state.attempt is None and not record.search_state.told:
@@ -319,16 +319,17 @@ class Coordinator:
             repair.catch_up(TrialDir(self._experiment, choice.trial).folder, record)
         return record
 
-    def _name_row(self, asked: optuna.Trial, token: str) -> _Choice:
+    def _name_row(self, asked: optuna.Trial, token: str) -> _NextTrial:
         """Tie a row that has come from Optuna's queue to its trial, which may be a new one."""
         trial = self._rows.trial_of(asked)
-        choice = self._new_trial() if trial is None else _Choice(trial)
+        choice = self._new_trial() if trial is None else _NextTrial(trial)
         self._mirror.name(asked, choice.trial, token)
         return choice
 
     def _claim(
-        self, asked: optuna.Trial, choice: _Choice, supervisor: str | None, lease: Lease | None
+        self, asked: optuna.Trial, choice: _NextTrial, supervisor: str | None, lease: Lease | None
     ) -> Claim | None:
+        """Claim the chosen trial for this row. None if it turns out not to be ready."""
         trial = choice.trial
         directory = TrialDir(self._experiment, trial)
         record = choice.unwritten or directory.settle()
@@ -378,7 +379,7 @@ class Coordinator:
     def enqueue_ready(self, ending: int | None = None) -> None:
         """Put every ready trial in Optuna's queue. `ending` is a row that Optuna will finish."""
         self._recovery.sweep()
-        ready = {trial: self._with_what_it_told(_Choice(trial)) for trial in self._ready()}
+        ready = {trial: self._with_what_it_told(_NextTrial(trial)) for trial in self._ready()}
         if ready:
             self._mirror.enqueue(ready, self._index.records, ending)
 

@@ -103,6 +103,7 @@ class Decisions:
         return record if record.is_ready else None
 
     def _fork(self, fork: Fork) -> None:
+        """Make the fork, and then retire the trial that it replaces."""
         parent = self._index.records[fork.parent]
         rung = self._schedule.rungs.pending(parent) or 0
         params = {**parent.params, **fork.params}

@@ -1,4 +1,4 @@
-"""Hold a search to `max_bytes`, which leaves out what running trials hold.
+"""Keep a search within `max_bytes`, which leaves out the files of running trials.
 
 A trial's files count from the moment that it stops, and can't be collected before. So where others
 work beside it, its worker makes room first. It says so in its lease, for any that stops meanwhile.
@@ -80,7 +80,8 @@ class DiskBudget:
         experiment = self._experiment
         running = set[str]()
         stopping = set[str]()
-        for token in (tokens := experiment.leases.names()):
+        tokens = experiment.leases.names()
+        for token in tokens:
             if (trial := trial_of_lease(experiment, token)) and experiment.leases.is_held(token):
                 if experiment.has_note(token, _STOPPING):
                     stopping.add(trial)

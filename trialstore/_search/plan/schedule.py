@@ -132,6 +132,7 @@ class Schedule:
         return view
 
     def _checked(self, decision: object, search: SearchView) -> Decision | None:
+        """The scheduler's answer in plain values. Raises `MisuseError` if it can't be done."""
         if isinstance(decision, Resume):
             self._waiting(decision.trial)
         elif isinstance(decision, Retire):

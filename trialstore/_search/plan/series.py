@@ -71,9 +71,11 @@ class SeriesPool:
         """A read-only curve of `pairs`, which are in the order of their steps."""
         rest = iter(pairs)
         chunks = []
-        while len(chunk := dict(islice(rest, _CHUNK))) == _CHUNK:
+        chunk = dict(islice(rest, _CHUNK))
+        while len(chunk) == _CHUNK:
             key = array("d", [*chunk, *chunk.values()]).tobytes()  # in which NaN equals NaN
             chunks.append(self._chunks.setdefault(key, chunk))
+            chunk = dict(islice(rest, _CHUNK))
         if not chunks:
             return MappingProxyType(chunk)
         return _Series((*chunks, chunk) if chunk else tuple(chunks))

@@ -76,6 +76,7 @@ def load_study(
     sampler: optuna.samplers.BaseSampler | None,
     pruner: optuna.pruners.BasePruner | None = None,
 ) -> optuna.Study:
+    """The embedded study as its journal has it. It is made if need be."""
     storage = _Storage(directory)
     if not optuna.get_all_study_names(storage):
         with directory.lock():
@@ -110,7 +111,8 @@ def open_study(
     Raises:
         CorruptStateError: The study's journal is damaged.
     """
-    (directory := directory_of(experiment)).folder.refresh()
+    directory = directory_of(experiment)
+    directory.folder.refresh()
     study = load_study(directory, sampler, pruner)
     _follow(study, directory, possible_trials(directory))
     return study

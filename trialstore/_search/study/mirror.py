@@ -32,7 +32,7 @@ _DELETED = "deleted"  # the status of a row whose trial is gone
 _REPLACED = "replaced"  # that of a row whose trial has gone on in another
 
 
-class _Difference(NamedTuple):
+class _Mismatch(NamedTuple):
     """How one trial's rows differ from its record."""
 
     record: Record | None  # None if the trial is gone
@@ -165,6 +165,7 @@ class StudyMirror:
         parent: Record | None = None,
         inherits_curve: bool = False,
     ) -> FrozenTrial:
+        """A row for a trial, tied to it, and with what this study and its sampler need."""
         earlier = self._rows.own_row(trial, record)
         parents = self._rows.own_row(record.parent[0], parent) if record.parent and parent else None
         row = rows.new_row(record, state, earlier, parents, self._has_constraints_func)
@@ -327,47 +328,48 @@ class StudyMirror:
         self._rows.look()
         gone = set(self._rows.trials).difference(self._experiment.folder.names())
         present = {trial: record for trial, record in records.items() if trial not in gone}
-        differences = self._mend_where_needed({*trials, *gone}, present)
+        mismatchs = self._mend_where_needed({*trials, *gone}, present)
         if warns and self._journal is None:
-            self._warn(differences)
+            self._warn(mismatchs)
 
     def _mend_where_needed(
         self, trials: Iterable[str], records: Mapping[str, Record]
-    ) -> dict[str, _Difference]:
-        suspects = self._differences(trials, records)
+    ) -> dict[str, _Mismatch]:
+        suspects = self._mismatchs(trials, records)
         if not suspects:
             return {}
         with self._experiment.lock():
             for trial in suspects:
                 self._rows.expect_change(trial)
             self._rows.look()
-            differences = self._differences(suspects, {})
-            self._mend(differences)
+            mismatchs = self._mismatchs(suspects, {})
+            self._mend(mismatchs)
             self._rows.look()
-        return differences
+        return mismatchs
 
-    def _differences(
+    def _mismatchs(
         self, trials: Iterable[str], records: Mapping[str, Record]
-    ) -> dict[str, _Difference]:
+    ) -> dict[str, _Mismatch]:
         found = {}
         for trial in sorted(trials, key=natural):
-            difference = self._difference(trial, records.get(trial) or self._stored(trial))
-            if difference is not None:
-                found[trial] = difference
+            mismatch = self._mismatch(trial, records.get(trial) or self._stored(trial))
+            if mismatch is not None:
+                found[trial] = mismatch
         return found
 
     def _stored(self, trial: str) -> Record | None:
         directory = TrialDir(self._experiment, trial)
         return directory.quietly_stored() if is_trial(directory.folder.names()) else None
 
-    def _difference(self, trial: str, record: Record | None) -> _Difference | None:
+    def _mismatch(self, trial: str, record: Record | None) -> _Mismatch | None:
+        """How a trial's rows differ from its record, or None if they are level."""
         # A rebuilt record is yet to learn from the study whether it was complete.
         if record is not None and (record.owner is not None or record.cause is Cause.REBUILT):
             return None
         own = self._rows.rows_of(trial)
         parked = [row for row in own if rows.is_parked(row)]
         if record is not None and record.search is None:  # another trial has taken its name
-            return _Difference(None, parked, [], None, False) if parked else None
+            return _Mismatch(None, parked, [], None, False) if parked else None
         stale = [row for row in parked if self._is_stale(row, trial, record)]
 
         result = None if record is None else rows.result_of(record, len(self.study.directions))
@@ -382,7 +384,7 @@ class StudyMirror:
             has_run = record.status in FINISHED or record.search_state.attempt is not None
             lacks_a_row = (has_run and not own) or (result is not None and not right)
         if stale or outdated or lacks_a_row:
-            return _Difference(record, stale, outdated, result, lacks_a_row)
+            return _Mismatch(record, stale, outdated, result, lacks_a_row)
         return None
 
     def _is_stale(self, row: FrozenTrial, trial: str, record: Record | None) -> bool:
@@ -393,16 +395,16 @@ class StudyMirror:
         )
         return not is_right and self._rows.is_unused(row)
 
-    def _mend(self, differences: Mapping[str, _Difference]) -> None:
+    def _mend(self, mismatchs: Mapping[str, _Mismatch]) -> None:
         if self._journal is not None:
-            results = {trial: each.result for trial, each in differences.items() if each.outdated}
+            results = {trial: each.result for trial, each in mismatchs.items() if each.outdated}
             self._journal.withdraw(results)
         lacking = {}
-        for trial, difference in differences.items():
-            for row in difference.stale:
-                self.settle(row, difference.record)
-            if difference.lacks_a_row and difference.record is not None:
-                lacking[trial] = difference.record
+        for trial, mismatch in mismatchs.items():
+            for row in mismatch.stale:
+                self.settle(row, mismatch.record)
+            if mismatch.lacks_a_row and mismatch.record is not None:
+                lacking[trial] = mismatch.record
         self._add_rows(lacking)
 
     def _add_rows(self, records: Mapping[str, Record]) -> None:
@@ -429,10 +431,11 @@ class StudyMirror:
             self.study.add_trial(row)
             count += 1
 
-    def _warn(self, differences: Mapping[str, _Difference]) -> None:
+    def _warn(self, mismatchs: Mapping[str, _Mismatch]) -> None:
+        """Name, once each, the COMPLETE rows of a user's study that are out of date."""
         known = self.study.user_attrs.get(_OUTDATED_ATTR, [])
         new: dict[int, str] = {}
-        for trial, (record, _, outdated, _, _) in differences.items():
+        for trial, (record, _, outdated, _, _) in mismatchs.items():
             if record is None or record.status in FINISHED:
                 now = "deleted" if record is None else f"now {record.status}, with {record.value}"
                 numbers = [row.number for row in outdated if row.number not in known]

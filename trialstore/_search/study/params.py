@@ -113,7 +113,8 @@ def _annotated(text: str, choices: Sequence[Any]) -> str:
     extras: dict[str, Any] = {}
     if any(isinstance(c, tuple) for c in choices) and not any(type(c) is list for c in choices):
         extras[TUPLES] = True
-    if any(members := [member_of(choice) for choice in choices]):
+    members = [member_of(choice) for choice in choices]
+    if any(members):
         extras[MEMBERS] = members
     return json.dumps(json.loads(text) | extras) if extras else text
 
@@ -137,7 +138,8 @@ def add_params(
         if name not in record.params:
             new[name] = repr(params[name])  # what can't be stored can still be shown
         with suppress(TypeError):
-            if json_to_distribution(text := distribution_to_json(spaces[name])) == spaces[name]:
+            text = distribution_to_json(spaces[name])
+            if json_to_distribution(text) == spaces[name]:
                 # A grid hands out its own value, where the choice is what JSON can hold.
                 choices = getattr(spaces[name], "choices", ())
                 value = next((each for each in choices if each == params[name]), params[name])

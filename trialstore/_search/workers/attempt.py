@@ -221,7 +221,7 @@ class Attempt(Hooks):
         return has_new
 
     def _check_params(self) -> None:
-        """What the store can't hold, only an in-memory study can, and only while it lasts."""
+        """Refuse choices that JSON loses, unless a study in memory still has them."""
         names = self._lost_params or params.unstored(self.claimed.record)
         if names and (self._lost_params or not optuna_private.holds_objects(self.asked.study)):
             raise MisuseError(

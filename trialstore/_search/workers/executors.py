@@ -60,10 +60,10 @@ def pack(search: Search) -> bytes:
     from trialstore._search.study.optuna_private import unwrapped
 
     # Optuna's genetic samplers hold a lock. Each worker's copy gets a new one.
-    held = vars(unwrapped(search.study.sampler)).values()
-    locks = {id(each) for each in held if isinstance(each, type(threading.Lock()))}
+    attributes = vars(unwrapped(search.study.sampler)).values()
+    locks = {id(each) for each in attributes if isinstance(each, type(threading.Lock()))}
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class SearchPickler(cloudpickle.Pickler):  # type: ignore[misc]
         """cloudpickle's pickler, which also keeps file names and renews those locks."""
 
         def reducer_override(self, value: Any) -> Any:
@@ -72,8 +72,9 @@ def pack(search: Search) -> bytes:
             return (threading.Lock, ()) if id(value) in locks else super().reducer_override(value)
 
     def dumps(value: object, what: str) -> bytes:
+        file = io.BytesIO()
         try:
-            Pickler(file := io.BytesIO()).dump(value)
+            SearchPickler(file).dump(value)
         except MisuseError:
             raise
         except Exception as error:
@@ -126,7 +127,9 @@ def _work_apart(packed: bytes, spec: WorkerSpec) -> bool:
         return search.work(spec)
     # This process is a backend's, and not ours to kill.
     lease = _CallersLease(search.experiment.leases, spec.caller)
-    return Processes(search, 1, first=spec.index).run(lease, lambda: search.is_on(spec.caller))
+    return WorkerProcesses(search, 1, first=spec.index).run(
+        lease, lambda: search.is_on(spec.caller)
+    )
 
 
 def _process_main(search: bytes, spec: WorkerSpec, pipe: Any, start_method: str | None) -> None:
@@ -222,7 +225,7 @@ class _Replacing(ABC):
             )
 
 
-class Processes(_Replacing):
+class WorkerProcesses(_Replacing):
     """joblib's loky processes, but not its pool, which kills them all when one dies."""
 
     _makes_new_processes = True

@@ -202,6 +202,7 @@ class Team:
         study: optuna.Study,
         catch: tuple[type[BaseException], ...],
     ) -> None:
+        """On a follower: call the objective for the trial that rank 0 has named."""
         hooks.seed = turn.seed
         hooks.ranks = ranks = self._last = Ranks(True, self._ranks)
         try:
@@ -236,7 +237,8 @@ class _LeadingTrial(ObjectiveTrial):
         return value
 
     def suggest_categorical(self, name: str, choices: Sequence[Any]) -> Any:
-        value = super().suggest_categorical(name, offered := list(choices))
+        offered = list(choices)
+        value = super().suggest_categorical(name, offered)
         index = next(index for index, each in enumerate(offered) if each is value)
         self._ranks.post(f"param {name!a}", (index, _outline(value)))
         return value

@@ -31,7 +31,7 @@ from trialstore._errors import (
 from trialstore._format.devices import check_device, fault_of
 from trialstore._format.records import Provenance
 from trialstore._gc.collect import CollectionReport
-from trialstore._search.objective import Fingerprint, Objective
+from trialstore._search.objective import Objective, ObjectiveCode
 from trialstore._search.plan.coordinator import Coordinator, Taken
 from trialstore._search.plan.disk_budget import DiskBudget
 from trialstore._search.plan.recovery import warn_failed
@@ -64,7 +64,7 @@ class Search:
     """One call of `optimize`: all that each of its workers needs to know. Most are arguments."""
 
     objective: Objective
-    fingerprint: Fingerprint
+    code: ObjectiveCode
     experiment: ExperimentDir
     study: optuna.Study
     n_trials: int | None
@@ -164,7 +164,7 @@ class Worker:
         self._watchdog = None
         if spec.hang_file is not None and search.step_timeout is not None:
             self._watchdog = Watchdog(spec.hang_file, search.step_timeout)
-        self._ran = provenance.look(*search.fingerprint)
+        self._ran = provenance.look(*search.code)
         self._coordinator = search.new_coordinator(self._ran)
         self._disk_budget = search.new_disk_budget()
         self._callbacks_study, self._stop_flag = optuna_private.borrow(search.study)
@@ -215,6 +215,7 @@ class Worker:
         return taken
 
     def _run(self, taken: Taken) -> None:
+        """Run one attempt. Raises if this worker, or the whole search, can't go on."""
         seed = rng.derive_seed(self._search.seed, taken.claim.trial.id)
         ranks, trial_class = self._search.team.begin(taken, seed)
         attempt = Attempt(
@@ -243,6 +244,7 @@ class Worker:
         self._check_that_it_can_end(attempt)
 
     def _raise_unless_caught(self, attempt: Attempt, error: Exception) -> None:
+        """Return only if the error is the trial's own, and `catch` names it."""
         trial = attempt.trial_id
         if attempt.claimed.was_replaced and not isinstance(error, Interrupted):
             lost = f"Trial {trial} was taken over while this worker was silent."
