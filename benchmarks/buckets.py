@@ -109,6 +109,19 @@ def listing(proxy):
     return few, requests_to_list(proxy, address)
 
 
+def cache_bytes(proxy, n_trials):
+    """The bytes of snapshots and summaries that a search of one-step trials uploads."""
+    proxy.seen.clear()
+    search(partial(small, steps=1), buckets.new_address(), n_trials, progress=False)
+    return sum(size for _, path, size in proxy.seen if path.endswith(".json.gz"))
+
+
+def cache_growth(proxy):
+    few, many = cache_bytes(proxy, 30), cache_bytes(proxy, 300)
+    show("KiB of snapshots and summaries.", ["30 trials", "300"], [[few // 1024, many // 1024]])
+    return at_most("Bucket: bytes of snapshots at ten times the trials", many / few, 15, "as many")
+
+
 def backbone_uploads(proxy):
     def objective(trial, run):
         torch.manual_seed(0)
@@ -178,5 +191,6 @@ def main():
             _count("requests a minute by an idle worker", idle_requests(proxy), 30),
             *map(_count, ("ls of 27 trials", "ls of 1,000"), listing(proxy), (60, 200)),
             _count("uploads of 20 trials' backbone", backbone_uploads(proxy), 1),
+            cache_growth(proxy),
         ]
     return [*targets, *transfers()]

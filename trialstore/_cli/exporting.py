@@ -20,7 +20,7 @@ import torch
 from trialstore._backends.addresses import absolute
 from trialstore._backends.posix import atomic
 from trialstore._cli import output
-from trialstore._cli.paths import Choice, Location
+from trialstore._cli.paths import ChosenFile, Location
 from trialstore._errors import MisuseError
 from trialstore._format import container, tensors
 from trialstore._format.header import KEY, is_state, read_header
@@ -32,8 +32,8 @@ _Path = tuple[Any, ...]
 
 
 def load(
-    location: Location, choice: Choice, step: int | None, key: str | None, allow_pickle: bool
-) -> tuple[Choice, Any]:
+    location: Location, choice: ChosenFile, step: int | None, key: str | None, allow_pickle: bool
+) -> tuple[ChosenFile, Any]:
     """Return the choice that was loaded in the end, and its state: retention may move on."""
     while True:
         try:
@@ -45,7 +45,7 @@ def load(
                 raise
 
 
-def _load(choice: Choice, key: str | None, allow_pickle: bool) -> Any:
+def _load(choice: ChosenFile, key: str | None, allow_pickle: bool) -> Any:
     """Load what an export holds: the state without our own entries, or one `key` of it."""
     folder = choice.folder
     file = choice.file

@@ -21,7 +21,7 @@ from trialstore._store.trial_dir import TrialDir, is_trial, original_of
 Level = Literal["root", "task", "experiment", "trial", "copy"]
 
 
-class Choice(NamedTuple):
+class ChosenFile(NamedTuple):
     """The one file that a command works on."""
 
     folder: Folder
@@ -116,21 +116,23 @@ class Location:
             )
         return found, next(t for t in found.trials if t.dir is best[0]), best[1]
 
-    def checkpoint(self, step: int | None) -> Choice:
+    def checkpoint(self, step: int | None) -> ChosenFile:
         """Choose a file. Without a step, it is PATH, a trial's newest or an experiment's best."""
         if self.file is not None:
             if step not in (None, states.step_of(self.file)):
                 raise MisuseError(f"{self.label} is one file. For --step, name a trial's folder.")
             folder = self._opened()
             is_checkpoint = self.level == "trial" and states.step_of(self.file) is not None
-            return Choice(folder, self.file, as_trial(folder) if is_checkpoint else None)
+            return ChosenFile(folder, self.file, as_trial(folder) if is_checkpoint else None)
         if self.level in ("trial", "copy"):
             trial = self.trial()
         else:
             _, scanned, best = self.best()
             trial = scanned.dir
             step = best if step is None else step
-        return Choice(trial.folder, states.step_file(kept_step(trial, trial.steps(), step)), trial)
+        return ChosenFile(
+            trial.folder, states.step_file(kept_step(trial, trial.steps(), step)), trial
+        )
 
 
 def kept_step(trial: TrialDir, steps: list[int], step: int | None) -> int:

@@ -47,7 +47,7 @@ class Verification:
     unchecked: list[Finding] = field(default_factory=list)
 
 
-class _Job(NamedTuple):
+class _FileCheck(NamedTuple):
     """The check of one file."""
 
     folder: Folder
@@ -101,7 +101,7 @@ class _Finder:
         self._visited: set[str] = set()
         self._sound = sound
 
-    def folder(self, folder: Folder) -> Iterator[_Job]:
+    def folder(self, folder: Folder) -> Iterator[_FileCheck]:
         real = folder.resolve().label
         if real in self._visited:
             return
@@ -115,19 +115,19 @@ class _Finder:
             yield from _backing(folder)
             return
         except PermissionError:
-            yield _Job(folder.parent(), folder.name, lambda: "it can't be read")
+            yield _FileCheck(folder.parent(), folder.name, lambda: "it can't be read")
             return
         if MARKER in names:
-            yield _Job(folder, MARKER, partial(_check_marker, folder))
+            yield _FileCheck(folder, MARKER, partial(_check_marker, folder))
         if is_experiment(folder):
             yield from _backing(folder)
             yield from self._bookkeeping(ExperimentDir(folder))
         if meta.FILE in names or (states.steps_in(names) and is_experiment(folder.parent())):
-            yield _Job(folder, meta.FILE, partial(_check_meta, folder))
+            yield _FileCheck(folder, meta.FILE, partial(_check_meta, folder))
         if history.FOLDER in names:
             for last in history.segments_of(folder):
                 check = partial(_check_segment, folder, last)
-                yield _Job(folder.child(history.FOLDER), history.segment_file(last), check)
+                yield _FileCheck(folder.child(history.FOLDER), history.segment_file(last), check)
         aliases = []
         for name in filter(is_name, names):
             if (found := folder.stat(name)) is not None and found.is_folder:
@@ -144,26 +144,28 @@ class _Finder:
             ):
                 yield from self.folder(alias)
 
-    def file(self, folder: Folder, name: str) -> Iterator[_Job]:
+    def file(self, folder: Folder, name: str) -> Iterator[_FileCheck]:
         if name.endswith(states.SUFFIX):
-            yield _Job(folder, name, partial(self._check_state, folder, name))
+            yield _FileCheck(folder, name, partial(self._check_state, folder, name))
             yield from self._shared_files(folder.child(shared.folder_name(name)))
         elif name.endswith(states.SUFFIX + DAMAGED):
-            yield _Job(folder, name, lambda: "it was set aside as damaged")
+            yield _FileCheck(folder, name, lambda: "it was set aside as damaged")
 
-    def _bookkeeping(self, experiment: ExperimentDir) -> Iterator[_Job]:
+    def _bookkeeping(self, experiment: ExperimentDir) -> Iterator[_FileCheck]:
         folder = experiment.bookkeeping
-        yield _Job(folder, SETTINGS, partial(_check_settings, experiment))
-        yield _Job(folder, JOURNAL, partial(_check_journal, folder))
+        yield _FileCheck(folder, SETTINGS, partial(_check_settings, experiment))
+        yield _FileCheck(folder, JOURNAL, partial(_check_journal, folder))
         for trial in steering.deleted_ids(experiment):
-            yield _Job(
+            yield _FileCheck(
                 folder.child(steering.DELETED), trial, partial(_check_tombstone, experiment, trial)
             )
         yield from self._shared_files(experiment.pool)
 
-    def _shared_files(self, folder: Folder) -> Iterator[_Job]:
+    def _shared_files(self, folder: Folder) -> Iterator[_FileCheck]:
         for name in sorted(shared.names_in(folder)):
-            yield _Job(folder, name, partial(self._check_shared, folder, name.partition(".")[0]))
+            yield _FileCheck(
+                folder, name, partial(self._check_shared, folder, name.partition(".")[0])
+            )
 
     def _check_shared(self, folder: Folder, checksum: str) -> None:
         stat = folder.stat(shared.file_name(checksum))
@@ -199,12 +201,12 @@ class _Finder:
         return None
 
 
-def _backing(experiment: Folder) -> Iterator[_Job]:
+def _backing(experiment: Folder) -> Iterator[_FileCheck]:
     """Yield a job for an experiment's backing if that is damaged. A sound one counts as no file."""
     try:
         experiment.maintenance.check_backing()
     except CorruptStateError:
-        yield _Job(experiment.parent(), experiment.name, experiment.maintenance.check_backing)
+        yield _FileCheck(experiment.parent(), experiment.name, experiment.maintenance.check_backing)
 
 
 def _check_marker(root: Folder) -> None:

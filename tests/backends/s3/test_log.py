@@ -45,7 +45,7 @@ def test_a_snapshot_only_saves_time(address, proxy):
 
 def test_a_large_state_is_summarised_between_rare_snapshots(address, proxy):
     meta = experiment_at(address).trial(0).storage.meta
-    meta.save({"large": "x" * 100_000})  # so that a snapshot is due every 128 entries
+    meta.save({"large": "x" * 50_000})  # so that a snapshot is due every 128 entries
     notes = experiment_at(address).trial(1).storage.meta
     for turn in range(80):
         notes.save({"turn": turn})  # three entries

@@ -33,7 +33,7 @@ _ONE_BY_ONE = 3  # entries, after which a listing and parallel requests are quic
 _BATCH = 256
 _ENTRY = re.compile(r".*/([0-9]{12})\.json", re.DOTALL)
 _SHORTEST_STRETCH = 32  # entries
-_SNAPSHOT_BYTES = 1024  # the most, for each entry, before compression
+_SNAPSHOT_BYTES = 512  # the most, for each entry, before compression
 _BAD_CACHE = (CorruptStateError, OSError, EOFError, zlib.error, *documents.MALFORMED)
 _LIFECYCLE = "If a lifecycle rule expires objects under this prefix, remove the rule."
 
