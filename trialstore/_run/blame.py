@@ -31,6 +31,18 @@ _NO_TRIALS_FAULT = (
     RanksApartError,
     SearchSpaceError,
 )
+# The modules that check how a job was launched. Their errors are of plain, built-in types.
+_LAUNCH_CHECKERS = (
+    "lightning.fabric.plugins.environments.",
+    "lightning_fabric.plugins.environments.",
+    "torch.distributed.rendezvous",
+)
+
+
+def _is_of_the_launch(error: BaseException) -> bool:
+    """Whether the job was launched wrongly, as with ``srun -n2`` for ``--ntasks-per-node=2``."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(str(f.f_globals.get("__name__")).startswith(_LAUNCH_CHECKERS) for f in frames)
 
 
 def summary_of(error: BaseException) -> str:
@@ -70,5 +82,7 @@ class Blame:
         if not isinstance(error, Exception) or isinstance(error, _NO_TRIALS_FAULT):
             return False
         if self._signals.received or (isinstance(error, OSError) and self._has_store_failed):
+            return False
+        if _is_of_the_launch(error):
             return False
         return getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
