@@ -98,6 +98,7 @@ def test_a_replaced_file_is_not_read_again_although_a_host_still_has_it_open(ser
         pytest.skip("an object can't be held open")
     writer, reader = map(trialstore.FileMetaStorage, views)
     writer.save({"turn": 0})
+    assert reader.load() == {"turn": 0}
     for turn in range(1, 10):
         old = os.open(f"{views[1]}/meta.json", os.O_RDONLY)
         try:
@@ -126,9 +127,10 @@ def test_workers_that_create_a_root_together_all_succeed(views):
     together(create, views, 4)
 
 
-def test_a_search_on_two_hosts_loses_nothing_to_kills(server, views):
+def test_a_search_on_two_hosts_loses_nothing_to_kills(server, views, tmp_path):
     prepare()
     trialstore.Store(views[0], lease=None if server[0] == "nfs" else 3)
+    subjects.Search(n_trials=2).warm_up(tmp_path)  # so that no worker has to import anything
     search = subjects.Search(n_trials=12)
     acked = subjects.new_acks()
     chance = random.Random(0)

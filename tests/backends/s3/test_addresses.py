@@ -8,6 +8,7 @@ import torch
 
 import trialstore
 from tests.helpers import buckets
+from tests.helpers import proxy as proxies
 from tests.helpers.stocked import cli, cli_json, kept, train
 from tests.helpers.training import count, counted, experiment_at
 
@@ -93,3 +94,23 @@ def test_a_storage_of_its_own_lies_in_a_bucket(address, within_a_root):
     assert other.names() == ["c", "d", "raw"] and other.meta.load() == {"n": 1}
     assert (other.load("c"), other.load("d"), other.safe_load("a")) == (1, 2, None)
     assert other.garbage_collect(0) > 0 and other.names() == []
+
+
+@pytest.mark.parametrize("is_new", [True, False])
+@pytest.mark.parametrize("fault", [proxies.delay, proxies.lose_reply])
+def test_a_save_that_arrives_late_does_not_undo_a_later_one(address, proxy, fault, is_new):
+    file = f"{address}/a.state"
+    if not is_new:
+        trialstore.save(0, file)
+    faults = [fault]
+    proxy.rule = lambda r: (faults.pop() if faults and r.command == "PUT" else proxies.pass_on)(r)
+    trialstore.save(1, file)
+    trialstore.save(2, file)
+    proxy.deliver_delayed()
+    assert not faults and trialstore.load(file) == 2
+
+
+def test_a_load_of_a_folder_says_what_it_is(address):
+    trialstore.save(1, f"{address}/model/a.state")
+    with pytest.raises(IsADirectoryError, match=r"such as s3://.*/model/a\.state"):
+        trialstore.load(f"{address}/model")

@@ -7,6 +7,7 @@ that an address lies in tells which is which.
 from __future__ import annotations
 
 import errno
+import io
 import json
 import re
 from abc import abstractmethod
@@ -30,7 +31,7 @@ from trialstore._backends.base import (
     error_at,
 )
 from trialstore._backends.s3 import transfers
-from trialstore._backends.s3.client import Bucket, Object
+from trialstore._backends.s3.client import Bucket, Object, Refusal
 from trialstore._backends.s3.commit import Batch, opened
 from trialstore._backends.s3.state import File
 from trialstore._backends.s3.transfers import ObjectSource
@@ -307,6 +308,22 @@ class PlainFolder(_BucketFolder):
                     fence.check(f"{self.label}/{change.name}")
                 self._make(change)
 
+    def _replace(self, key: str, data: io.BytesIO) -> None:
+        """Write an object only over the one that is there now.
+
+        A try that the network delays past its retry then fails, and can't undo a later save. An
+        upload in parts needs no such care, as it can be completed only once.
+        """
+        while True:
+            old = self._object(key)
+            condition = {"IfNoneMatch": "*"} if old is None else {"IfMatch": old.etag}
+            try:
+                self._bucket.put(key, data, **condition)
+                return
+            except Refusal as refusal:
+                if old is None and refusal.status != 412:
+                    raise
+
     def _make(self, change: Change) -> None:
         key = self._home + change.name
         above = self.child(change.name).parent()
@@ -314,7 +331,7 @@ class PlainFolder(_BucketFolder):
             raise MisuseError(f"{above.label} is in an experiment: commit through that.")
         match change:
             case Put():
-                transfers.upload(self._bucket, key, change.content)
+                transfers.upload(self._bucket, key, change.content, self._replace)
             case Delete():
                 if change.must_exist and self._bucket.head(key) is None:
                     raise error_at(errno.ENOENT, f"{self.label}/{change.name}")

@@ -18,6 +18,8 @@ from trialstore._backends.s3.client import Bucket, Object, Refusal
 from trialstore._errors import CorruptStateError
 from trialstore._format.container import Snapshot
 
+PutWhole = Callable[[str, io.BytesIO], object]
+
 PART = 6 << 20  # S3 wants at least 5 MiB in each but the last
 _MOST_PARTS = 9000  # of S3's 10,000, which leaves room for a header
 _IN_FLIGHT = 8
@@ -38,8 +40,13 @@ def _slots(pid: int) -> threading.Semaphore:
     return threading.Semaphore(_IN_FLIGHT)
 
 
-def upload(bucket: Bucket, key: str, content: Content) -> tuple[int, bytes]:
-    """Write an object. Returns its size, and its first bytes if it is a state."""
+def upload(
+    bucket: Bucket, key: str, content: Content, put_whole: PutWhole | None = None
+) -> tuple[int, bytes]:
+    """Write an object. Returns its size, and its first bytes if it is a state.
+
+    `put_whole` writes one that needs no parts, in place of ``bucket.put``.
+    """
     if isinstance(content, Snapshot):
         about = content.nbytes
     else:
@@ -47,7 +54,7 @@ def upload(bucket: Bucket, key: str, content: Content) -> tuple[int, bytes]:
     parts = _Upload(bucket, key, max(PART, about // _MOST_PARTS + 1))
     try:
         write_content(content, parts.put)
-        parts.finish()
+        parts.finish(put_whole or bucket.put)
     except BaseException:
         parts.abort()
         raise
@@ -110,9 +117,9 @@ class _Upload:
         reply = self._bucket.call("upload_part", PartNumber=number, Body=buffer, **self._upload)
         return {"PartNumber": number, "ETag": reply["ETag"]}
 
-    def finish(self) -> None:
+    def finish(self, put_whole: PutWhole) -> None:
         if not self._upload:
-            self._bucket.put(self._key, self._filling[0][0] if self._filling else b"")
+            put_whole(self._key, self._filling[0][0] if self._filling else io.BytesIO())
             return
         for index in list(self._filling):
             self._send(index, self._filling.pop(index)[0])
