@@ -3,6 +3,7 @@
 import statistics
 import time
 from contextlib import contextmanager
+from unittest import mock
 
 import optuna
 
@@ -23,7 +24,7 @@ class Stopwatch:
         self._counts = False
         self._since = time.perf_counter()
 
-    def _switch(self, counts):
+    def switch(self, counts):
         now = time.perf_counter()
         self.seconds += self._counts * (now - self._since)
         before = self._counts
@@ -33,11 +34,11 @@ class Stopwatch:
 
     @contextmanager
     def doing(self, work):
-        before = self._switch(work)
+        before = self.switch(work)
         try:
             yield
         finally:
-            self._switch(before)
+            self.switch(before)
 
     def wrap(self, call, work):
         def wrapped(*arguments, **options):
@@ -48,7 +49,7 @@ class Stopwatch:
 
 
 class Overhead:
-    """Stands in for a trial or a run, whose calls are all overhead."""
+    """Stands in for a trial, whose calls are all overhead."""
 
     def __init__(self, inner, watch):
         self._inner = inner
@@ -58,9 +59,19 @@ class Overhead:
         found = getattr(self._inner, name)
         return self._watch.wrap(found, work=False) if callable(found) else found
 
-    def steps(self, n):
-        advance = self._watch.wrap(iter(self._inner.steps(n)).__next__, work=False)
-        return iter(advance, None)
+
+def loop_off_the_clock(watch, loop=trialstore.loop):
+    """A stand-in for `trialstore.loop`, in which all but the steps themselves is overhead."""
+
+    def timed_loop(items):
+        watch.switch(False)
+        for item in loop(items):
+            watch.switch(True)
+            yield item
+            watch.switch(False)
+        watch.switch(True)
+
+    return timed_loop
 
 
 def search(seed, save_every):
@@ -69,11 +80,12 @@ def search(seed, save_every):
     for name in ("infer_relative_search_space", "sample_relative", "sample_independent"):
         setattr(sampler, name, watch.wrap(getattr(sampler, name), work=True))
 
-    def objective(trial, run):
+    def objective(trial):
         with watch.doing(work=True):
-            return digits.objective(Overhead(trial, watch), Overhead(run, watch))
+            return digits.objective(Overhead(trial, watch))
 
-    with harness.scratch() as folder:
+    timed_loop = loop_off_the_clock(watch)
+    with harness.scratch() as folder, mock.patch.object(trialstore, "loop", timed_loop):
         store = trialstore.Store(folder)
         experiment = store.experiment("digits", "mlp", direction="maximize", save_every=save_every)
         study = trialstore.open_study(experiment, sampler=sampler)

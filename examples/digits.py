@@ -37,7 +37,7 @@ def accuracy(model, rows):
     return (model(images[rows]).argmax(1) == labels[rows]).float().mean().item()
 
 
-def objective(trial, run):
+def objective(trial):
     model = build(
         trial.suggest_int("width", 32, 256, log=True), trial.suggest_float("dropout", 0, 0.5)
     )
@@ -47,17 +47,17 @@ def objective(trial, run):
         weight_decay=trial.suggest_float("weight_decay", 1e-6, 1e-1, log=True),
     )
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)
-    run.track(model=model, optimizer=optimizer, schedule=schedule)
 
-    for _ in run.steps(EPOCHS):
+    for epoch in trialstore.loop(range(EPOCHS)):
         model.train()
         for batch in train[torch.randperm(len(train))].split(16):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
             optimizer.step()
-        run.report(accuracy(model, validation))
         schedule.step()
-    return run.value
+        score = accuracy(model, validation)
+        trial.report(score, epoch)
+    return score
 
 
 def main(root="runs", n_trials=81):

@@ -14,20 +14,21 @@ inputs = torch.randn(512, 8, generator=data)
 targets = inputs.sin().sum(1, keepdim=True)
 
 
-def objective(trial, run):  # changed: takes run
+def objective(trial):
     width = trial.suggest_int("width", 8, 64)
     model = nn.Sequential(nn.Linear(8, width), nn.Tanh(), nn.Linear(width, 1))
     optimizer = torch.optim.Adam(model.parameters(), trial.suggest_float("lr", 1e-3, 0.1, log=True))
-    run.track(model=model, optimizer=optimizer)  # added
 
-    for _ in run.steps(10):  # changed: was range(10)
+    for epoch in trialstore.loop(range(10)):  # changed: was range(10)
         for batch in torch.randperm(384).split(32):
             optimizer.zero_grad()
             nn.functional.mse_loss(model(inputs[batch]), targets[batch]).backward()
             optimizer.step()
-        loss = nn.functional.mse_loss(model(inputs[384:]), targets[384:])
-        run.report(loss)  # changed: was trial.report and trial.should_prune
-    return run.value
+        loss = nn.functional.mse_loss(model(inputs[384:]), targets[384:]).item()
+        trial.report(loss, epoch)
+        if trial.should_prune():
+            raise optuna.TrialPruned
+    return loss
 
 
 def main():

@@ -40,23 +40,23 @@ class Classifier(nn.Module):
         return self.head((self.backbone(**tokens).last_hidden_state * mask).sum(1) / mask.sum(1))
 
 
-def objective(trial, run):
+def objective(trial):
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     tokens, labels = examples(tokenizer, slice(4))
     new_tokens, new_labels = examples(tokenizer, slice(4, None))
     model = Classifier(trial.suggest_float("dropout", 0, 0.5))
     lr = trial.suggest_float("lr", 1e-3, 1e-1, log=True)
     optimizer = torch.optim.AdamW(model.head.parameters(), lr)
-    run.track(model=model, optimizer=optimizer)
 
-    for _ in run.steps(6):
+    for epoch in trialstore.loop(range(6)):
         model.head.train()
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(tokens), labels).backward()
         optimizer.step()
         model.head.eval()
-        run.report(nn.functional.cross_entropy(model(new_tokens), new_labels))
-    return run.value
+        loss = nn.functional.cross_entropy(model(new_tokens), new_labels).item()
+        trial.report(loss, epoch)
+    return loss
 
 
 def main(n_trials=6):

@@ -11,22 +11,22 @@ images = torch.tensor(digits.data / 16, dtype=torch.float32)
 labels = torch.tensor(digits.target)
 
 
-def objective(trial, run):
+def objective(trial):
     model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
     optimizer = torch.optim.SGD(
         model.parameters(),
         lr=trial.suggest_float("lr", 1e-3, 1, log=True),
         momentum=trial.suggest_float("momentum", 0.5, 0.95),
     )
-    run.track(model=model, optimizer=optimizer)
 
-    for _ in run.steps(12):
+    for epoch in trialstore.loop(range(12)):
         for batch in torch.randperm(1400).split(64):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
             optimizer.step()
-        run.report((model(images[1400:]).argmax(1) == labels[1400:]).float().mean())
-    return run.value
+        accuracy = (model(images[1400:]).argmax(1) == labels[1400:]).float().mean().item()
+        trial.report(accuracy, epoch)
+    return accuracy
 
 
 def main():

@@ -35,9 +35,8 @@ def objective(trial, run):
         model.parameters(), trial.suggest_float("lr", 1e-3, 1e-1, log=True)
     )
     sampler = DistributedSampler(training)
-    run.track(model=model, optimizer=optimizer)
 
-    for epoch in run.steps(9):
+    for epoch in trialstore.loop(range(9)):
         sampler.set_epoch(epoch)
         model.train()
         for x, y in DataLoader(training, 64, sampler=sampler):
@@ -46,8 +45,9 @@ def objective(trial, run):
             optimizer.step()
         with torch.no_grad():
             guesses = model.eval()(images[1400:].to(run.device)).argmax(1).cpu()
-        run.report((guesses == labels[1400:]).float().mean())
-    return run.value
+        accuracy = (guesses == labels[1400:]).float().mean().item()
+        trial.report(accuracy, epoch)
+    return accuracy
 
 
 def main():

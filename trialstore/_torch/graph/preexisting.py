@@ -121,7 +121,8 @@ class Preexisting:
         """Add the globals that `code` names. Without `calls`, not the functions among them."""
         if calls:
             self.names.update(code.names)
-        for name in code.globals | (code.loaded & code.names):
+        # At the top level, a variable is a global.
+        for name in code.globals | (code.loaded & code.names & namespace.keys()):
             value = namespace.get(name)
             if isinstance(value, types.ModuleType):
                 if calls and _package(value.__name__) not in _UNFOLLOWED - self._packages:
