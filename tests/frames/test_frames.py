@@ -29,6 +29,7 @@ class Probe:
         self.collects = self.statement.collects_items()
         if self._changes:
             own.write(self._changes)
+        del own  # it would keep a generator expression, and so this iterator, alive
         try:
             yield 1
             yield 2

@@ -38,16 +38,15 @@ class ForStatement:
     """
 
     def __init__(self, frame: FrameType | None) -> None:
-        self._frames: list[FrameType] = []
+        frames = []
         for each in variables.stack(frame):
-            self._frames.append(each)
+            frames.append(each)
             if not variables.is_generator(each):
                 break
-        self._starts = {
-            id(each): bytecode.at(each)[1]
-            for each in self._frames
-            if bytecode.doing(each) == "FOR_ITER"
-        }
+        at_for = [each for each in frames if bytecode.doing(each) == "FOR_ITER"]
+        self._starts = {id(each): bytecode.at(each)[1] for each in at_for}
+        self._has_expression = any(map(variables.is_expression, frames))
+        self._frames = [each for each in frames if not variables.is_expression(each)]
         self._line = self._frames[-1].f_lineno if self._frames else 0
 
     def how_left(self, frame: FrameType | None) -> tuple[Left, int]:
@@ -83,8 +82,7 @@ class ForStatement:
         if id(last) in self._starts:
             return last.f_code.co_name in _COMPREHENSIONS or _is_inlined_comprehension(code, index)
         names = _names_before(code, index)
-        has_expression = any(frame.f_code.co_name == "<genexpr>" for frame in self._frames)
-        return "next" not in names and (has_expression or "map" in names)
+        return "next" not in names and (self._has_expression or "map" in names)
 
     def differs_from_running_out(self, lines_below: int) -> str | None:
         """Why the code would go another way if the loop ran out, in place of being left early.

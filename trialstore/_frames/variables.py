@@ -29,10 +29,11 @@ def up_to(frame: FrameType, outer: Collection[FrameType]) -> list[FrameType]:
     """
     found = []
     for each in stack(frame):
-        found.append(each)
+        if not is_expression(each):
+            found.append(each)
         if each in outer:
             return found
-    return [frame]
+    return found[:1]
 
 
 def module_of(frame: FrameType) -> str:
@@ -47,6 +48,14 @@ def is_generator(frame: FrameType) -> bool:
     return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
 
 
+def is_expression(frame: FrameType) -> bool:
+    """Whether it runs a generator expression.
+
+    Such a frame must not be kept, or the iterator in it would outlive a ``break``.
+    """
+    return frame.f_code.co_name == "<genexpr>"
+
+
 def is_top_level(frame: FrameType) -> bool:
     """Whether it runs a script, a notebook's cell or a class body, and not a function."""
     return not frame.f_code.co_flags & inspect.CO_OPTIMIZED
@@ -54,28 +63,30 @@ def is_top_level(frame: FrameType) -> bool:
 
 def read(frame: FrameType, names: Collection[str] | None = None) -> dict[str, Any]:
     """Those of `names` that are set, or by default every variable."""
-    values = frame.f_locals
-    found = dict(values) if names is None else {k: values[k] for k in names if k in values}
-    _empty_copy(frame, values)
+    found = _pick(frame.f_locals, names)
+    _empty_copy(frame)
     return found
 
 
+def _pick(values: Mapping[str, Any], names: Collection[str] | None) -> dict[str, Any]:
+    return dict(values) if names is None else {k: values[k] for k in names if k in values}
+
+
 def write(frame: FrameType, changes: Mapping[str, Any]) -> None:
-    values = frame.f_locals
-    for name, value in changes.items():
-        values[name] = value
+    frame.f_locals.update(changes)
     if _HAS_COPY and not is_top_level(frame):
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-    _empty_copy(frame, values)
+    _empty_copy(frame)
 
 
-def _empty_copy(frame: FrameType, values: dict[str, Any]) -> None:
+def _empty_copy(frame: FrameType) -> None:
     """Keep the frame's copy from holding the last batch, or the last model, for another step."""
-    # The references are the frame's, our caller's and this call's two. One more is the user's
-    # own, from ``locals()``. A debugger writes the copy back, so then it must stay whole.
-    is_unused = sys.getrefcount(values) <= 4 and frame.f_trace is None
-    if _HAS_COPY and is_unused and not is_top_level(frame):
-        values.clear()
+    # A debugger writes the copy back, so then it must stay whole.
+    if _HAS_COPY and not is_top_level(frame) and frame.f_trace is None:
+        values = frame.f_locals
+        # The frame, this function and the call refer to it. One more is the user's ``locals()``.
+        if sys.getrefcount(values) <= 3:
+            values.clear()
 
 
 class Variables:

@@ -395,6 +395,7 @@ class Run:
 
         Args:
             value: What schedulers, pruners and `Experiment.best` go by.
+            *others: Refused, with an error that shows the right call.
             **metrics: Any other single numbers, by name.
 
         Raises:
