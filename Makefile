@@ -5,14 +5,22 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 COMPAT ?= build/compat
 COMPAT_TESTS := -m pytest -q -n 2 --dist worksteal
 TRAINERS := tests/trainers tests/ranks/test_trainers.py
+PYTHONS := 3.10 3.11 3.12 3.13 3.14
 
-.PHONY: demo test lint torture cluster bench compat
+.PHONY: demo test pythons lint torture cluster bench compat
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+# The part that reads frames and bytecode, on each Python. micromamba fetches them from conda-forge.
+pythons: $(PYTHONS:%=build/python%/bin/pytest)
+	set -e; for version in $(PYTHONS); do build/python$$version/bin/python tests/frames/run_alone.py; done
+
+build/python%/bin/pytest:
+	micromamba create -y -q -p $(CURDIR)/build/python$* -c conda-forge python=$* pytest
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

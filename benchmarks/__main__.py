@@ -16,6 +16,7 @@ NAMES = [
     "memory",
     "sharing",
     "ranks",
+    "loop",
     "pauses",
     "history",
     "trials",

@@ -67,7 +67,7 @@ def _lose_a_rank(root, how):
             if (step, dist.get_rank()) == (2, 1):
                 how()
             elif step == 2 and how is _die:  # as torchrun does
-                processes.wait_until(run._active._ranks.death)
+                processes.wait_until(run._active._peers._ranks.death)
                 signal.raise_signal(signal.SIGTERM)
         return 0
 

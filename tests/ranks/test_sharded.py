@@ -83,9 +83,37 @@ def _average(root):
     train(trial("average"), bool)
     train(trial("average paused"), _pause), train(trial("average paused"), _pause)
     assert_same(trial("average paused").load(), saved := trial("average").load())
-    extras = saved["trialstore"]["extras"]["average"]
-    assert extras["nested"]["teacher",]["state"]["first.weight"].shape == (7, 4)
-    assert "sum" in extras["attributes"][()]["values"]
+    ours = saved["trialstore"]
+    assert ours["inner"]["average.teacher"]["first.weight"].shape == (7, 4)
+    (patch,) = [patch for patch in ours["variables"]["patches"] if "data" in patch]
+    assert patch["at"] == ("run.track", "average", "sum")
+
+
+def _folds(root):
+    """Each rank keeps its own variables, and each fold's end, with nothing tracked."""
+
+    def train(name, pause):
+        seed(dist.get_rank())
+        trial = experiment_at(root).trial(name)
+        while trial.status != "complete":
+            with trial.run() as run:
+                sums = []
+                for layout in "fsdp", "zero", "ddp":
+                    model, optimizer = ranks.build(layout)
+                    own = dist.get_rank()
+                    for epoch in trialstore.loop(range(3)):
+                        optimizer.zero_grad()
+                        (loss := model(torch.randn(8, 4)).square().mean()).backward()
+                        optimizer.step()
+                        own += loss.item()
+                        if epoch == 1:
+                            break
+                        pause(run)
+                    sums.append(own + model(torch.ones(8, 4)).sum().item())
+        return sums
+
+    assert train("folds", bool) == (own := train("folds paused", _pause))
+    assert everyones(own)[0] != everyones(own)[1]
 
 
 def _replicas(root):
@@ -152,6 +180,7 @@ def _write(root):
             experiment_at(root / "frozen", keep_last=2).trial(name), "fsdp", 3, net=_backbone()
         )
     _average(root)
+    _folds(root)
     _replicas(root)
     _refusals(root)
     for kind in KINDS:

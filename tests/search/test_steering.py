@@ -263,13 +263,13 @@ def test_a_changed_search_space_is_refused_before_it_fails_a_trial(experiment, c
     assert statuses(experiment) == {"complete": 3}
 
 
-def test_a_variable_that_no_step_set_points_to_run_value(experiment):
+def test_a_finished_trial_with_no_step_left_returns_its_variable_again(experiment):
     def objective(trial, run):
         for step in run.steps(2):
-            run.report(accuracy := step)
+            run.report(accuracy := step / 4)
         return accuracy
 
     search(objective, experiment, n_trials=1)
     experiment.trial(0).enqueue()
-    with pytest.raises(UnboundLocalError, match=r"accuracy.*Return run\.value"):
-        search(objective, experiment, n_trials=1)
+    search(objective, experiment, n_trials=1)
+    assert (experiment.trial(0).status, experiment.trial(0).value) == ("complete", 0.5)

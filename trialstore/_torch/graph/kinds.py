@@ -16,6 +16,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from enum import Enum, auto
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -274,9 +275,15 @@ def _of_layer(layer: nn.Module) -> dict[str, Any]:
     found.update(naming.buffers(layer).items())
     found.update(naming.children(layer).items())
     hooks = [hook for table in _HOOK_TABLES if own.get(table) for hook in own[table].values()]
-    for index, hook in enumerate(hooks):
+    for index, hook in enumerate(filterfalse(_is_handles_hook, hooks)):
         found[f"{HOOKS}.{index}"] = hook
     return found
+
+
+def _is_handles_hook(hook: Any) -> bool:
+    """Whether FSDP, a tracker or the like has added it, as each does again for itself."""
+    inner = getattr(hook, "hook", hook)  # torch wraps those of loading
+    return is_handles_module(str(getattr(getattr(inner, "func", inner), "__module__", "")))
 
 
 def _of_callable(obj: Any) -> dict[str, Any]:
