@@ -103,7 +103,7 @@ class Resumer:
         """Refuse code that would not go on as it would have without the resume."""
         statement = loop.statement
         assert statement is not None
-        if statement.collects_items():
+        if statement.collects_items() and not loop.may_collect:
             self._tracker.refuse(
                 "The loop is inside a comprehension or a call such as sum(), which would lose what "
                 "the earlier steps gave it. Write a `for` statement, and collect in a variable."

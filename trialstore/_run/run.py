@@ -271,6 +271,7 @@ class ActiveRun:
         iterable: Iterable[Any] | None = None,
         ignore: Sequence[str] = (),
         frame: FrameType | None = None,
+        is_run_steps: bool = False,
     ) -> Verdict:
         """Start a loop, and restore what the checkpoint has of it.
 
@@ -284,6 +285,8 @@ class ActiveRun:
         with self._deciding():
             self._settle_last_loop()
             loop = self._resumer.loop_at(self._next_index, self.step, length, frame is not None)
+            # By hand, `run.steps` is documented to give the steps from where the trial left off.
+            loop.may_collect = is_run_steps and self._hooks.spares_idle_trials
             self._loop = loop
             self._ending = None
             self._phase = Phase.BETWEEN_STEPS

@@ -86,7 +86,7 @@ class Steps(Generic[T]):
             length = self._length()
             run.check_open("steps")
             self._count = None if length is None else run.steps_left(length)
-            run.start(length, self._iterable, self._ignore, frame)
+            run.start(length, self._iterable, self._ignore, frame, self._own_run is not None)
             self._run = run
         else:
             self._run.unwind()
