@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import ExitStack
 from datetime import datetime, timedelta, timezone
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -45,20 +46,9 @@ def storage(request, tmp_path):
     return KINDS[request.param](tmp_path / "states")
 
 
-@pytest.fixture
-def clock(monkeypatch):
-    """Make what is saved next seem older, by that many seconds."""
-    from trialstore._format import encode
-
-    real = encode.Snapshot
-
-    def set_back(seconds):
-        def snapshot(*fields):
-            return real(*fields, saved=time.time() - seconds)
-
-        monkeypatch.setattr(encode, "Snapshot", snapshot)
-
-    return set_back
+def save_earlier(seconds, storage, name, state):
+    with mock.patch("time.time", return_value=time.time() - seconds):
+        storage.save(name, state)
 
 
 @pytest.mark.parametrize("method", ["save", "save_async"])
@@ -179,10 +169,11 @@ def test_an_entrys_bytes_are_a_state_file_and_back(storage, tmp_path):
     )
 
 
-def test_last_save_is_the_time_of_the_newest_state(storage, clock):
+def test_last_save_is_the_time_of_the_newest_state(storage):
     start = datetime.now(timezone.utc)
     storage.save("new", 1)
-    clock(100), storage.save("old", 1), storage.rename("old", "moved")
+    save_earlier(100, storage, "old", 1)
+    storage.rename("old", "moved")
     assert storage.last_save("moved") < start <= storage.last_save("new") == storage.last_save()
     storage.copyfile("moved", "copy")
     assert storage.last_save("copy") >= storage.last_save("new")
@@ -202,9 +193,9 @@ def test_usage_follows_saves_and_removals(storage):
     assert usage() == [pytest.approx(0.5, abs=0.01), 1]
 
 
-def test_garbage_collect_takes_old_states_and_returns_their_bytes(storage, clock):
+def test_garbage_collect_takes_old_states_and_returns_their_bytes(storage):
     storage.save("new", 1), storage.meta.save({"a": 1})
-    clock(1000), storage.save("old", torch.zeros(1000))
+    save_earlier(1000, storage, "old", torch.zeros(1000))
     assert storage.garbage_collect(timedelta(hours=1)) == 0
     before = next(iter(storage.show_memory_usage().values()))
     freed = storage.garbage_collect(500)
@@ -226,18 +217,18 @@ def test_garbage_collect_leaves_a_trials_checkpoints(tmp_path):
 
 
 @pytest.mark.parametrize("kind", STANDALONE)
-def test_states_expire_as_a_storage_with_a_ttl_is_used(kind, tmp_path, monkeypatch, clock):
+def test_states_expire_as_a_storage_with_a_ttl_is_used(kind, tmp_path, monkeypatch):
     storage = KINDS[kind](tmp_path, ttl="1h")
     storage.save("old", 1)
-    clock(-3000), storage.save("new", 1)
+    save_earlier(-3000, storage, "new", 1)
     assert storage.names() == ["new", "old"]
     later = time.time() + 4000
     monkeypatch.setattr(time, "time", lambda: later)
     assert storage.safe_load("old") is None and storage.names() == ["new"]
 
 
-def test_a_ttl_takes_what_an_earlier_process_left_but_no_stray_file(tmp_path, clock):
-    clock(1000), FileStateStorage(tmp_path).save("old", 1)
+def test_a_ttl_takes_what_an_earlier_process_left_but_no_stray_file(tmp_path):
+    save_earlier(1000, FileStateStorage(tmp_path), "old", 1)
     strays = {"notes.txt", "._a.state", ".DS_Store"}
     for name in strays:
         (tmp_path / name).touch(), os.utime(tmp_path / name, (0, 0))

@@ -99,3 +99,13 @@ def test_a_moved_trial_takes_no_room_and_is_not_collected(experiment, large_disk
 def test_deleting_a_moved_trial_deletes_its_folder(experiment, large_disk):
     experiment.trial("winner").delete()
     assert listed(experiment) == ["a"] and not list(large_disk.iterdir())
+
+
+def test_a_moved_trial_trains_on_only_within_its_file_system(experiment, large_disk, tmp_path):
+    shutil.move(experiment.path / "a", tmp_path / "near")
+    (experiment.path / "a").symlink_to(tmp_path / "near")
+    assert train(experiment.trial("a"), [5, 4, 3]).step == 3
+    if large_disk.stat().st_dev != tmp_path.stat().st_dev:
+        with pytest.raises(trialstore.MisuseError, match=r"another file system\. Move its folder"):
+            train(experiment.trial("winner"), [2, 1, 0])
+        assert experiment.trial("winner").status == "complete"

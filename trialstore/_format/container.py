@@ -35,7 +35,7 @@ class Snapshot:
     tree_source: str | Callable[[], str]  # a background save leaves the JSON to its thread
     pieces: list[Piece]
     info: dict[str, Any] = field(default_factory=dict)
-    saved: float | None = field(default_factory=time.time)
+    saved: float | None = field(default_factory=lambda: time.time())
     shared_folder: str = ""
     shared: dict[str, str] = field(default_factory=dict)
     parts: list[str] = field(default_factory=list)

@@ -6,6 +6,7 @@ always has a whole checkpoint to resume from. The owner's lease fences every cha
 
 from __future__ import annotations
 
+import errno
 import heapq
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from trialstore._backends import shared, tokens
 from trialstore._backends.base import Change, Delete, Fence, Lease, Move, Put
 from trialstore._errors import (
     CorruptStateError,
+    MisuseError,
     OwnershipLostError,
     StateNotFoundError,
     TrialBusyError,
@@ -112,8 +114,14 @@ class Claim:
             self.lease = lease or self._experiment.leases.lease()
             try:
                 self.before, self.record = self._experiment.transact(claim)
-            except BaseException:
+            except BaseException as error:
                 self.lease.close()
+                if isinstance(error, OSError) and error.errno == errno.EXDEV:
+                    # A lease fences its owner's writes by a rename, which can't leave its disk.
+                    raise MisuseError(
+                        f"Cannot run trial {trial.folder.label}: it is a symlink to another file "
+                        "system. Move its folder back, or move the whole experiment there."
+                    ) from None
                 raise
             trial.lease = self.lease
         # Only the owner writes checkpoints, so its release need not read their headers.
