@@ -1,1 +1,1 @@
-"""What the trainers' adapters share. Like them, it uses only trialstore's public names."""
+"""What the trainers' adapters share."""

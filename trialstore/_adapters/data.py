@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import random
-import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -15,25 +14,28 @@ import torch
 import xxhash
 from torch.utils.data import IterableDataset
 
-from trialstore._adapters.hooks import warn
+from trialstore._errors import warn
+from trialstore._torch import rng
 
-_INNER = ("dataset", "datasets", "transform", "sampler", "batch_sampler")
-_NUMBERS = (bool, int, float)
+# The attributes by which a loader's parts lead to each other.
+_INNER = ("dataset", "datasets", "transform", "sampler", "batch_sampler", "batch_samplers")
+_NUMBERS = bool, int, float
+_GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 _VALUE = "value"
 _OWN_PID = "pid"  # Transformers' collators reseed when they find themselves in another process
 
 
 def global_rngs() -> dict[str, Any]:
-    """The CPU's, which are all that loading draws from."""
+    """The states of the CPU's global generators, which are all that loading draws from."""
     return {
-        "python": _packed(random.getstate()),
+        "python": rng.python_state(random),
         "numpy": np.random.get_state(legacy=False),
         "torch": torch.get_rng_state(),
     }
 
 
 def set_global_rngs(state: Mapping[str, Any]) -> None:
-    random.setstate(_unpacked(state["python"]))
+    _set_python_state(random, state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
 
@@ -45,16 +47,13 @@ def keeping_global_rngs() -> Iterator[None]:
     set_global_rngs(state)
 
 
-def _packed(state: Any) -> Any:
-    """The state of Python's generator, with its 625 words as one array."""
-    return state[0], np.frombuffer(struct.pack("625I", *state[1]), np.uint32), state[2]
-
-
-def _unpacked(state: Any) -> Any:
-    return state[0], tuple(state[1].tolist()), state[2]
+def _set_python_state(generator: Any, state: Any) -> None:
+    version, words, gauss = state
+    rng.set_python_state(generator, (version, bytes(words), gauss))  # format 2 has an array
 
 
 def _describe(name: str, value: Any) -> tuple[str, Any] | None:
+    """The kind and the state of a number or a generator. None for anything else."""
     if type(value) in _NUMBERS:
         is_pid = name.endswith("pid") and value == os.getpid()
         return (_OWN_PID, None) if is_pid else (_VALUE, value)
@@ -65,37 +64,45 @@ def _describe(name: str, value: Any) -> tuple[str, Any] | None:
     if isinstance(value, np.random.RandomState):
         return "legacy", value.get_state(legacy=False)
     if type(value) is random.Random:
-        return "python", _packed(value.getstate())
+        return "python", rng.python_state(value)
     return None
 
 
 def _revive(present: Any, kind: str, state: Any) -> Any:
-    """A generator is set in place. One that is made on first use may not be there yet."""
+    """Undo `_describe`. A generator is set in place, unless it is yet to be made."""
     if kind == "torch":
-        return (present or torch.Generator()).set_state(state)
-    if kind == "numpy":
+        present = present or torch.Generator()
+        present.set_state(state)
+    elif kind == "numpy":
         present = present or np.random.Generator(getattr(np.random, state["bit_generator"])())
         present.bit_generator.state = state
     elif kind == "legacy":
-        (present := present or np.random.RandomState()).set_state(state)
+        present = present or np.random.RandomState()
+        present.set_state(state)
     elif kind == "python":
-        (present := present or random.Random()).setstate(_unpacked(state))
+        present = present or random.Random()
+        _set_python_state(present, state)
     else:
         return os.getpid() if kind == _OWN_PID else state
     return present
 
 
-def _holders(name: str, obj: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    if isinstance(obj, Mapping | list | tuple) and not hasattr(obj, "__dict__"):
-        # A plain list may be the data itself, and is then long.
-        if len(obj) <= 64:
-            for key, item in obj.items() if isinstance(obj, Mapping) else enumerate(obj):
-                if hasattr(item, "__dict__") and not isinstance(item, torch.Tensor):
-                    yield from _holders(f"{name}.{key}", item, depth + 1)
-    elif isinstance(getattr(obj, "__dict__", None), dict) and depth < 6:
-        yield name, obj
-        for key in _INNER:
-            yield from _holders(f"{name}.{key}", vars(obj).get(key), depth + 1)
+def _parts(sources: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> dict[str, Any]:
+    """The data sets, samplers and transforms in `sources`, and those inside them, by path."""
+    found: dict[str, Any] = {}
+    for key, obj in sources.items():
+        path = f"{prefix}{key}"
+        if isinstance(getattr(obj, "__dict__", None), dict):
+            if depth < 6 and not isinstance(obj, torch.Tensor):
+                found[path] = obj
+                inner = {name: vars(obj).get(name) for name in _INNER}
+                found |= _parts(inner, f"{path}.", depth + 1)
+        # A long list is the data itself.
+        elif isinstance(obj, Mapping | list | tuple) and len(obj) <= 64:
+            items = obj.items() if isinstance(obj, Mapping) else enumerate(obj)
+            objects = {index: item for index, item in items if hasattr(item, "__dict__")}
+            found |= _parts(objects, f"{path}.", depth + 1)
+    return found
 
 
 def _is_array(value: Any) -> bool:
@@ -122,47 +129,48 @@ def _excerpt(value: Any) -> Any:
 
 
 def checksum_of_new(loaders: Mapping[str, Any], earlier: Mapping[str, Any]) -> int:
-    """Of the loaders' sizes, indices and weights, but for the objects that `earlier` has too."""
-    old = {id(holder) for holder in _find(earlier).values()}
+    """A checksum of the loaders' sizes, indices and weights, less the parts of `earlier` ones."""
+    old = {id(part) for part in _parts(earlier).values()}
     content = [
         (path, name, _excerpt(value))
-        for path, holder in _find(loaders).items()
-        if id(holder) not in old
-        for name, value in vars(holder).items()
+        for path, part in _parts(loaders).items()
+        if id(part) not in old
+        for name, value in vars(part).items()
         if not isinstance(value, float) and not name.endswith("pid")  # a time, or a process
     ]
     return xxhash.xxh3_64_intdigest(repr(content).encode())
 
 
-def _find(sources: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(pair for item in sources.items() for pair in _holders(*item))
-
-
 @cache
 def _may_be_state(kind: type) -> bool:
-    generators = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
-    return issubclass(kind, (*_NUMBERS, *generators, list, np.ndarray, torch.Tensor))
+    return issubclass(kind, (*_NUMBERS, *_GENERATORS, list, np.ndarray, torch.Tensor))
 
 
 class Sources:
-    """The generators of data sets and collators, and the numbers and arrays that were replaced."""
+    """The data sets, samplers and collators that a trainer's batches come from.
+
+    Their state is their generators, and the numbers and arrays that have been replaced. It is cheap
+    enough to take at each batch, and can be put back any number of times.
+    """
 
     def __init__(self, sources: Mapping[str, Any]) -> None:
-        self._holders = self._first = _find(sources)
+        self._first = _parts(sources)
+        self._parts = self._first
         self._built = {
             (path, name): value
-            for path, holder in self._holders.items()
-            for name, value in vars(holder).items()
+            for path, part in self._parts.items()
+            for name, value in vars(part).items()
             if type(value) in _NUMBERS or _is_array(value)
         }
 
     def follow(self, sources: Mapping[str, Any]) -> None:
-        self._holders = _find(sources)
+        """Go on with `sources`, after the trainer has built its loaders anew."""
+        self._parts = _parts(sources)
 
     def state(self) -> dict[tuple[str, str], Any]:
         found = {}
-        for path, holder in self._holders.items():
-            for name, value in vars(holder).items():
+        for path, part in self._parts.items():
+            for name, value in vars(part).items():
                 kind: type = type(value)
                 if not _may_be_state(kind):  # most are not, and this runs often
                     continue
@@ -172,7 +180,7 @@ class Sources:
                 if own := _describe(name, value):
                     found[path, name] = own
                 # Not a cache that was filled, nor the content of a data set that was built anew.
-                elif built is not None and holder is self._first[path] and _is_array(value):
+                elif built is not None and part is self._first[path] and _is_array(value):
                     found[path, name] = _VALUE, value
         return found
 
@@ -180,14 +188,14 @@ class Sources:
         for (path, name), value in self._built.items():
             vars(self._first[path])[name] = value
         for (path, name), (kind, own) in state.items():
-            if path in self._holders:
-                attributes = vars(self._holders[path])
+            if path in self._parts:
+                attributes = vars(self._parts[path])
                 attributes[name] = _revive(attributes.get(name), kind, own)
 
     def warn_of_iterators(self) -> None:
-        for path, holder in self._holders.items():
-            held = vars(holder).values() if isinstance(holder, IterableDataset) else ()
-            if any(isinstance(each, Iterator) for each in (holder, *held)):
+        for path, part in self._parts.items():
+            inside = vars(part).values() if isinstance(part, IterableDataset) else ()
+            if any(isinstance(each, Iterator) for each in (part, *inside)):
                 warn(
                     f"{path} keeps an iterator from epoch to epoch. Its position can't be saved, "
                     "so a resume is not exact. Have __iter__ start anew."

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import os
+import io
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from trialstore._backends.posix.atomic import safe_write
 from trialstore._cli import exporting
 from trialstore._errors import MisuseError
-
-_FILES = ("config.json", "generation_config.json", "adapter_config.json")
-_WEIGHTS = ("model.safetensors", "adapter_model.safetensors")
 
 
 def _adapters_part(state: Any, label: str, adapter: str, what: str) -> Any:
@@ -25,29 +23,45 @@ def _adapters_part(state: Any, label: str, adapter: str, what: str) -> Any:
 
 
 def for_lightning(state: Any, label: str) -> dict[str, Any]:
-    """With the averaged weights, if there are any: validation saw those."""
+    """The content of a ``.ckpt``. It has the averaged weights, if any: validation saw those.
+
+    A module with checkpoint hooks has a whole checkpoint there, as its hooks left it.
+    """
     checkpoint = _adapters_part(state, label, "lightning.fit", "a .ckpt")["checkpoint"]
-    return {**checkpoint, "state_dict": state.get("averaged_model", state["model"])}
+    return {"state_dict": state.get("averaged_model", state["model"]), **checkpoint}
 
 
 def write_pretrained(state: Any, label: str, folder: str) -> list[str]:
-    """Returns what `exporting.write` does."""
-    layout = _adapters_part(state, label, "transformers.train", "a folder")["pretrained"]
-    if layout is None:
+    """Write the folder that ``from_pretrained`` reads. Returns what `exporting.write` does."""
+    described = _adapters_part(state, label, "transformers.train", "a folder")["pretrained"]
+    if described is None:
         raise MisuseError(
             f"from_pretrained can't read the model of {label} from its weights alone. Restore it "
             "with checkpoint.restore(model=model), or export it to a .safetensors file."
         )
+    files = {**described["files"], **_processors_files(described)}
+    weights = described["weights"]
+    if isinstance(weights, str):  # format 2 had one such file
+        weights = {weights: described["keys"]}
     # The names come from a file, so they must not choose where to write.
-    if layout["weights"] not in _WEIGHTS or not set(layout["files"]).issubset(_FILES):
-        raise MisuseError(f"{label} names files that are not a pretrained model's.")
-    weights = state["model"]
-    keys = layout["keys"]
-    os.makedirs(folder, exist_ok=True)
-    changes = exporting.write(
-        weights if keys is None else {new: weights[old] for new, old in keys.items()},
-        os.path.join(folder, layout["weights"]),
-    )
-    for name, text in layout["files"].items():
-        safe_write(os.path.join(folder, name), text)
+    paths = {name: Path(folder, name) for name in (*files, *weights)}
+    if any(Path(name).is_absolute() or ".." in Path(name).parts for name in paths):
+        raise MisuseError(f"{label} names files that lie outside a pretrained model's folder.")
+    for path in paths.values():
+        path.parent.mkdir(parents=True, exist_ok=True)
+    model = state["model"]
+    changes = []
+    for name, keys in weights.items():
+        tensors = model if keys is None else {new: model[old] for new, old in keys.items()}
+        changes += exporting.write(tensors, str(paths[name]))
+    for name, content in files.items():
+        safe_write(paths[name], content)
     return changes
+
+
+def _processors_files(described: Mapping[str, Any]) -> dict[str, bytes]:
+    """The files of the tokenizer or processor, which are stored as one value."""
+    if "processor" not in described:
+        return {}
+    joined = io.BytesIO(described["processor"]["joined"])
+    return {name: joined.read(size) for name, size in described["processor"]["sizes"].items()}

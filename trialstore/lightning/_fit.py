@@ -1,146 +1,147 @@
-"""Cut Lightning's fit loop into steps.
+"""Cut Lightning's fit loop into steps, by a callback and the strategy's hooks.
 
-A step ends between two turns of that loop: after early stopping and plateau schedulers have seen
-the epoch, and before loaders are reloaded for the next. No callback hook lies there, so the loop's
-own methods are wrapped. A resume replays the trainer's start, and then puts it at that point.
+A step ends as the next epoch is about to start, when early stopping and plateau schedulers have
+seen the last one. A resume lets the trainer start as it first did, and then puts it at that point.
 """
 
 from __future__ import annotations
 
-import importlib
 import math
 import signal
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch.distributed as dist
-
-from trialstore import MisuseError, Run, Verdict
-from trialstore._adapters.hooks import Patches, Stepper, check_version, never_logged, warn
+from trialstore import Run, Verdict
+from trialstore._adapters.patches import Method, Patches, missing
+from trialstore._adapters.steps import Stepper, never_logged
+from trialstore._adapters.tracking import overrides
+from trialstore._errors import warn
+from trialstore.lightning import _setup
 from trialstore.lightning._outputs import Outputs
-from trialstore.lightning._state import TrainingState, overrides
+from trialstore.lightning._state import LightningState
 
-if TYPE_CHECKING:
-    from types import ModuleType
-
-_TESTED = "2.6"
-_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_KEY = "lightning"
+_ENDLESS = 10_000  # the further epochs of a finished trial whose trainer has no limit
 
 
 def fit(run: Run, trainer: Any, module: Any, *, monitor: str, **fit_arguments: Any) -> None:
     """Stand in for ``trainer.fit``. Each epoch is a step of the run.
 
     At a pause, a prune or a stop, the trainer ends in its usual way, and then this unwinds as
-    `Run.steps` does. So the code after it runs only for a finished trial.
+    `Run.steps` does. So the code after it runs only for a finished training.
 
     Args:
-        run: The trial's run, whose loop has not started.
+        run: The trial's run. It may fit several trainers in turn, as for folds.
         trainer: A ``Trainer`` that has not been fitted: on one device, or with DDP under torchrun.
         module: The ``LightningModule``. It is tracked as ``model``.
-        monitor: The logged metric that is reported as each step's value.
+        monitor: The logged metric that is reported as each step's value. The other numbers that
+            an epoch logs become the step's metrics.
         **fit_arguments: For ``trainer.fit``: the loaders, or the data module.
 
     Raises:
         MisuseError: `monitor` is not logged, ``ckpt_path`` is given, Optuna's pruning callback is
             among the callbacks, or the trainer has another strategy.
     """
-    stepper = Stepper(run)
-    pl = _package_of(trainer)
-    _check(pl, trainer, fit_arguments)
+    stepper = Stepper(run, _KEY)
+    pl = _setup.package_of(trainer)
+    _setup.check(pl, trainer, fit_arguments)
+    _setup.use_workers_device(pl, run, trainer)
     with stepper, Patches() as patches:
-        loop = _Loop(pl, run, stepper, trainer, monitor, patches)
-        # This comes just before the sanity check, and after a tuner's trial fits. Lightning's
-        # handler would abort the epoch at a SIGTERM.
-        patches.set(trainer._signal_connector, "register_signal_handlers", loop.attach)
-        if threading.current_thread() is threading.main_thread():
-            # After a KeyboardInterrupt, Lightning leaves Ctrl-C ignored.
-            patches.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
-        trainer.fit(module, **fit_arguments)
+        _Fitting(pl, stepper, trainer, monitor, patches).run(module, fit_arguments)
     run.unwind()
 
 
-def _package_of(trainer: Any) -> ModuleType:
-    for kind in type(trainer).__mro__:
-        for name in _PACKAGES:
-            if kind.__module__ == f"{name}.trainer.trainer":
-                return importlib.import_module(name)
-    raise MisuseError(f"fit takes a Lightning Trainer after the run, not {type(trainer).__name__}.")
+class _Fitting:
+    """One call of ``Trainer.fit``, with the hooks that take it from step to step."""
 
-
-def _check(pl: Any, trainer: Any, fit_arguments: dict[str, Any]) -> None:
-    check_version("Lightning", pl.__version__, _TESTED)
-    if fit_arguments.get("ckpt_path") or trainer.ckpt_path:
-        raise MisuseError(
-            "Leave out ckpt_path: the trial resumes from its own checkpoint. To start from "
-            "other weights, load them into the module first."
-        )
-    if not isinstance(trainer.strategy, pl.strategies.SingleDeviceStrategy):
-        _check_ranks(pl, trainer)
-    if trainer.global_step:
-        raise MisuseError("This Trainer has been fitted before. Make a new one for each run.")
-
-
-def _check_ranks(pl: Any, trainer: Any) -> None:
-    strategy = trainer.strategy
-    kinds = pl.strategies
-    if not isinstance(strategy, kinds.DDPStrategy) or isinstance(strategy, kinds.DeepSpeedStrategy):
-        raise MisuseError(
-            f"trialstore.lightning.fit does not support {type(strategy).__name__}. Train on one "
-            'device, or with strategy="ddp" under torchrun.'
-        )
-    is_launched = strategy.cluster_environment.creates_processes_externally
-    if not (is_launched and strategy._start_method == "popen" and dist.is_initialized()):
-        raise MisuseError(
-            "Lightning can't start the ranks itself, since all of them must enter the run. Start "
-            "the script with torchrun, call torch.distributed.init_process_group() first, and pass "
-            'strategy="ddp". Or pass Trainer(devices=1), and no strategy.'
-        )
-
-
-def _check_callbacks(pl: Any, trainer: Any) -> None:
-    for callback in trainer.callbacks:
-        if any(kind.__name__ == "PyTorchLightningPruningCallback" for kind in type(callback).mro()):
-            raise MisuseError(
-                "Take PyTorchLightningPruningCallback out of the callbacks. fit reports `monitor` "
-                "itself, and the scheduler or the study's pruner decides."
-            )
-        if isinstance(callback, pl.callbacks.ModelPruning):
-            warn(
-                "ModelPruning changes the module's structure as it trains, so a trial that has "
-                "pruned a layer can't be resumed."
-            )
-    if trainer._val_check_time_interval is not None:
-        warn("val_check_interval is a time, so no two runs validate alike and no resume is exact.")
-
-
-class _Loop:
     def __init__(
-        self, pl: Any, run: Run, stepper: Stepper, trainer: Any, monitor: str, patches: Patches
+        self, pl: Any, stepper: Stepper, trainer: Any, monitor: str, patches: Patches
     ) -> None:
         self._pl = pl
-        self._run = run
         self._stepper = stepper
         self._trainer = trainer
         self._monitor = monitor
         self._patches = patches
-        self._state = TrainingState(pl, run, trainer)
-        self._outputs = Outputs(pl, run.trial, trainer)
-        self._stale: Any = None  # the monitor's tensor from before this epoch
-        self._has_trained = False
+        self._outputs = Outputs(pl, stepper, trainer)
+        self._callback: Any = None
+        self._handlers: dict[int, Any] = {}
+        self._earlier_metrics: dict[str, Any] = {}  # as this epoch began
+        self._newest_epoch: int | None = None  # that this run has begun
 
-    def attach(self) -> None:
-        _check_callbacks(self._pl, self._trainer)
-        loop = self._trainer.fit_loop
-        wrap = self._patches.wrap
-        wrap(loop, "on_run_start", self._start)
-        wrap(loop, "on_advance_start", self._begin_epoch)
-        wrap(loop, "on_advance_end", self._end_epoch)
-        wrap(loop, "on_run_end", self._end)
-
-    def _last_epoch(self) -> int | None:
+    def run(self, module: Any, fit_arguments: dict[str, Any]) -> None:
         trainer = self._trainer
-        module = self._trainer.lightning_module
+        self._patches.wrap(trainer.strategy, "setup", self._attach)
+        self._wrap(trainer.strategy, "on_train_start", self._start)
+        self._wrap(trainer.strategy, "on_train_end", self._end)
+        # These undocumented names each serve one corner, and the rest works without them.
+        if not missing(trainer, "fit_loop.on_advance_start"):
+            self._wrap(trainer.fit_loop, "on_advance_start", self._before_reloading)
+        if not missing(trainer, "fit_loop.on_run_end"):
+            self._wrap(trainer.fit_loop, "on_run_end", self._end_unless_ended)
+        if not missing(trainer, "_checkpoint_connector._select_ckpt_path"):
+            # In a SLURM job, it would pick any hpc_ckpt file in the trainer's folder.
+            self._patches.disable(trainer._checkpoint_connector, "_select_ckpt_path")
+        if threading.current_thread() is threading.main_thread():
+            numbers = signal.SIGTERM, signal.SIGUSR1, signal.SIGINT
+            self._handlers = {number: signal.getsignal(number) for number in numbers}
+        try:
+            trainer.fit(module, **fit_arguments)
+        finally:
+            trainer.callbacks = [each for each in trainer.callbacks if each is not self._callback]
+            self._take_signals_back()  # after a KeyboardInterrupt, Lightning leaves Ctrl-C ignored
+
+    def _wrap(self, obj: Any, name: str, wrapper: Method) -> None:
+        """Wrap a method, but not for a tuner's trial fits, which take the callbacks out."""
+
+        def in_own_fit(method: Method) -> None:
+            if self._callback in self._trainer.callbacks:
+                wrapper(method)
+            else:
+                method()
+
+        self._patches.wrap(obj, name, in_own_fit)
+
+    def _take_signals_back(self, *_: Any) -> None:
+        """Lightning's handlers would abort the epoch, where the run's let it finish."""
+        for number, handler in self._handlers.items():
+            if handler is not None and signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
+
+    # The start
+
+    def _attach(self, set_up_strategy: Method, trainer: Any) -> None:
+        """Comes where Lightning would have just loaded a checkpoint of its own."""
+        if self._callback is None:
+            callbacks = self._pl.callbacks
+            _setup.check_attached(self._pl, trainer)
+            self._state = LightningState(self._pl, self._stepper, trainer)
+            self._state.checkpoints.load_early(self._stepper.saved, self._outputs.saved_callbacks)
+            self._callback = callbacks.LambdaCallback(
+                on_sanity_check_start=self._take_signals_back,
+                on_train_start=self._take_signals_back,
+                on_train_epoch_start=self._begin_epoch,
+                on_save_checkpoint=self._state.checkpoints.before_hooks,
+                on_train_end=self._before_end,
+            )
+            trainer.callbacks = [self._callback, *trainer.callbacks]
+        set_up_strategy(trainer)
+
+    def _start(self, on_train_start: Method) -> None:
+        on_train_start()
+        if getattr(self._trainer, "val_check_batch", 0) is None:
+            warn("val_check_interval is a time, so no two runs validate alike or resume exactly.")
+        if not self._stepper.saved:
+            self._outputs.save()
+        with self._state.restoring(self._patches):
+            self._stepper.start(self._last_step())
+
+    def _last_step(self) -> int | None:
+        """The last epoch that the trainer's limits allow. None if that can't be foreseen."""
+        trainer = self._trainer
+        module = trainer.lightning_module
+        steps = self._stepper.count
+        if self._state.has_stopped and self._stepper.saved["is_last"]:
+            return steps
         limits = [trainer.max_epochs] if trainer.max_epochs >= 0 else []
         schedule = self._pl.callbacks.GradientAccumulationScheduler
         epochs_are_alike = (
@@ -150,66 +151,82 @@ class _Loop:
             and not overrides(module, "on_train_batch_start")
             and not any(isinstance(callback, schedule) for callback in trainer.callbacks)
         )
-        left = max(0, trainer.max_steps - self._state.saved_global_step)
+        left = max(0, trainer.max_steps - trainer.global_step)
         if trainer.max_steps >= 0 and epochs_are_alike:
             per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
-            limits.append(self._run.step + math.ceil(left / per_epoch))
-        elif left and not limits and self._state.ended_at_a_limit:
-            return self._run.step + left  # at most; without an n, a finished run stays finished
+            limits.append(steps + math.ceil(left / per_epoch))
+        if not limits and self._stepper.saved.get("is_last"):
+            # Without an n, a finished run stays finished. So give it the most that can be left.
+            return steps + int(left if trainer.max_steps >= 0 else _ENDLESS)
         return min(limits, default=None)
 
-    def _start(self, on_run_start: Callable[[], None]) -> None:
-        on_run_start()
-        self._outputs.start()
-        with self._state.restoring(self._patches):
-            self._stepper.start(self._last_epoch())
+    # Training
 
-    def _begin_epoch(self, on_advance_start: Callable[[], None]) -> None:
-        if self._stepper.may_end_early:
-            self._end_step(last=False)
-        if not self._stepper.goes_on:
-            raise StopIteration  # the loop's own way out, which min_epochs does not hold back
-        if not self._has_trained:
-            self._has_trained = True
-            self._state.go_on()
-        self._stepper.begin()
-        self._stale = self._trainer.callback_metrics.get(self._monitor)
+    def _before_reloading(self, on_advance_start: Method) -> None:
+        """End the step before loaders are reloaded and samplers are told of the next epoch."""
+        self._begin_epoch()
         on_advance_start()
 
-    def _end_epoch(self, on_advance_end: Callable[[], None]) -> None:
-        on_advance_end()
-        trainer = self._trainer
-        value = trainer.callback_metrics.get(self._monitor)
-        if value is not None and value is not self._stale:
-            self._run.report(value)
-        elif value is None and self._has_no_value():
-            if not trainer.enable_validation:
-                why = ", and the trainer runs no validation"
-                raise never_logged(self._monitor, trainer.callback_metrics, why)
-            if trainer.fit_loop.epoch_loop.val_loop.batch_progress.total.completed:
-                raise never_logged(self._monitor, trainer.callback_metrics)
-
-    def _has_no_value(self) -> bool:
-        """Only rank 0's counts, and it may be the only one that logs."""
-        return self._run.value is None and self._trainer.is_global_zero
-
-    def _end(self, on_run_end: Callable[[], None]) -> None:
-        trainer = self._trainer
+    def _begin_epoch(self, *_: Any) -> None:
         stepper = self._stepper
+        if self._newest_epoch == self._trainer.current_epoch:
+            return
         if stepper.in_step:
-            if self._has_no_value():
-                why = ", since training ended before any validation"
-                raise never_logged(self._monitor, trainer.callback_metrics, why)
-            # The last checkpoint has what on_train_end made of the weights.
-            self._state.before_train_end()
-            on_run_end()
-            self._end_step(last=True)
-        elif self._has_trained or stepper.verdict in (Verdict.PAUSE, Verdict.PRUNE):
-            on_run_end()
-        elif bar := trainer.progress_bar_callback:  # the other hooks ran before that checkpoint
-            bar.on_train_end(trainer, trainer.lightning_module)
+            self._report()
+        if stepper.may_end:
+            self._end_step(last=False)
+        if not stepper.goes_on:
+            raise StopIteration  # the loop's own way out, which min_epochs does not hold back
+        if stepper.saved:
+            self._state.go_on(stepper.run.state.pop(_KEY))
+        stepper.begin()
+        self._newest_epoch = self._trainer.current_epoch
+        self._earlier_metrics = dict(self._trainer.callback_metrics)
+
+    def _report(self) -> None:
+        """Report what the epoch has logged."""
+        trainer = self._trainer
+        metrics = trainer.callback_metrics
+        new = {k: v for k, v in metrics.items() if v is not self._earlier_metrics.get(k)}
+        self._stepper.report_metrics(new)
+        if self._monitor in new:
+            self._stepper.report_value(new[self._monitor])
+        elif self._monitor not in metrics and self._lacks_a_value():
+            if not trainer.enable_validation:
+                raise never_logged(self._monitor, metrics, ", and the trainer runs no validation")
+            if trainer.fit_loop.epoch_loop.val_loop.batch_progress.total.completed:
+                raise never_logged(self._monitor, metrics)
+
+    def _lacks_a_value(self) -> bool:
+        # Only rank 0's counts, and it may be the only one that logs.
+        return self._trainer.is_global_zero and not self._stepper.has_value
 
     def _end_step(self, last: bool) -> None:
         self._outputs.save()
-        self._state.gather(last)
-        self._stepper.end(last)
+        self._stepper.end({**self._state.gather(), "is_last": last}, last)
+
+    # The end
+
+    def _end_unless_ended(self, on_run_end: Method) -> None:
+        """Skip ``on_train_end`` if this run trained nothing: it may have changed the weights."""
+        trainer = self._trainer
+        has_trained = self._newest_epoch is not None
+        if has_trained or self._stepper.verdict in (Verdict.PAUSE, Verdict.PRUNE):
+            on_run_end()
+        elif trainer.progress_bar_callback is not None:
+            trainer.progress_bar_callback.on_train_end(trainer, trainer.lightning_module)
+
+    def _before_end(self, trainer: Any, module: Any) -> None:
+        if not self._stepper.in_step:
+            return
+        self._report()
+        if self._lacks_a_value():
+            why = ", since training ended before any validation"
+            raise never_logged(self._monitor, trainer.callback_metrics, why)
+        self._state.before_train_end()
+
+    def _end(self, on_train_end: Method) -> None:
+        """The last checkpoint has what the hooks of ``on_train_end`` made of the weights."""
+        on_train_end()
+        if self._stepper.in_step:
+            self._end_step(last=True)

@@ -2,44 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from trialstore import Run
 from trialstore._adapters import data
-from trialstore._adapters.callbacks import Group
-from trialstore._adapters.hooks import Patches, warn
+from trialstore._adapters.patches import Method, Patches, missing
+from trialstore._adapters.tracking import Group
+from trialstore._errors import warn
+from trialstore.lightning._position import move_to, position
 
-
-def _trackers(trainer: Any) -> dict[str, Any]:
-    loop = trainer.fit_loop.epoch_loop
-    return {
-        "epochs": trainer.fit_loop.epoch_progress,
-        "batches": loop.batch_progress,
-        "schedulers": loop.scheduler_progress,
-        "automatic": loop.automatic_optimization.optim_progress,
-        "manual": loop.manual_optimization.optim_step_progress,
-        "validation": loop.val_loop.batch_progress,
-    }
-
-
-def position(trainer: Any) -> dict[str, Any]:
-    """Not ``fit_loop.state_dict()``, since loading that turns on Lightning's inexact restart."""
-    counts = {name: tracker.state_dict() for name, tracker in _trackers(trainer).items()}
-    return {**counts, "logged": trainer.fit_loop.epoch_loop._batches_that_stepped}
-
-
-def move_to(trainer: Any, place: dict[str, Any]) -> None:
-    for name, tracker in _trackers(trainer).items():
-        tracker.load_state_dict(place[name])
-    trainer.fit_loop.epoch_loop._batches_that_stepped = place["logged"]
+# What it takes to end a step before the loaders are reloaded, and to reload them for a resume.
+_FOR_RELOADS = (
+    "on_advance_start",
+    "setup_data",
+    "_combined_loader",
+    "_should_reload_train_dl",
+    "epoch_loop.val_loop.setup_data",
+    "epoch_loop.val_loop._combined_loader",
+    "epoch_loop.val_loop._should_reload_val_dl",
+)
 
 
 class Loaders:
-    """Make it as training starts."""
+    """The loaders that a trainer trains and validates on. Make it as training starts."""
 
-    def __init__(self, run: Run, trainer: Any, patches: Patches) -> None:
+    def __init__(self, pl: Any, run: Run, trainer: Any, patches: Patches) -> None:
+        self._pl = pl
         self._run = run
         self._trainer = trainer
         self._loops = {"train": trainer.fit_loop, "val": trainer.fit_loop.epoch_loop.val_loop}
@@ -49,42 +38,55 @@ class Loaders:
         self._differing: list[str] = []
         self._sources = data.Sources(self._data_sets())
         self._sources.warn_of_iterators()
-        for name, loop in self._loops.items():
-            patches.wrap(loop, "setup_data", partial(self._note_build, name))
+        absent = missing(trainer.fit_loop, *_FOR_RELOADS)
+        self._follows_builds = not absent
+        if self._follows_builds:
+            for name, loop in self._loops.items():
+                patches.wrap(loop, "setup_data", partial(self._note_build, name))
+        elif trainer.reload_dataloaders_every_n_epochs:
+            warn(
+                f"The fit loop of Lightning {pl.__version__} has no {absent[0]}, so a resume with "
+                "reload_dataloaders_every_n_epochs is not exact."
+            )
 
     def _all(self) -> dict[str, Any]:
+        given = {"train": self._trainer.train_dataloader, "val": self._trainer.val_dataloaders}
         return {
             f"{name}_dataloader {index}": loader
-            for name, loop in self._loops.items()
-            if loop._combined_loader is not None
-            for index, loader in enumerate(loop._combined_loader.flattened)
+            for name, loaders in given.items()
+            if loaders is not None
+            for index, loader in enumerate(self._pl.utilities.CombinedLoader(loaders).flattened)
         }
 
     def _data_sets(self) -> dict[str, Any]:
         return {name: getattr(each, "dataset", each) for name, each in self._all().items()}
 
-    def _note_build(self, name: str, setup_data: Callable[[], None]) -> None:
+    def _note_build(self, name: str, setup_data: Method) -> None:
+        """Wraps a loop's ``setup_data``, and notes what it takes to build the same loader again."""
         loop = self._loops[name]
-        every = self._trainer.reload_dataloaders_every_n_epochs
         before = loop._combined_loader
         # What is built anew in each epoch need not be built again for a resume.
-        rngs = data.global_rngs() if before is None or every > 1 else None
+        lasts = before is None or self._trainer.reload_dataloaders_every_n_epochs > 1
+        rngs = data.global_rngs() if lasts else None
         earlier = self._all()
         setup_data()
-        if loop._combined_loader is not before:
-            self._is_tracked = False
-            if rngs is not None:
-                # Only the newest of each kind is trained on, so the others need no RNGs.
-                self._builds = [
-                    {**each, "rngs": None} if each["loop"] == name else each
-                    for each in self._builds
-                ]
-                own = {key: each for key, each in self._all().items() if key.startswith(name)}
-                build = {"loop": name, "at": position(self._trainer), "rngs": rngs}
-                self._builds.append({**build, "checksum": data.checksum_of_new(own, earlier)})
+        if loop._combined_loader is before:
+            return
+        self._is_tracked = False
+        if not lasts:
+            return
+        # Only the newest of each kind is trained on, so the others need no RNGs.
+        self._builds = [
+            {**each, "rngs": None} if each["loop"] == name else each for each in self._builds
+        ]
+        own = {key: each for key, each in self._all().items() if key.startswith(name)}
+        build = {"loop": name, "at": position(self._trainer), "rngs": rngs}
+        self._builds.append({**build, "checksum": data.checksum_of_new(own, earlier)})
 
     def rebuild(self, saved: dict[str, Any]) -> None:
-        """Before the restore."""
+        """Before the restore, build the loaders that were built before the pause, in that order."""
+        if not self._follows_builds:
+            return
         for build in saved["builds"]:
             move_to(self._trainer, build["at"])
             if build["rngs"] is not None:
@@ -98,13 +100,9 @@ class Loaders:
         self._builds = saved["builds"]
 
     def warn_of_differences(self) -> None:
-        """As training goes on. A loader that is about to be reloaded does no harm."""
-        is_due = {
-            "train": self._loops["train"]._should_reload_train_dl,
-            "val": self._loops["val"]._should_reload_val_dl,
-        }
+        """Warn of a loader that was built otherwise, unless it is about to be reloaded."""
         for name in self._differing:
-            if not is_due[name]:
+            if not getattr(self._loops[name], f"_should_reload_{name}_dl"):
                 warn(
                     f"{name}_dataloader() gave another loader than before the pause, so this "
                     "resume is not exact. It is called before the restore: if it depends on the "
@@ -112,6 +110,7 @@ class Loaders:
                 )
 
     def track(self) -> None:
+        """Track the loaders' generators, samplers and collators, if the loaders are new."""
         if self._is_tracked:
             return
         self._is_tracked = True

@@ -7,69 +7,50 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
-from trialstore import InMemoryStorage, Run, UnsupportedStateError
-from trialstore._adapters import data
-from trialstore._adapters.callbacks import Callbacks, by_name
-from trialstore._adapters.hooks import Patches, warn
-from trialstore.lightning._loaders import Loaders, move_to, position
+from trialstore._adapters.patches import Patches
+from trialstore._adapters.patience import Patience
+from trialstore._adapters.steps import Stepper
+from trialstore._adapters.tracking import Group, SubclassPart, by_name, is_librarys
+from trialstore._errors import warn
+from trialstore.lightning._checkpoints import LightningCheckpoints
+from trialstore.lightning._loaders import Loaders
 from trialstore.lightning._outputs import is_about_outputs
+from trialstore.lightning._position import end_restart, move_to, position
 
-KEY = "lightning"
 # The trainer's arguments that a callback may change as it goes.
 _SETTINGS = (
-    *("accumulate_grad_batches", "gradient_clip_val", "limit_train_batches"),
-    *("check_val_every_n_epoch", "val_check_interval", "limit_val_batches"),
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "limit_train_batches",
+    "limit_val_batches",
+    "check_val_every_n_epoch",
+    "val_check_interval",
 )
-
-
-def overrides(obj: Any, hook: str) -> bool:
-    """Whether the hook is the user's."""
-    package = getattr(getattr(obj, hook), "__module__", "").partition(".")[0]
-    return package not in ("lightning", "pytorch_lightning")
 
 
 def _numbered(name: str, objects: list[Any]) -> dict[str, Any]:
     return {f"{name}_{index}" if index else name: each for index, each in enumerate(objects)}
 
 
-def _unsharded(optimizer: Any) -> Any:
-    """A ZeroRedundancyOptimizer has no state dict until it is gathered, but its inner one has."""
-    return optimizer.optim if hasattr(optimizer, "consolidate_state_dict") else optimizer
+class LightningState:
+    """All that a trial keeps of a Lightning trainer. Make it once the callbacks are set up."""
 
-
-def _is_plain(value: Any) -> bool:
-    try:
-        return InMemoryStorage("bytes").save("probe", value)
-    except UnsupportedStateError:
-        return False
-
-
-class TrainingState:
-    def __init__(self, pl: Any, run: Run, trainer: Any) -> None:
+    def __init__(self, pl: Any, stepper: Stepper, trainer: Any) -> None:
         self._pl = pl
-        self._run = run
+        self._run = stepper.run
+        self._saved = stepper.saved
         self._trainer = trainer
-        self._saved: dict[str, Any] = run.saved_state().get(KEY, {})
-        if run.resumed and not self._saved:
-            warn(
-                f"Step {run.step} of trial {run.trial.id} was not saved by "
-                "trialstore.lightning.fit, so the trainer counts its epochs from 0."
-            )
+        self._module = trainer.lightning_module
+        self._callbacks = by_name(trainer.callbacks, lambda each: each.state_key)
         self._unaveraged: dict[str, Any] | None = None
+        self.checkpoints = LightningCheckpoints(pl, trainer)
+        stoppers = {**self._callbacks, "module": self._module}
+        self._patience = Patience(stoppers, self._saved.get("patience", {}))
 
     @property
-    def saved_global_step(self) -> int:
-        return int(self._saved["checkpoint"]["global_step"]) if self._saved else 0
-
-    @property
-    def ended_at_a_limit(self) -> bool:
-        return bool(self._saved and self._saved["is_last"] and not self._saved["should_stop"])
-
-    @property
-    def _module(self) -> Any:
-        return self._trainer.lightning_module
+    def has_stopped(self) -> bool:
+        """Whether the saved trainer had been told to stop, and that still stands."""
+        return bool(self._saved.get("should_stop")) and not self._patience.has_grown
 
     def _of_kind(self, kind: str) -> list[Any]:
         kinds = getattr(self._pl.callbacks, kind, ())
@@ -77,34 +58,19 @@ class TrainingState:
 
     @contextmanager
     def restoring(self, patches: Patches) -> Iterator[None]:
-        """Around ``run.start``."""
+        """Track the trainer's objects before ``run.start``, and restore the rest after it."""
         trainer = self._trainer
-        saved = self._saved
-        self._loaders = Loaders(self._run, trainer, patches)
+        self._loaders = Loaders(self._pl, self._run, trainer, patches)
         self._optimizers = self._optimizers_and_schedulers()
         self._settings = {k: v for k, v in vars(trainer).items() if k in _SETTINGS}
-        self._description = self._describe()
-        if saved:
-            self._loaders.rebuild(saved["loaders"])
-            move_to(trainer, saved["position"])
-            # As in Lightning's own resume, these come before the weights.
-            self._call_hooks("on_load_checkpoint", {**self._checkpoint(), **saved["checkpoint"]})
-        callbacks = self._track()
-        self._sizes = saved.get("sizes") or callbacks.sizes()
-        with callbacks.sparing_shared(self._sizes):
-            yield
-        if saved:
-            self._loaders.restore(saved["loaders"])
-            self._module.hparams.update(saved["hparams"])
-            # A tuner leaves the loops restarting, which an epoch would have ended.
-            epoch_loop = trainer.fit_loop.epoch_loop
-            for loop in trainer.fit_loop, epoch_loop, epoch_loop.val_loop:
-                loop.on_iteration_done()
-            # A plateau scheduler reads the last value, also in an epoch that logs none.
-            trainer.callback_metrics.update(saved["metrics"])
-            trainer.should_stop = saved["should_stop"]
-            for name, value in {**self._settings, **saved["settings"]}.items():
-                setattr(trainer, name, value)
+        self._hparams = dict(self._module.hparams)
+        if self._saved:
+            self._loaders.rebuild(self._saved["loaders"])
+            move_to(trainer, self._saved["position"])
+        self._track()
+        yield
+        if self._saved:
+            self._restore()
 
     def _optimizers_and_schedulers(self) -> list[Any]:
         # SWA swaps in a scheduler of its own, which `go_on` sees to.
@@ -112,22 +78,29 @@ class TrainingState:
         configs = [] if swaps else self._trainer.lr_scheduler_configs
         return [*self._trainer.optimizers, *(each.scheduler for each in configs)]
 
-    def _track(self) -> Callbacks:
+    def _track(self) -> None:
         trainer = self._trainer
-        own = (each for each in trainer.callbacks if not is_about_outputs(self._pl, each))
-        callbacks = Callbacks(by_name(own, lambda each: each.state_key), self._get, self._put)
+        members = dict(self._callbacks)
+        partly = {key: each for key, each in members.items() if is_about_outputs(self._pl, each)}
+        self._subclasses = []
+        for key, obj in {**partly, "trainer": trainer}.items():
+            members.pop(key, None)
+            if not is_librarys(type(obj)):
+                self._subclasses.append(SubclassPart(obj))
+                members[key] = self._subclasses[-1].stand_in
+        plugin = {"plugin": trainer.precision_plugin}
         averages = [each._average_model.module for each in self._of_kind("WeightAveraging")]
         self._run.track(
             model=self._module,
-            callbacks=callbacks,
-            precision=Callbacks({"plugin": trainer.precision_plugin}, self._get, self._put),
+            callbacks=Group(members, self._get, self._put),
+            precision=Group(plugin, self._get, lambda each, state: each.load_state_dict(state)),
             **_numbered("optimizer", trainer.optimizers),
             **_numbered("scheduler", [each.scheduler for each in trainer.lr_scheduler_configs]),
             **_numbered("averaged_model", averages),
-            **({} if trainer.datamodule is None else {"datamodule": trainer.datamodule}),
         )
+        if trainer.datamodule is not None:
+            self._run.track(datamodule=trainer.datamodule)
         self._loaders.track()
-        return callbacks
 
     def _get(self, callback: Any) -> Any:
         state = callback.state_dict()
@@ -141,31 +114,46 @@ class TrainingState:
     def _put(self, callback: Any, state: Any) -> None:
         if callback in self._of_kind("WeightAveraging"):
             callback._average_model.n_averaged.fill_(state["n_averaged"])
-        callback.load_state_dict(state)
+        self.checkpoints.load_callback(callback, state)
 
-    def go_on(self) -> None:
-        """Restore what only further training needs."""
-        if not (saved := self._saved):
-            return
+    def _restore(self) -> None:
+        trainer = self._trainer
+        saved = self._saved
+        self._loaders.restore(saved["loaders"])
+        self._module.hparams.update(saved["hparams"])
+        self._patience.renew()
+        for subclass in self._subclasses:
+            subclass.copy_to_object()
+        end_restart(trainer)
+        # A plateau scheduler reads the last value, also in an epoch that logs none.
+        trainer.callback_metrics.update(saved["metrics"])
+        trainer.should_stop = self.has_stopped
+        for name, value in {**self._settings, **saved["settings"]}.items():
+            setattr(trainer, name, value)
+
+    def go_on(self, restored: dict[str, Any]) -> None:
+        """Restore what only further training needs. `restored` is as it was saved."""
         self._loaders.warn_of_differences()
-        if saved["cut_short"]:
+        if restored["cut_short"]:
+            cause = "An early stop" if restored["should_stop"] else "max_steps"
             warn(
-                f"max_steps ended step {self._run.step} of trial {self._run.trial.id} within its "
+                f"{cause} ended step {self._run.step} of trial {self._run.trial.id} within its "
                 "epoch. Training goes on with the next epoch, so it won't equal one longer "
-                "training. For that, make max_steps a whole number of epochs."
+                "training. For that, let training end only at an epoch's end."
             )
-        if saved["unaveraged"]:
-            self._module.load_state_dict(saved["unaveraged"])
+        self.checkpoints.apply_changes(restored)
+        if restored["unaveraged"]:
+            self._module.load_state_dict(restored["unaveraged"], strict=False)
         for name, parameter in self._module.named_parameters():
-            if name in saved["gradients"]:
-                parameter.grad = saved["gradients"][name].to(parameter.device)
+            if name in restored["gradients"]:
+                parameter.grad = restored["gradients"][name].to(parameter.device)
         for swa in self._of_kind("StochasticWeightAveraging"):
             if swa._scheduler_state is not None:
                 self._restart_swa(swa)
-        self._saved = {}
+        self._saved.clear()  # it may have a copy of the weights
 
     def _restart_swa(self, swa: Any) -> None:
-        """Have it swap its scheduler in, but undo the step that a new scheduler takes."""
+        """Have SWA swap its scheduler in, but undo the step that a new scheduler takes."""
         groups = self._trainer.optimizers[0].param_groups
         settings = [{k: copy.copy(v) for k, v in g.items() if k != "params"} for g in groups]
         with Patches() as patches:
@@ -179,82 +167,47 @@ class TrainingState:
         if self._of_kind("WeightAveraging"):
             self._unaveraged = copy.deepcopy(self._module.state_dict())
 
-    def gather(self, last: bool) -> None:
-        """Bring ``run.state`` up to date, for a step's end."""
+    def gather(self) -> dict[str, Any]:
+        """What goes in ``run.state`` at a step's end."""
         trainer = self._trainer
-        module = self._module
-        if (present := self._optimizers_and_schedulers()) != self._optimizers:
-            self._optimizers = present
+        optimizers = self._optimizers_and_schedulers()
+        if optimizers != self._optimizers:
+            self._optimizers = optimizers
             warn(
                 "The trainer's optimizers or schedulers were replaced as it trained. A resume has "
                 "those of configure_optimizers again, and is not exact. Change the groups, or use "
                 "SequentialLR."
             )
+        checkpoint = self.checkpoints.gather()
+        for subclass in self._subclasses:
+            subclass.copy_from_object()
         settings = {name: getattr(trainer, name) for name in self._settings}
-        is_whole = trainer.is_last_batch or (
-            trainer.fit_loop.epoch_loop.batch_progress.current.ready >= trainer.num_training_batches
-        )
-        # Under automatic optimization, an epoch starts by dropping them.
-        by_hand = () if module.automatic_optimization else module.named_parameters()
-        self._run.state[KEY] = {
-            "checkpoint": {**self._description, **self._hooks_additions(), **self._counts()},
+        batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        is_whole = trainer.is_last_batch or batches >= trainer.num_training_batches
+        is_over = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        return {
+            **checkpoint,
             "position": position(trainer),
             "loaders": self._loaders.state(),
             "metrics": dict(trainer.callback_metrics),
             "hparams": self._changed_hparams(),
             "should_stop": bool(trainer.should_stop),
-            "is_last": last,
-            "cut_short": 0 <= trainer.max_steps <= trainer.global_step and not is_whole,
+            "patience": self._patience.built,
+            "cut_short": bool(is_over and not is_whole),
             "settings": {k: v for k, v in settings.items() if v != self._settings[k]},
-            "gradients": {name: each.grad for name, each in by_hand if each.grad is not None},
+            "gradients": self._gradients(),
             "unaveraged": self._unaveraged,
-            "sizes": self._sizes,
         }
 
+    def _gradients(self) -> dict[str, Any]:
+        if self._module.automatic_optimization:  # an epoch then starts by dropping them
+            return {}
+        parameters = self._module.named_parameters()
+        return {name: each.grad for name, each in parameters if each.grad is not None}
+
     def _changed_hparams(self) -> dict[str, Any]:
-        built = self._description["hyper_parameters"]
         return {
             name: value
             for name, value in self._module.hparams.items()
-            if type(value) in (bool, int, float, str) and value is not built.get(name)
+            if type(value) in (bool, int, float, str) and value is not self._hparams.get(name)
         }
-
-    # Lightning's own checkpoint: for the user's hooks, and for `trialstore export`
-
-    def _describe(self) -> dict[str, Any]:
-        hparams = self._module.hparams.items()
-        return {
-            "pytorch-lightning_version": self._pl.__version__,
-            "hparams_name": getattr(self._module, "_hparams_name", None),
-            "hyper_parameters": {name: value for name, value in hparams if _is_plain(value)},
-        }
-
-    def _counts(self) -> dict[str, int]:
-        return {"epoch": self._trainer.current_epoch - 1, "global_step": self._trainer.global_step}
-
-    def _checkpoint(self) -> dict[str, Any]:
-        trainer = self._trainer
-        return {
-            **copy.deepcopy(self._description),
-            **self._counts(),
-            "state_dict": self._module.state_dict(),
-            "optimizer_states": [_unsharded(each).state_dict() for each in trainer.optimizers],
-            "lr_schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
-            "callbacks": {},
-            "loops": {},
-        }
-
-    def _hooks_additions(self) -> dict[str, Any]:
-        hook = "on_save_checkpoint"
-        if not any(overrides(each, hook) for each in (*self._trainer.callbacks, self._module)):
-            return {}
-        standard = set(checkpoint := self._checkpoint())
-        with data.keeping_global_rngs(), torch.no_grad():
-            self._call_hooks(hook, checkpoint)
-        return {key: value for key, value in checkpoint.items() if key not in standard}
-
-    def _call_hooks(self, hook: str, checkpoint: dict[str, Any]) -> None:
-        for callback in self._trainer.callbacks:
-            if overrides(callback, hook):
-                getattr(callback, hook)(self._trainer, self._module, checkpoint)
-        getattr(self._module, hook)(checkpoint)

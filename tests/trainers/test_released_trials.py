@@ -1,0 +1,32 @@
+"""Trials that the adapters of format 2 paused go on, and end as the plain trainers do."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import trialstore
+from tests.fixtures import make_trainers
+
+pytestmark = pytest.mark.filterwarnings("ignore", "error::trialstore.TrialStoreWarning")
+
+
+@pytest.fixture
+def experiment(tmp_path):
+    fixture = Path(make_trainers.__file__).with_name("store-2-trainers")
+    root = shutil.copytree(fixture, tmp_path / "root")
+    return trialstore.Store(root).experiment("task", "trainers")
+
+
+@pytest.mark.parametrize("name", make_trainers.TRAININGS)
+def test_a_paused_trial_resumes(name, experiment, tmp_path):
+    train = make_trainers.TRAININGS[name]
+    trial = experiment.trial(name)
+    assert (trial.status, trial.step) == ("paused", make_trainers.PAUSE)
+    with trial.run() as run:
+        model = train(run, tmp_path)
+    assert (trial.status, trial.step) == ("complete", 4)
+    # The first steps were trained on another machine, which may round otherwise.
+    expected = train(None, tmp_path).state_dict()
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=1e-4)
