@@ -8,6 +8,7 @@ from transformers import BertConfig, BertForMaskedLM, DataCollatorForLanguageMod
 import trialstore
 from tests.helpers.training import seed
 
+IS_VERSION_4 = transformers.__version__.startswith("4.")
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 WORDS = {word: index for index, word in enumerate(["[PAD]", "[MASK]", *"abcdefghijklmn"])}
@@ -21,9 +22,9 @@ def rows(count):
     return [{"input_ids": row[: 8 + index % 5].tolist()} for index, row in enumerate(ids)]
 
 
-def bert(vocabulary=16):
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    return BertForMaskedLM(BertConfig(vocab_size=vocabulary, intermediate_size=8, **sizes))
+def bert(vocabulary=16, width=8):
+    sizes = {"hidden_size": width, "num_hidden_layers": 1, "num_attention_heads": 1}
+    return BertForMaskedLM(BertConfig(vocab_size=vocabulary, intermediate_size=width, **sizes))
 
 
 def lora(vocabulary=16):
@@ -49,6 +50,7 @@ def build(folder, model=bert, parts=dict, kind=transformers.Trainer, **options):
         "logging_steps": 3,
         "disable_tqdm": True,
         "use_cpu": True,
+        "report_to": [],
         **options,
     }
     arguments = {
@@ -69,10 +71,10 @@ def hook(**hooks):
     return type("Hook", (transformers.TrainerCallback,), methods)()
 
 
-def enter(trial, folder, pauses=True, monitor="eval_loss", **options):
+def enter(trial, folder, pauses=True, monitor="eval_loss", make=build, **options):
     """One run, which pauses after an evaluation. Returns the trainer."""
     with trial.run() as run:
-        trainer = build(folder, **options)
+        trainer = make(folder, **options)
         if pauses:
             trainer.add_callback(hook(on_evaluate=run.pause))
         trialstore.transformers.train(run, trainer, monitor=monitor)

@@ -5,6 +5,7 @@ import random
 
 import lightning.pytorch
 import numpy as np
+import pytest
 import torch
 import torchmetrics
 from torch import nn
@@ -16,6 +17,10 @@ from tests.helpers.training import seed
 
 for _name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
     logging.getLogger(_name).setLevel(logging.ERROR)
+
+needs_2_6 = pytest.mark.skipif(
+    not hasattr(lightning.pytorch.callbacks, "WeightAveraging"), reason="new in Lightning 2.6"
+)
 
 
 class Noisy(Dataset):
@@ -88,13 +93,13 @@ def module_class(pl):
 Net = module_class(lightning.pytorch)
 
 
-def build(pl=lightning.pytorch, module=None, data=loaders, callbacks=list, **options):
+def build(pl=lightning.pytorch, module=None, data=loaders, callbacks=list, kind=None, **options):
     """The trainer, the module, and the arguments of `fit`."""
     seed(0)
     module = (module or module_class(pl))()
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     options = {"max_epochs": 4, "accelerator": "cpu", **quiet, **options}
-    return pl.Trainer(callbacks=callbacks(), **options), module, data()
+    return (kind or pl.Trainer)(callbacks=callbacks(), **options), module, data()
 
 
 def hook(pl=lightning.pytorch, **hooks):

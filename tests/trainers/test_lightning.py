@@ -2,14 +2,16 @@
 
 import csv
 import signal
+import weakref
 from functools import partial
 
+import fsspec
 import lightning.pytorch as pl
 import optuna
 import pytest
 import torch
 from lightning.pytorch import callbacks
-from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 import trialstore
 from tests.helpers import lit
@@ -102,18 +104,28 @@ def test_a_pause_ends_cleanly_and_a_list_that_outlives_the_run_is_not_rolled_bac
     assert events == [0, "end", "success", 1, "end", "success", 2, "end", "success"]
 
 
-def test_logs_continue_in_one_folder_and_no_checkpoint_is_copied(tmp_path):
+@pytest.mark.parametrize("protocol", ["", "memory://"], ids=["a folder", "an fsspec address"])
+def test_logs_continue_in_one_folder_and_no_checkpoint_is_copied(protocol, tmp_path):
+    root = f"{protocol}{tmp_path}"
+
     def rows(name):
-        [file] = (tmp_path / name).rglob("metrics.csv")
-        return list(csv.DictReader(file.read_text().splitlines()))
+        with fsspec.open_files(f"{root}/{name}/*/*/metrics.csv", "r") as [file]:
+            return list(csv.DictReader(file))
 
     options = {"log_every_n_steps": 2, "callbacks": lambda: [callbacks.LearningRateMonitor()]}
-    lit.plain(logger=CSVLogger(tmp_path / "plain"), **options)
+    lit.plain(logger=CSVLogger(f"{root}/plain"), **options)
     trial = new_trials()("a")
     for _ in range(4):
-        lit.enter(trial, logger=CSVLogger(tmp_path / "trial"), **options)
+        lit.enter(trial, logger=CSVLogger(f"{root}/trial"), **options)
     assert rows("trial") == rows("plain") != []
-    assert list(tmp_path.rglob("*.ckpt")) == []
+    assert list(fsspec.open_files(f"{root}/**/*.ckpt")) == []
+
+
+def test_tensorboard_goes_on_in_one_folder(tmp_path):
+    trial = new_trials()("a")
+    for _ in range(2):
+        lit.enter(trial, logger=TensorBoardLogger(tmp_path))
+    assert [path.parent.name for path in tmp_path.rglob("events.*")] == ["version_0"] * 2
 
 
 def test_a_users_model_checkpoint_keeps_its_best_over_pauses(tmp_path):
@@ -128,7 +140,7 @@ def test_a_users_model_checkpoint_keeps_its_best_over_pauses(tmp_path):
     assert own == plain and len(own) == 2
 
 
-@pytest.mark.parametrize("averages", [False, True])
+@pytest.mark.parametrize("averages", [False, pytest.param(True, marks=lit.needs_2_6)])
 def test_a_checkpoint_restores_and_exports(averages, tmp_path):
     class Marked(Net):
         def on_save_checkpoint(self, checkpoint):
@@ -195,7 +207,11 @@ def _replace_optimizer(trainer, module):
     ("options", "message"),
     [
         ({"data": lambda: lit.loaders(num_workers=1, persistent_workers=True)}, "persistent_w"),
-        ({"val_check_interval": "00:00:00:00", "max_epochs": 1}, "val_check_interval is a time"),
+        pytest.param(
+            {"val_check_interval": "00:00:00:00", "max_epochs": 1},
+            "val_check_interval is a time",
+            marks=lit.needs_2_6,
+        ),
         ({"callbacks": lambda: [callbacks.ModelPruning("l1_unstructured")]}, "ModelPruning"),
         ({"callbacks": lambda: [lit.hook(on_train_epoch_end=_replace_optimizer)]}, "replaced"),
         ({"callbacks": lambda: [lit.hook(on_train_epoch_end=_replace_scheduler)]}, "replaced"),
@@ -215,10 +231,65 @@ def test_a_set_up_that_is_not_exact_warns(options, message):
         lit.enter(new_trials()("a"), **options)
 
 
-def test_an_untested_version_warns(monkeypatch):
+def test_a_new_release_raises_no_warning(monkeypatch):
     monkeypatch.setattr(pl, "__version__", "2.60.0")
-    with pytest.warns(TrialStoreWarning, match="2.60.0 is outside the tested range"):
-        lit.enter(new_trials()("a"))
+    trial = new_trials()("a")
+    lit.finish(trial, max_epochs=2)
+    assert trial.step == 2
+
+
+@pytest.fixture
+def release_without_on_advance_start(monkeypatch):
+    """Imitate a release whose fit loop has renamed that method."""
+    loop = type(pl.Trainer(logger=False).fit_loop)
+    names = [name.replace("on_advance_start", "renamed") for name in loop.run.__code__.co_names]
+    monkeypatch.setattr(loop.run, "__code__", loop.run.__code__.replace(co_names=tuple(names)))
+    monkeypatch.setattr(loop, "renamed", loop.on_advance_start, raising=False)
+    monkeypatch.delattr(loop, "on_advance_start")
+
+
+@pytest.mark.usefixtures("release_without_on_advance_start")
+def test_a_missing_private_name_costs_only_the_set_up_that_needs_it():
+    trainer = lit.finish(new_trials()("a"))
+    assert exactly(lit.outcome(trainer)) == exactly(lit.outcome(lit.plain()[0]))
+    with pytest.warns(TrialStoreWarning, match="no on_advance_start.*reload_dataloaders_every_n"):
+        lit.enter(new_trials()("a"), reload_dataloaders_every_n_epochs=1)
+
+
+def test_an_epochs_numbers_are_the_steps_metrics():
+    trial = new_trials()("a")
+    lit.finish(trial, max_epochs=2, check_val_every_n_epoch=2)
+    training = {"train_loss", "train_loss_step", "train_loss_epoch"}
+    assert trial.metrics[1].keys() == training
+    assert trial.metrics[2].keys() == {"val_loss", "mae", *training}
+
+
+@pytest.mark.parametrize("scheduler", [None, trialstore.ASHA(1, 2)], ids=["finished", "paused"])
+def test_a_trials_module_is_freed_before_the_next_is_built(scheduler, tmp_path):
+    modules = []
+    alive = []
+
+    def objective(trial, run):
+        alive.append(sum(module() is not None for module in modules))
+        trainer, module, data = lit.build(max_epochs=2)
+        modules.append(weakref.ref(module))
+        trialstore.lightning.fit(run, trainer, module, monitor="val_loss", **data)
+        return run.value
+
+    search(objective, experiment_at(tmp_path), n_trials=3, scheduler=scheduler)
+    assert len(alive) >= 3
+    assert not any(alive)
+
+
+def test_in_a_slurm_job_a_stray_checkpoint_is_not_loaded(tmp_path, monkeypatch):
+    plain, _ = lit.plain()
+    earlier, _ = lit.plain(max_epochs=2, module=partial(Net, lr=0.5))
+    earlier.save_checkpoint(tmp_path / "hpc_ckpt_1.ckpt")  # as Lightning does at a requeue
+    job = {"NTASKS": "1", "JOB_NAME": "search", "JOB_ID": "1", "PROCID": "0", "LOCALID": "0"}
+    for name, value in job.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    trainer = lit.finish(new_trials()("a"), default_root_dir=tmp_path)
+    assert exactly(lit.outcome(trainer)) == exactly(lit.outcome(plain))
 
 
 @pytest.mark.parametrize(

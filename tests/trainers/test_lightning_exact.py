@@ -10,6 +10,7 @@ from lightning.pytorch import callbacks
 from torch.utils.data import DataLoader, IterableDataset, Sampler, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+import trialstore
 from tests.helpers import lit
 from tests.helpers.lit import Net, Noisy
 from tests.helpers.resuming import new_trials
@@ -132,8 +133,8 @@ def clip(trainer, module):
         trainer.gradient_clip_val = 0.01
 
 
-def stop_early():
-    return [callbacks.EarlyStopping("val_loss", min_delta=100, patience=2)]
+def stop_early(patience=2):
+    return [callbacks.EarlyStopping("val_loss", min_delta=100, patience=patience)]
 
 
 def swa():
@@ -198,7 +199,7 @@ SETUPS = {
     "a stateful loader": {"data": training_on(lambda: StatefulDataLoader(Noisy(20), 4, True))},
     "a sampler": {"data": training_on(lambda: DataLoader(Noisy(20), 4, sampler=Rotating()))},
     "a stream": {"data": training_on(lambda: DataLoader(Stream(), 4))},
-    "EMA": {"callbacks": ema},
+    "EMA": pytest.param({"callbacks": ema}, marks=lit.needs_2_6),
     "SWA": {"callbacks": swa},
     "SWA without BatchNorm": {"callbacks": swa, "module": WithoutBatchNorm},
     "fine-tuning": {
@@ -227,7 +228,7 @@ def test_paused_at_every_step(options, tmp_path):
     assert exactly(dict(trial.load()["model"])) == exactly(lit.outcome(plain)[0])
 
 
-@pytest.mark.parametrize("make", [stop_early, swa, ema])
+@pytest.mark.parametrize("make", [stop_early, swa, pytest.param(ema, marks=lit.needs_2_6)])
 def test_a_finished_trial_that_runs_again_is_left_as_it_was(make):
     first = lit.enter(trial := new_trials()("a"), pauses=False, callbacks=make)
     history, again = trial.history, lit.enter(trial, callbacks=make)
@@ -235,6 +236,7 @@ def test_a_finished_trial_that_runs_again_is_left_as_it_was(make):
     assert exactly(lit.outcome(again)) == exactly(lit.outcome(first))
 
 
+@lit.needs_2_6
 def test_a_finished_trial_trains_longer_from_its_unaveraged_weights():
     plain, curve = lit.plain(callbacks=ema)
     lit.enter(trial := new_trials()("a"), pauses=False, callbacks=ema, max_epochs=2)
@@ -249,6 +251,47 @@ def test_a_trial_whose_last_epoch_is_not_foreseeable_trains_longer():
     trainer = lit.enter(trial, False, max_steps=10, **options)
     plain, _ = lit.plain(max_steps=10, **options)
     assert exactly(lit.outcome(trainer)) == exactly(lit.outcome(plain))
+
+
+@pytest.mark.parametrize("how", ["enqueued", "forked", "run by hand"])
+def test_a_trial_that_stopped_early_trains_on_with_more_patience(how):
+    trial = new_trials()("a")
+    lit.enter(trial, False, callbacks=stop_early, max_epochs=9)
+    assert trial.step == 3
+    if how == "enqueued":
+        trial.enqueue()
+    if how == "forked":
+        trial = trial.fork("b")
+    options = {"callbacks": partial(stop_early, 5), "max_epochs": 9}
+    trainer = lit.finish(trial, **options)
+    assert trial.step == 6
+    assert exactly(lit.outcome(trainer)) == exactly(lit.outcome(lit.plain(**options)[0]))
+
+
+def test_each_fold_is_one_call(tmp_path):
+    def folds(name, fit):
+        results = []
+        for fold in range(2):
+            trainer, module, data = lit.build(
+                module=partial(Net, lr=0.01 * (fold + 1)),
+                callbacks=lambda: [Decay(), *stop_early(1)],
+                logger=pl.loggers.CSVLogger(tmp_path / name),
+            )
+            fit(trainer, module, **data)
+            results.append((trainer.callback_metrics["val_loss"].item(), lit.outcome(trainer)))
+        logs = sorted((tmp_path / name).rglob("metrics.csv"))
+        return results, [log.read_text() for log in logs]
+
+    def pausing(trainer, module, **data):
+        trainer.callbacks.append(lit.hook(on_train_epoch_end=lambda *_: run.pause()))
+        trialstore.lightning.fit(run, trainer, module, monitor="val_loss", **data)
+
+    trial = new_trials()("a")
+    for _ in range(4):
+        with trial.run() as run:
+            results = folds("trial", pausing)
+    assert (trial.status, trial.step) == ("complete", 4)
+    assert exactly(results) == exactly(folds("plain", pl.Trainer.fit))
 
 
 def test_training_longer_from_within_an_epoch_warns():

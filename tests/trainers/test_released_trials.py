@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import trialstore
 from tests.fixtures import make_trainers
+from tests.helpers.stocked import cli
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error::trialstore.TrialStoreWarning")
 
@@ -30,3 +32,16 @@ def test_a_paused_trial_resumes(name, experiment, tmp_path):
     # The first steps were trained on another machine, which may round otherwise.
     expected = train(None, tmp_path).state_dict()
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=1e-4)
+
+
+def test_both_export(experiment, tmp_path):
+    cli("export", experiment.trial("lightning").path, tmp_path / "a.ckpt")
+    cli("export", experiment.trial("transformers").path, tmp_path / "a")
+    auto = transformers.AutoModelForSequenceClassification
+    loaded = {
+        "lightning": make_trainers.Module.load_from_checkpoint(tmp_path / "a.ckpt"),
+        "transformers": auto.from_pretrained(tmp_path / "a"),
+    }
+    for name, model in loaded.items():
+        saved = experiment.trial(name).load()["model"]
+        torch.testing.assert_close(model.state_dict(), saved, rtol=0, atol=0)

@@ -1,10 +1,13 @@
 """Transformers under trialstore: searches, signals, files, the result, and mistakes."""
 
 import signal
+import weakref
 from functools import partial
 
+import numpy as np
 import peft
 import pytest
+import torch
 import transformers
 
 import trialstore
@@ -84,6 +87,51 @@ def test_a_checkpoint_restores_and_exports(tmp_path):
     assert "takes the model" in cli("export", experiment.path, tmp_path, "--key", "x", code=2).err
 
 
+def test_the_tokenizer_is_stored_once_and_exports(tmp_path):
+    experiment = experiment_at(tmp_path / "store")
+    parts = {"processing_class": hugging.TOKENIZER}
+    for name in "aab":
+        hugging.enter(experiment.trial(name), tmp_path, parts=parts.copy)
+    files = [path for path in experiment.path.rglob("*") if path.is_file()]
+    assert len({path.stat().st_ino for path in files if b'"WordLevel"' in path.read_bytes()}) == 1
+    cli("export", experiment.path, tmp_path / "best")
+    loaded = transformers.AutoTokenizer.from_pretrained(tmp_path / "best")
+    assert loaded.get_vocab() == hugging.WORDS
+
+
+def test_an_export_writes_nothing_outside_its_folder(tmp_path):
+    trial = experiment_at(tmp_path / "store").trial("a")
+    with trial.run() as run:
+        run.track(model=hugging.bert())
+        folder = {"files": {"../outside.json": "{}"}, "weights": {}}
+        run.state["transformers"] = {"pretrained": folder}
+        for _ in run.steps(1):
+            run.report(1)
+    assert "lie outside" in cli("export", trial.path, tmp_path / "best", code=2).err
+    assert [path.name for path in tmp_path.iterdir()] == ["store"]
+
+
+def test_a_model_whose_folder_is_unknown_trains_and_says_so_at_the_export(tmp_path):
+    class Wrapper(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = hugging.bert()
+            self.config = self.inner.config
+
+        def forward(self, input_ids, labels, **others):
+            return self.inner(input_ids, labels=labels)
+
+        def save_pretrained(self, folder):
+            torch.save(self.state_dict(), f"{folder}/weights.pt")
+
+    plain = hugging.build(tmp_path, model=Wrapper, save_strategy="no")
+    plain.train()
+    trial = experiment_at(tmp_path / "store").trial("a")
+    trainer = hugging.finish(trial, tmp_path, model=Wrapper)
+    assert exactly(hugging.outcome(trainer)) == exactly(hugging.outcome(plain))
+    assert "from its weights alone" in cli("export", trial.path, tmp_path / "best", code=2).err
+
+
 def test_loras_base_is_stored_once_and_its_adapter_exports(tmp_path):
     experiment, words = experiment_at(tmp_path), 70_000
     best = {"load_best_model_at_end": True, "max_steps": 2, "eval_steps": 1}
@@ -114,16 +162,62 @@ def test_a_mistake_is_named(options, arguments, message, tmp_path):
     trainer = hugging.build(tmp_path, **options)
     with pytest.raises(MisuseError, match=message), new_trials()("a").run() as run:
         trialstore.transformers.train(run, trainer, **{"monitor": "loss", **arguments})
-    assert "_run_epoch" not in vars(trainer)
+    assert "get_batch_samples" not in vars(trainer)
 
 
-def test_persistent_workers_and_an_untested_version_warn(tmp_path, monkeypatch):
-    monkeypatch.setattr(transformers, "__version__", "6.0.0")
+def test_persistent_workers_warn(tmp_path):
     options = {"dataloader_persistent_workers": True, "dataloader_num_workers": 1}
-    with pytest.warns(TrialStoreWarning) as caught:
+    with pytest.warns(TrialStoreWarning, match="persistent_workers"):
         hugging.enter(new_trials()("a"), tmp_path, max_steps=1, **options)
-    said = " ".join(str(each.message) for each in caught)
-    assert "6.0.0 is outside the tested range" in said and "persistent_workers" in said
+
+
+def test_a_new_release_raises_no_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers, "__version__", "60.0.0")
+    trial = new_trials()("a")
+    hugging.finish(trial, tmp_path, max_steps=10)
+    assert trial.step == 2
+
+
+def test_a_release_without_a_needed_name_is_refused_and_fails_no_trial(tmp_path, monkeypatch):
+    trial = new_trials()("a")
+    hugging.enter(trial, tmp_path)
+    with monkeypatch.context() as release:
+        release.delattr(transformers.Trainer, "_load_from_checkpoint")
+        with pytest.raises(MisuseError, match="has no _load_from_checkpoint"):
+            hugging.enter(trial, tmp_path)
+    assert (trial.status, trial.step) == ("paused", 1)
+
+
+def test_tensorboard_goes_on_in_one_folder(tmp_path):
+    hugging.finish(new_trials()("a"), tmp_path, report_to=["tensorboard"])
+    files = list(tmp_path.rglob("events.*"))
+    assert len(files) == 3
+    assert len({file.parent for file in files}) == 1
+
+
+def test_an_evaluations_numbers_are_the_steps_metrics(tmp_path):
+    trial = new_trials()("a")
+    parts = {"compute_metrics": lambda prediction: {"f1": np.float32(0.5), "label": "text"}}
+    hugging.enter(trial, tmp_path, monitor="f1", parts=parts.copy)
+    assert trial.history == {1: 0.5}
+    assert trial.metrics[1].keys() == {"eval_loss", "eval_f1", "epoch"}
+
+
+@pytest.mark.parametrize("scheduler", [None, trialstore.ASHA(1, 2)], ids=["finished", "paused"])
+def test_a_trials_model_is_freed_before_the_next_is_built(scheduler, tmp_path):
+    models = []
+    alive = []
+
+    def objective(trial, run):
+        alive.append(sum(model() is not None for model in models))
+        trainer = hugging.build(tmp_path, max_steps=2, eval_steps=1)
+        models.append(weakref.ref(trainer.model))
+        trialstore.transformers.train(run, trainer, monitor="loss")
+        return run.value
+
+    search(objective, experiment_at(tmp_path), n_trials=3, scheduler=scheduler)
+    assert len(alive) >= 3
+    assert not any(alive)
 
 
 @pytest.mark.parametrize(

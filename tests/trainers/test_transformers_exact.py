@@ -4,9 +4,10 @@ import random
 
 import pytest
 import torch
-from torch.utils.data import IterableDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 
+import trialstore
 from tests.helpers import hugging
 from tests.helpers.resuming import new_trials
 from tests.helpers.sameness import exactly
@@ -67,6 +68,46 @@ class Subclass(Trainer):
         return torch.tensor(self.losses[-1])
 
 
+class Reusing(Trainer):
+    """Trains twice on each batch that it has taken, as TRL's GRPOTrainer does."""
+
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self._uses = 0
+        self._kept = None
+
+    def training_step(self, model, inputs, *others):
+        if self._uses % 2 == 0:
+            self._kept = dict(inputs)
+        self._uses += 1
+        return super().training_step(model, dict(self._kept), *others)
+
+
+class OwnLoader(Trainer):
+    """Unlike Accelerate's, this loader draws a seed as soon as it is iterated over."""
+
+    def get_train_dataloader(self):
+        return DataLoader(self.train_dataset, 4, shuffle=True, collate_fn=self.data_collator)
+
+
+class AlsoOnTrainingData(Trainer):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        evaluate = lambda: self.evaluate(self.train_dataset[:4], metric_key_prefix="train")  # noqa: E731
+        self.add_callback(hugging.hook(on_epoch_begin=evaluate))
+
+
+class Overflowing(Trainer):
+    def training_step(self, *arguments):
+        loss = super().training_step(*arguments)
+        return loss * torch.inf if self.state.global_step == 5 else loss
+
+
+class Clip(TrainerCallback):
+    def on_step_end(self, args, state, control, **others):
+        args.max_grad_norm /= 2
+
+
 def scheduled():
     return {"data_collator": (collator := hugging.collator()), "callbacks": [Schedule(collator)]}
 
@@ -81,8 +122,8 @@ def own_optimizer():
     return {"model": model, "optimizers": (optimizer, scheduler)}
 
 
-def stop_early():
-    return {"callbacks": [EarlyStoppingCallback(2, 100)]}
+def stop_early(patience=2):
+    return {"callbacks": [EarlyStoppingCallback(patience, 100)]}
 
 
 SETUPS = {
@@ -111,7 +152,16 @@ SETUPS = {
         "monitor": "a_loss",
     },
     "a seeded collator": {"parts": lambda: {"data_collator": hugging.collator(seed=3)}},
-    "grouped by length": {"train_sampling_strategy": "group_by_length"},
+    "grouped by length": (
+        {"group_by_length": True}
+        if hugging.IS_VERSION_4
+        else {"train_sampling_strategy": "group_by_length"}
+    ),
+    "a loader of torch's own": {"kind": OwnLoader},
+    "evaluations on the training data too": {"kind": AlsoOnTrainingData},
+    "changes to the arguments": {"parts": lambda: {"callbacks": [Clip()]}},
+    "a subclass's private attributes": {"kind": Reusing},
+    "a loss that is not finite": {"kind": Overflowing, "logging_steps": 4},
     "workers": {"dataloader_num_workers": 1, "max_steps": 7},
     "a stream": {
         "parts": lambda: {"train_dataset": Stream()},
@@ -134,6 +184,7 @@ def test_paused_at_every_step(options, tmp_path):
     name = f"eval_{options.get('monitor', 'loss')}"
     curve = [row[name] for row in plain.state.log_history if name in row and row["step"]]
     assert trial.history == dict(enumerate(curve, 1))
+    assert [trial.metrics[step][name] for step in trial.history] == curve
     assert hugging.outcome(trainer)[0] == hugging.outcome(plain)[0]
     assert exactly(hugging.outcome(trainer)[1:]) == exactly(hugging.outcome(plain)[1:])
 
@@ -154,6 +205,43 @@ def test_a_finished_trial_trains_longer(steps, callbacks, tmp_path):
     hugging.enter(trial := new_trials()("a"), tmp_path, False, max_steps=steps, **options)
     trainer = hugging.enter(trial, tmp_path, False, **options)
     assert exactly(hugging.outcome(trainer)[1:]) == exactly(hugging.outcome(plain)[1:])
+
+
+@pytest.mark.parametrize("forks", [False, True], ids=["itself", "a fork"])
+def test_a_trial_that_stopped_early_trains_on_with_more_patience(forks, tmp_path):
+    options = SETUPS["early stopping"]
+    trial = new_trials()("a")
+    hugging.enter(trial, tmp_path, False, **options)
+    assert trial.step == 3
+    if forks:
+        trial = trial.fork("b")
+    options = {**options, "parts": lambda: stop_early(5)}
+    trainer = hugging.enter(trial, tmp_path, False, **options)
+    plain = hugging.build(tmp_path / "plain", **options)
+    plain.train()
+    assert (trial.status, trial.step) == ("complete", 6)
+    assert exactly(hugging.outcome(trainer)) == exactly(hugging.outcome(plain))
+
+
+def test_each_fold_is_one_call(tmp_path):
+    def folds(train):
+        results = []
+        for fold in range(2):
+            trainer = hugging.build(tmp_path, kind=Reusing, learning_rate=0.01 * (fold + 1))
+            output = train(trainer)
+            results.append((output.training_loss, hugging.outcome(trainer)))
+        return results
+
+    def pausing(trainer):
+        trainer.add_callback(hugging.hook(on_evaluate=run.pause))
+        return trialstore.transformers.train(run, trainer, monitor="loss")
+
+    trial = new_trials()("a")
+    for _ in range(6):
+        with trial.run() as run:
+            results = folds(pausing)
+    assert (trial.status, trial.step) == ("complete", 6)
+    assert exactly(results) == exactly(folds(Trainer.train))
 
 
 def test_data_that_does_not_replay_is_named(tmp_path):
