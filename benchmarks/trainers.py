@@ -16,7 +16,7 @@ import trialstore
 from benchmarks import harness
 from benchmarks.overhead import Ledger
 from tests.helpers import hugging, lit
-from trialstore._adapters.hooks import Patches
+from trialstore._adapters.patches import Patches
 from trialstore.transformers._batches import Batches
 
 BATCHES = 50

@@ -60,6 +60,7 @@ def main(rates=(3e-4, 1e-2, 3e-3), per_package=100, epochs=4):
             eval_strategy="epoch",
             dataloader_pin_memory=False,
             disable_tqdm=True,
+            report_to="none",
         )
         trainer = transformers.Trainer(
             build(),
@@ -85,7 +86,7 @@ def main(rates=(3e-4, 1e-2, 3e-3), per_package=100, epochs=4):
     print(f"Best trial: {best.trial.id} at epoch {best.step}, with {best.trial.params}")
     print(f"Validation accuracy {best.value:.4f}")
     print(experiment.usage())
-    print("For PeftModel.from_pretrained: trialstore export runs/docstrings/lora adapter/")
+    print("For the adapter and its tokenizer: trialstore export runs/docstrings/lora adapter/")
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ def module_class(pl):
             self.error = torchmetrics.MeanAbsoluteError()
 
         def forward(self, x):
-            return self.head(self.backbone(x)).float()
+            return self.head(self.backbone(x)).to(x.dtype)
 
         def training_step(self, batch, index):
             loss = nn.functional.mse_loss(self(batch[0]), batch[1])

@@ -1,4 +1,4 @@
-"""Paused at every step, the libraries that extend Transformers end as they do without trialstore."""
+"""Paused at every step, the libraries that extend Transformers end as they do by themselves."""
 
 import pytest
 

@@ -168,7 +168,7 @@ def test_a_mistake_is_named(options, arguments, message, tmp_path):
 def test_persistent_workers_warn(tmp_path):
     options = {"dataloader_persistent_workers": True, "dataloader_num_workers": 1}
     with pytest.warns(TrialStoreWarning, match="persistent_workers"):
-        hugging.enter(new_trials()("a"), tmp_path, max_steps=1, **options)
+        hugging.enter(new_trials()("a"), tmp_path, max_steps=1, eval_steps=1, **options)
 
 
 def test_a_new_release_raises_no_warning(tmp_path, monkeypatch):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from trialstore import MisuseError, Run
+from trialstore import Run
+from trialstore._adapters.steps import TrainerUnfitError
 
 
 def assigned_device(run: Run) -> torch.device | None:
@@ -14,8 +15,8 @@ def assigned_device(run: Run) -> torch.device | None:
     return torch.device(run.device.type, run.device.index or 0)
 
 
-def wrong_device(assigned: torch.device, found: torch.device, way_out: str) -> MisuseError:
-    return MisuseError(
+def wrong_device(assigned: torch.device, found: torch.device, way_out: str) -> TrainerUnfitError:
+    return TrainerUnfitError(
         f"optimize(devices=...) gave this worker {assigned}, but its trainer is on {found}, and "
         f"can't be moved from there. {way_out}"
     )

@@ -8,9 +8,12 @@ from typing import Any
 
 import torch
 
-from trialstore import MisuseError, Run, Verdict
+from trialstore import LostStateError, MisuseError, Run, Verdict
 from trialstore._adapters.patches import Patches
-from trialstore._errors import warn
+
+
+class TrainerUnfitError(MisuseError, LostStateError):
+    """The installed trainer, or its device, can't run any trial. The trial stays as it was."""
 
 
 def never_logged(monitor: str, logged: Iterable[str], why: str = "") -> MisuseError:
@@ -30,6 +33,7 @@ class Stepper:
     after a pause. There `run.report` and `run.pause` do nothing, where they would raise.
 
     Attributes:
+        name: This call's name in the trial's storage.
         saved: What `end` was given at the step that this call resumes from. Empty if it is new.
         count: The steps that this call has begun, in this run and before it.
         verdict: What the start or the last step's end said. None before the start.
@@ -46,15 +50,12 @@ class Stepper:
         self.count: int = self.saved.get("steps", run.step) if self.saved else 0
         self.verdict: Verdict | None = None
         self.in_step = False
-        self.name = key
+        # An earlier call of this run, such as for another fold, has left its state there.
+        self._call: int = run.state[key].get("call", 1) + 1 if key in run.state else 1
+        self.name = key if self._call == 1 else f"{key}-{self._call}"
         self._key = key
         self._last: int | None = None
         self._muting = Patches()
-        if run.resumed and not self.saved:
-            warn(
-                f"Step {run.step} of trial {run.trial.id} was not saved by trialstore.{key}, so "
-                "the trainer counts from 0."
-            )
 
     def __enter__(self) -> Stepper:
         self._mute()
@@ -89,13 +90,6 @@ class Stepper:
             self.count += 1
             self.in_step = True
 
-    @property
-    def has_value(self) -> bool:
-        return self.run.value is not None
-
-    def report_value(self, value: Any) -> None:
-        self.run.report(value)
-
     def report_metrics(self, metrics: Mapping[str, Any]) -> None:
         """Record those of a trainer's metrics that are single numbers."""
         numbers = {name: value for name, value in metrics.items() if _is_number(value)}
@@ -103,7 +97,7 @@ class Stepper:
         self.run.report(**numbers)
 
     def end(self, state: dict[str, Any], last: bool) -> None:
-        self.run.state[self._key] = {**state, "steps": self.count}
+        self.run.state[self._key] = {**state, "steps": self.count, "call": self._call}
         self.in_step = False
         self.verdict = self.run.end_step(last=last)
         self._mute()

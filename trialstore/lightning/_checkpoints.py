@@ -173,7 +173,10 @@ class LightningCheckpoints:
         if "state_dict" in changed:
             self._module.load_state_dict(loaded["state_dict"], strict=False)
         schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
-        for part, objects in ("optimizer_states", trainer.optimizers), ("lr_schedulers", schedulers):
+        for part, objects in (
+            ("optimizer_states", trainer.optimizers),
+            ("lr_schedulers", schedulers),
+        ):
             if part in changed:
                 for obj, state in zip(objects, loaded[part], strict=False):
                     obj.load_state_dict(state)

@@ -190,7 +190,7 @@ class _Fitting:
         new = {k: v for k, v in metrics.items() if v is not self._earlier_metrics.get(k)}
         self._stepper.report_metrics(new)
         if self._monitor in new:
-            self._stepper.report_value(new[self._monitor])
+            self._stepper.run.report(new[self._monitor])
         elif self._monitor not in metrics and self._lacks_a_value():
             if not trainer.enable_validation:
                 raise never_logged(self._monitor, metrics, ", and the trainer runs no validation")
@@ -199,7 +199,7 @@ class _Fitting:
 
     def _lacks_a_value(self) -> bool:
         # Only rank 0's counts, and it may be the only one that logs.
-        return self._trainer.is_global_zero and not self._stepper.has_value
+        return self._trainer.is_global_zero and self._stepper.run.value is None
 
     def _end_step(self, last: bool) -> None:
         self._outputs.save()

@@ -94,7 +94,9 @@ class Outputs:
         """Write what is known of the outputs, if that may have changed."""
         states = {key: each.state_dict() for key, each in self._callbacks().items()}
         versions = self._versions()
-        is_new = versions != self._saved.get("versions", {}) or (self._has_config and not self._saved)
+        is_new = versions != self._saved.get("versions", {}) or (
+            self._has_config and not self._saved
+        )
         if (states or is_new) and self._trainer.is_global_zero:
             self._saved = {"versions": versions, "callbacks": states}
             self._storage.save(self._name, self._saved)

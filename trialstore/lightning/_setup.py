@@ -10,6 +10,7 @@ import torch.distributed as dist
 from trialstore import MisuseError, Run
 from trialstore._adapters.devices import assigned_device, wrong_device
 from trialstore._adapters.patches import missing
+from trialstore._adapters.steps import TrainerUnfitError
 from trialstore._errors import warn
 from trialstore.lightning._position import TRACKERS
 
@@ -28,7 +29,7 @@ def package_of(trainer: Any) -> Any:
 def check(pl: Any, trainer: Any, fit_arguments: dict[str, Any]) -> None:
     """Refuse a trainer that can't run as a trial."""
     if absent := missing(trainer, *TRACKERS.values()):
-        raise MisuseError(
+        raise TrainerUnfitError(
             f"The Trainer of Lightning {pl.__version__} has no {absent[0]}, which a resume needs. "
             "Install a release that trialstore's manual names."
         )
@@ -62,7 +63,7 @@ def _check_ranks(kinds: Any, strategy: Any) -> None:
 def check_attached(pl: Any, trainer: Any) -> None:
     """Check the rest, once the trainer has the module's own callbacks too."""
     if trainer.ckpt_path:
-        raise MisuseError(
+        raise TrainerUnfitError(
             f"Lightning has loaded {trainer.ckpt_path} by itself. Move that file away: the trial "
             "resumes from its own checkpoint."
         )
@@ -91,4 +92,7 @@ def use_workers_device(pl: Any, run: Run, trainer: Any) -> None:
     if not isinstance(strategy, pl.strategies.SingleDeviceStrategy):
         way_out = "Give the Trainer and optimize the same devices."
         raise wrong_device(device, strategy.root_device, way_out)
-    strategy.root_device = device
+    if missing(strategy, "_root_device"):
+        way_out = "Pass Trainer(devices=[run.device.index])."
+        raise wrong_device(device, strategy.root_device, way_out)
+    strategy._root_device = device

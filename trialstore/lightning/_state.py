@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from trialstore import _leftovers
 from trialstore._adapters.patches import Patches
 from trialstore._adapters.patience import Patience
 from trialstore._adapters.steps import Stepper
@@ -41,6 +42,7 @@ class LightningState:
         self._saved = stepper.saved
         self._trainer = trainer
         self._module = trainer.lightning_module
+        _leftovers.note(self._module)
         self._callbacks = by_name(trainer.callbacks, lambda each: each.state_key)
         self._unaveraged: dict[str, Any] | None = None
         self.checkpoints = LightningCheckpoints(pl, trainer)

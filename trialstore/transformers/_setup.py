@@ -10,6 +10,7 @@ import transformers
 from trialstore import MisuseError, Run
 from trialstore._adapters.devices import assigned_device, wrong_device
 from trialstore._adapters.patches import missing
+from trialstore._adapters.steps import TrainerUnfitError
 from trialstore._errors import warn
 
 
@@ -21,7 +22,7 @@ def check(trainer: Any, train_arguments: dict[str, Any]) -> None:
         )
     hooks = "get_batch_samples", "set_initial_training_values", "_load_from_checkpoint"
     if absent := missing(trainer, *hooks):
-        raise MisuseError(
+        raise TrainerUnfitError(
             f"The Trainer of Transformers {transformers.__version__} has no {absent[0]}, which a "
             "resume needs. Install a release that trialstore's manual names."
         )
@@ -79,9 +80,8 @@ def use_workers_device(run: Run, trainer: Any) -> None:
     if missing(trainer, "args._setup_devices", "args._n_gpu", "_train_batch_size"):
         raise wrong_device(device, first, "Start one process for each GPU's CUDA_VISIBLE_DEVICES.")
     # A subclass may have more modules than the model, such as a loss or a reference model.
-    for module in vars(trainer).values():
-        if isinstance(module, torch.nn.Module):
-            _move(module, device)
+    for module in {each for each in vars(trainer).values() if isinstance(each, torch.nn.Module)}:
+        _move(module, device)
     args._setup_devices = device
     args._n_gpu = 1
     args.distributed_state.device = device

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers.trainer_callback import ExportableState
 
+from trialstore import _leftovers
 from trialstore._adapters import data
 from trialstore._adapters.patience import Patience
 from trialstore._adapters.steps import Stepper
@@ -42,9 +43,13 @@ def _put(callback: Any, attributes: dict[str, Any]) -> None:
         setattr(callback, name, value)
 
 
+def _updated_by(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
 def _trained_weights(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """A copy of all that training can change, which leaves out a frozen base."""
-    updated = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    updated = {id(each) for each in _updated_by(optimizer)}
     frozen = {id(each) for each in model.parameters() if not each.requires_grad} - updated
     own = {id(each) for each in (*model.parameters(), *model.buffers())} - frozen
     trained = {k: v for k, v in model.state_dict(keep_vars=True).items() if id(v) in own}
@@ -83,6 +88,7 @@ class TransformersState:
             processor = getattr(trainer.data_collator, "tokenizer", None)
         with data.keeping_global_rngs():
             self._folder = describe_folder(self._model, processor)
+        _leftovers.note(self._model)
         self._subclass = SubclassPart(trainer)
         self._track()
         yield
@@ -95,7 +101,7 @@ class TransformersState:
             model=self._model,
             optimizer=trainer.optimizer,
             scheduler=trainer.lr_scheduler,
-            callbacks=Group(self._callbacks, _get, _put),
+            callbacks=Group({**self._callbacks, "arguments": trainer.args}, _get, _put),
         )
         if trainer.accelerator.scaler is not None:
             self._run.track(scaler=trainer.accelerator.scaler)
@@ -109,6 +115,9 @@ class TransformersState:
         self._subclass.copy_to_object()
         self.patience.renew()
         self.losses.restore(saved)
+        parameters = _updated_by(trainer.optimizer)
+        for index, gradient in saved.get("gradients", {}).items():
+            parameters[index].grad = gradient.to(parameters[index].device)
         vars(trainer.state).update(saved["progress"], log_history=saved["log_history"])
         if self._best is not None:
             folder = os.path.join(trainer.args.output_dir, f"checkpoint-{self._best['step']}")
@@ -133,8 +142,11 @@ class TransformersState:
         state = self._trainer.state
         self._subclass.copy_from_object()
         self._history += map(without_times, state.log_history[len(self._history) :])
+        # The trainer clears only the model's gradients. Those of a loss's own weights add up.
+        parameters = enumerate(_updated_by(self._trainer.optimizer))
         return {
             **self.losses.state(),
+            "gradients": {index: each.grad for index, each in parameters if each.grad is not None},
             "progress": {name: getattr(state, name) for name in _PROGRESS},
             "log_history": self._history,
             "sources": self.sources.state(),

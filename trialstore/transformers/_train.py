@@ -116,6 +116,8 @@ class _Training:
             return trainer.train(**train_arguments)
         except _Halt:
             return self._end_halted(began)
+        finally:
+            self._batches = None  # it refers back to this, which would keep the model alive
 
     # The start
 
@@ -176,7 +178,9 @@ class _Training:
             # Callbacks start as they first did, and are then restored.
             everyone = [*self._trainer.callback_handler.callbacks, control]
             exportable = [each for each in everyone if isinstance(each, ExportableState)]
-            state.stateful_callbacks = TrainerState(stateful_callbacks=exportable).stateful_callbacks
+            state.stateful_callbacks = TrainerState(
+                stateful_callbacks=exportable
+            ).stateful_callbacks
             state.global_step = 0
             state.epoch = 0
             state.compute_steps(args, state.max_steps)
@@ -242,7 +246,9 @@ class _Training:
             control = on_epoch_begin(args, state, control)
         loader = self._trainer.callback_handler.train_dataloader
         sources = self._state.sources
-        self._batches = Batches(loader, self._next_epoch, sources, self._entry, self._may_end_within)
+        self._batches = Batches(
+            loader, self._next_epoch, sources, self._entry, self._may_end_within
+        )
         self._entry = None
         self._next_epoch += 1
         return control
@@ -298,7 +304,7 @@ class _Training:
             name = self._monitor if self._monitor in metrics else f"eval_{self._monitor}"
             if name not in metrics:
                 raise never_logged(self._monitor, metrics)
-            self._stepper.report_value(metrics[name])
+            self._stepper.run.report(metrics[name])
             self._has_evaluated = True
         return metrics
 
@@ -334,7 +340,7 @@ class _Training:
     def _end_last_step(self) -> None:
         if not self._stepper.in_step:
             return
-        if not self._stepper.has_value:
+        if self._stepper.run.value is None:
             raise MisuseError(
                 "Training ended before any evaluation, so the trial has no value. Lower "
                 "eval_delay or eval_steps."
