@@ -28,9 +28,14 @@ class Classifier(L.LightningModule):
         super().__init__()
         self.save_hyperparameters()
         self.layers = nn.Sequential(
-            *(nn.Conv2d(1, 16, 3), nn.BatchNorm2d(16), nn.ReLU()),
-            *(nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Flatten()),
-            *(nn.Dropout(dropout), nn.Linear(32 * 4 * 4, 10)),
+            nn.Conv2d(1, 16, 3),
+            nn.BatchNorm2d(16),
+            nn.ReLU(),
+            nn.Conv2d(16, 32, 3),
+            nn.ReLU(),
+            nn.Flatten(),
+            nn.Dropout(dropout),
+            nn.Linear(32 * 4 * 4, 10),
         )
 
     def training_step(self, batch):
@@ -70,7 +75,8 @@ def main(rates=(3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1), dropouts=(0.1, 0.3, 0.5), e
     trialstore.optimize(objective, experiment, n_trials=len(grid), scheduler=scheduler, seed=0)
 
     best = experiment.best()
-    best.restore(model=(module := Classifier(**best.trial.params).eval()))
+    module = Classifier(**best.trial.params).eval()
+    best.restore(model=module)
     x, y = validation[:]
     accuracy = (module.layers(x).argmax(1) == y).float().mean()
     print(f"Best trial: {best.trial.id} at epoch {best.step}, with {best.trial.params}")

@@ -49,7 +49,12 @@ def _transformers(root):
     options |= {"ddp_find_unused_parameters": False}
     (expected := hugging.build(root / "plain", **options)).train()
     trial = experiment_at(root).trial(0)
-    trainer = hugging.finish(trial, root / "out", **options)
+    runs = 0
+    # Every rank reads the status before any goes on to the next run.
+    while ranks.everyones(trial.status)[0] != "complete":
+        trainer = hugging.enter(trial, root / "out", **options)
+        runs += 1
+    assert runs == trial.step
     assert trainer.args.world_size == dist.get_world_size() and trial.step > 2
     assert_same(hugging.outcome(trainer), hugging.outcome(expected))
 
