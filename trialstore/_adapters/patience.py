@@ -1,6 +1,6 @@
 """Tell whether a trial that stopped early has been given more patience.
 
-A stopper is known by a whole number with "patience" in its name, as both trainers' callbacks have.
+A stopper is known by a whole number whose name ends in "patience", as in both trainers.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ class Patience:
             (key, name): value
             for key, callback in callbacks.items()
             for name, value in vars(callback).items()
-            if "patience" in name and type(value) is int
+            if name.endswith("patience") and type(value) is int
         }
 
     @property

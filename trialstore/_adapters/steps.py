@@ -51,7 +51,8 @@ class Stepper:
         self.verdict: Verdict | None = None
         self.in_step = False
         # An earlier call of this run, such as for another fold, has left its state there.
-        self._call: int = run.state[key].get("call", 1) + 1 if key in run.state else 1
+        earlier = run.state.pop(key, {"call": 0})
+        self._call: int = earlier.get("call", 1) + 1
         self.name = key if self._call == 1 else f"{key}-{self._call}"
         self._key = key
         self._last: int | None = None

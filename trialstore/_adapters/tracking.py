@@ -13,9 +13,14 @@ from typing import Any
 _LIBRARIES = ("lightning", "lightning_fabric", "pytorch_lightning", "transformers")
 
 
+def package_of(defined: Any) -> str:
+    """The top-level package that a class or a function is from."""
+    return str(getattr(defined, "__module__", None)).partition(".")[0]
+
+
 def is_librarys(defined: Any) -> bool:
     """Whether a class or a function is the trainer's own, as opposed to an extension's."""
-    return getattr(defined, "__module__", "").partition(".")[0] in _LIBRARIES
+    return package_of(defined) in _LIBRARIES
 
 
 def overrides(obj: Any, *hooks: str) -> bool:

@@ -18,22 +18,29 @@ from safetensors.torch import load
 from transformers import PreTrainedModel
 
 from trialstore._adapters.patches import Patches
+from trialstore._adapters.tracking import package_of
 
 # Checkpoints share a value of this size, so the experiment stores it once.
 _SHARED_SIZE = 256 * 1024
+# Their save_pretrained is called before training. Anyone else's might change the model.
+_HARMLESS_SAVERS = "sentence_transformers", "huggingface_hub"
 
 
 def describe_folder(model: torch.nn.Module, processor: Any) -> dict[str, Any] | None:
     """The folder's `files`, `weights` and `processor`. None if weights alone can't make one."""
     folder = _Folder(model)
+    own: dict[str, bytes] = {}
     try:
         if _is_pretrained(model):
             folder.add_pretrained(model, "")
-        else:
+        elif package_of(getattr(model, "save_pretrained", None)) in _HARMLESS_SAVERS:
             folder.add_wrapper()
-    except Exception:  # the model's own code ran, and training does not depend on an export
+        else:
+            return None
+        if hasattr(processor, "save_pretrained"):
+            own = _written_by(processor.save_pretrained)
+    except Exception:  # training does not depend on an export, which says that it has no folder
         return None
-    own = _written_by(processor.save_pretrained) if hasattr(processor, "save_pretrained") else {}
     return {
         "files": {name: content for name, content in folder.files.items() if name not in own},
         "weights": folder.weights,
@@ -45,8 +52,7 @@ def describe_folder(model: torch.nn.Module, processor: Any) -> dict[str, Any] | 
 
 
 def _is_pretrained(module: torch.nn.Module) -> bool:
-    is_adapted = type(module).__module__.partition(".")[0] == "peft"
-    return isinstance(module, PreTrainedModel) or is_adapted
+    return isinstance(module, PreTrainedModel) or package_of(type(module)) == "peft"
 
 
 def _outermost_pretrained(module: torch.nn.Module) -> Iterator[torch.nn.Module]:

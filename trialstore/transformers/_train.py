@@ -260,13 +260,13 @@ class _Training:
         by_steps = self._trainer.args.eval_strategy == "steps"
         return bool(by_steps and state.global_step % state.eval_steps + updates >= state.eval_steps)
 
-    def _fetch(self, get_batch_samples: Method, iterator: Any, *arguments: Any) -> Any:
+    def _fetch(self, get_batch_samples: Method, iterator: Any, *rest: Any, **options: Any) -> Any:
         assert self._batches is not None
         self._note_skipped_save()
         if not self._batches.is_exhausted:  # an epoch's end belongs to the step that reaches it
             self._next_step(is_between_epochs=False)
         self._batches.open(iterator)
-        return get_batch_samples(self._batches, *arguments)
+        return get_batch_samples(self._batches, *rest, **options)
 
     def _end_update(self, on_step_end: Method, args: Any, state: Any, control: Any) -> Any:
         """Skip the saves that the trainer makes by default, which are no wish of the user's."""
@@ -362,8 +362,9 @@ class _Training:
         state = trainer.state
         loss = self._state.losses.mean()
         summary = speed_metrics("train", began, num_samples=0, num_steps=0)
-        summary.update(total_flos=state.total_flos, train_loss=loss)
         if self._stepper.verdict is Verdict.DONE:
+            trainer.store_flos()
+            summary.update(total_flos=state.total_flos, train_loss=loss)
             trainer.log(summary)
         trainer.callback_handler.on_train_end(trainer.args, state, trainer.control)
         if trainer.neftune_noise_alpha is not None:
