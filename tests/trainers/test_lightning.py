@@ -297,6 +297,8 @@ def test_in_a_slurm_job_a_stray_checkpoint_is_not_loaded(tmp_path, monkeypatch):
 )
 def test_the_run_is_told_its_last_epoch(options, last, monkeypatch):
     told, start = [], trialstore.Run.start
-    monkeypatch.setattr(trialstore.Run, "start", lambda run, n: told.append(n) or start(run, n))
+    monkeypatch.setattr(
+        trialstore.Run, "start", lambda run, n, **more: told.append(n) or start(run, n, **more)
+    )
     lit.finish(new_trials()("a"), **options)
     assert told == [last] * last

@@ -111,9 +111,28 @@ class Halved(Net):
         checkpoint["state_dict"] = {**self.state_dict(), **head}
 
 
-@pytest.mark.parametrize("module", [HeadOnly, Halved])
-def test_a_module_that_saves_only_a_part_resumes_exactly(module):
-    assert_exact(module=module)
+class Remembering(Net):
+    """Its hooks keep its last two biases, which decide its learning rate."""
+
+    def __init__(self):
+        super().__init__()
+        self.recent = []
+
+    def on_train_epoch_end(self):
+        self.recent.append(self.head.bias.detach().clone())
+        del self.recent[:-2]
+        self.optimizers().param_groups[0]["lr"] = sum(self.recent).abs().item() / 10
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["recent"] = self.recent
+
+    def on_load_checkpoint(self, checkpoint):
+        self.recent += checkpoint["recent"]
+
+
+@pytest.mark.parametrize("module", [HeadOnly, Halved, Remembering])
+def test_a_module_that_shapes_its_checkpoints_resumes_exactly(module):
+    assert_exact(module=module, max_epochs=6)
 
 
 def test_what_a_save_hook_changes_is_exported(tmp_path):

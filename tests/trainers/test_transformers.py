@@ -236,6 +236,8 @@ def test_a_trials_model_is_freed_before_the_next_is_built(scheduler, tmp_path):
 )
 def test_the_run_is_told_its_last_step(options, last, tmp_path, monkeypatch):
     told, start = [], trialstore.Run.start
-    monkeypatch.setattr(trialstore.Run, "start", lambda run, n: told.append(n) or start(run, n))
+    monkeypatch.setattr(
+        trialstore.Run, "start", lambda run, n, **more: told.append(n) or start(run, n, **more)
+    )
     hugging.finish(new_trials()("a"), tmp_path, **options)
     assert told == [last] * last

@@ -39,7 +39,7 @@ class Stepper:
         verdict: What the start or the last step's end said. None before the start.
     """
 
-    def __init__(self, run: Run, key: str) -> None:
+    def __init__(self, run: Run, key: str, ignore: Iterable[str]) -> None:
         if not isinstance(run, Run):
             raise MisuseError(
                 "The first argument is the run, as in objective(trial, run) or `with trial.run() "
@@ -55,6 +55,7 @@ class Stepper:
         self._call: int = earlier.get("call", 1) + 1
         self.name = key if self._call == 1 else f"{key}-{self._call}"
         self._key = key
+        self._ignore = [ignore] if isinstance(ignore, str) else list(ignore)
         self._last: int | None = None
         self._muting = Patches()
 
@@ -78,10 +79,15 @@ class Stepper:
         """Whether a step is under way that is not the last, which lasts until the trainer ends."""
         return self.in_step and self.count != self._last
 
-    def start(self, last: int | None) -> None:
-        """Restore the tracked objects. `last` is this call's last step, if that is known."""
+    def start(self, last: int | None, machinery: Iterable[Any]) -> None:
+        """Restore the tracked objects.
+
+        Args:
+            last: This call's last step, if that is known.
+            machinery: What the run is to ignore in them, beside what the user has named.
+        """
         self._last = last
-        self.verdict = self.run.start(last)
+        self.verdict = self.run.start(last, ignore=[*self._ignore, *machinery])
 
     def begin(self) -> None:
         """Begin a step, if one is due."""

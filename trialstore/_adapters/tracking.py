@@ -55,6 +55,11 @@ class Group:
         self._get = get
         self._put = put
 
+    @property
+    def machinery(self) -> list[Any]:
+        """What a run is to ignore in it. These functions may lead to the whole adapter."""
+        return [self._get, self._put]
+
     def state_dict(self) -> dict[str, Any]:
         states = {name: self._get(member) for name, member in self.members.items()}
         return {name: state for name, state in states.items() if state}

@@ -421,7 +421,7 @@ class Run:
         """
         return self._active.saved_state()
 
-    def start(self, n: int | None = None) -> Verdict:
+    def start(self, n: int | None = None, *, ignore: Iterable[Any] = ()) -> Verdict:
         """Restore the tracked objects, then `state`, then the RNGs. It stands in for `steps`.
 
         It keeps no variables. It may be called again once a loop has ended, as for each fold.
@@ -429,12 +429,14 @@ class Run:
         Args:
             n: The number of steps in this loop, if that is known. Otherwise tell `end_step` which
                 is the last; a trial that ended so then trains on only with a higher `n`.
+            ignore: Parts of the tracked objects to neither save nor compare. Each is a dotted name,
+                such as "model.cache", or the part itself.
 
         Returns:
             Whether a step follows. None does if, say, the trial has already reached `n`.
         """
         n = None if n is None else check_count(n, "The number of steps", 0)
-        return self._active.start(n)
+        return self._active.start(n, ignore=[ignore] if isinstance(ignore, str) else [*ignore])
 
     def begin_step(self) -> int:
         """Begin the next step, and return its number.

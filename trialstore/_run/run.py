@@ -269,7 +269,7 @@ class ActiveRun:
         self,
         length: int | None,
         iterable: Iterable[Any] | None = None,
-        ignore: Sequence[str] = (),
+        ignore: Sequence[Any] = (),
         frame: FrameType | None = None,
         is_run_steps: bool = False,
     ) -> Verdict:
@@ -309,13 +309,17 @@ class ActiveRun:
                 self._peers.owner.record_loop(loop.index)
                 return self._judge(is_due=False)
 
-    def _watch(self, loop: Loop, ignore: Sequence[str], frame: FrameType | None) -> None:
+    def _watch(self, loop: Loop, ignore: Sequence[Any], frame: FrameType | None) -> None:
         frames = []
         if frame is not None:
             self_check.check()
             loop.statement = ForStatement(frame)
             frames = variables.up_to(frame, self._outer_frames)
-        self.tracker.start(frames, ignore, [loop.items.iterator] if loop.items else [])
+        names = [each for each in ignore if isinstance(each, str)]
+        untouched = [each for each in ignore if not isinstance(each, str)]
+        if loop.items:
+            untouched.append(loop.items.iterator)
+        self.tracker.start(frames, names, untouched)
 
     def _tell_length(self) -> None:
         is_known = not self._has_several_loops

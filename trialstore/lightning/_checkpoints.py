@@ -7,6 +7,7 @@ So whatever can tell the difference is given Lightning's own checkpoint at that 
 from __future__ import annotations
 
 import copy
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -52,6 +53,11 @@ def _is_same(first: Any, second: Any) -> bool:
     return all(one is others[path] or is_equal(one, others[path]) for path, one in ones.items())
 
 
+def _contents(value: Any) -> list[int]:
+    """Something that differs once a value has been replaced, or a list has been refilled."""
+    return [id(value), *map(id, value)] if isinstance(value, list | deque) else [id(value)]
+
+
 class LightningCheckpoints:
     """Lightning's own checkpoint of each step, for the user's hooks and for `trialstore export`.
 
@@ -67,6 +73,7 @@ class LightningCheckpoints:
         self._built = {key: self._numbers(each) for key, each in self._early.items()}
         self._loaded: dict[str, Any] = {}  # as the hooks left it
         self._unhooked: dict[str, Any] = {}
+        self._set_by_hooks: list[tuple[Any, str, Any]] = []
 
     def _loads_early(self, callback: Any) -> bool:
         # With a state, SWA drops the trainer's schedulers at the start, and those are tracked.
@@ -133,6 +140,8 @@ class LightningCheckpoints:
         checkpoint = {"state_dict": self._module.state_dict(), "loops": {}}
         checkpoint |= {"optimizer_states": [], "lr_schedulers": [], **saved.get("checkpoint", {})}
         checkpoint["callbacks"] = {**checkpoint.get("callbacks", {}), **outputs}
+        owners = self._module, *self._early.values()
+        before = [{k: _contents(v) for k, v in vars(each).items()} for each in owners]
         if saved:
             self._module.on_load_checkpoint(checkpoint)
             for callback in trainer.callbacks:
@@ -148,6 +157,19 @@ class LightningCheckpoints:
                         state[name] = self._built.get(key, {}).get(name, then)
                 callback.load_state_dict(copy.deepcopy(state))
         self._loaded = checkpoint
+        self._set_by_hooks = [
+            (owner, name, value)
+            for owner, then in zip(owners, before, strict=True)
+            for name, value in vars(owner).items()
+            if _contents(value) != then.get(name) and not isinstance(value, int | float | str)
+        ]
+
+    def left_to_hooks(self) -> list[Any]:
+        """The objects that the early load has set or filled, and that are still in use.
+
+        A run saves changes to what the start has built, which must be the same at each resume.
+        """
+        return [obj for owner, name, obj in self._set_by_hooks if vars(owner).get(name) is obj]
 
     def load_callback(self, callback: Any, state: Any) -> None:
         """Load a callback in the restore, unless it still has what it was given early."""

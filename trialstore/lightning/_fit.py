@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import signal
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 from trialstore import Run, Verdict
@@ -24,7 +25,15 @@ _KEY = "lightning"
 _ENDLESS = 10_000  # the further epochs of a finished trial whose trainer has no limit
 
 
-def fit(run: Run, trainer: Any, module: Any, *, monitor: str, **fit_arguments: Any) -> None:
+def fit(
+    run: Run,
+    trainer: Any,
+    module: Any,
+    *,
+    monitor: str,
+    ignore: Iterable[str] = (),
+    **fit_arguments: Any,
+) -> None:
     """Stand in for ``trainer.fit``. Each epoch is a step of the run.
 
     At a pause, a prune or a stop, the trainer ends in its usual way, and then this unwinds as
@@ -36,13 +45,15 @@ def fit(run: Run, trainer: Any, module: Any, *, monitor: str, **fit_arguments: A
         module: The ``LightningModule``. It is tracked as ``model``.
         monitor: The logged metric that is reported as each step's value. The other numbers that
             an epoch logs become the step's metrics.
+        ignore: Dotted attributes of the tracked objects, such as "model.cache", to neither save nor
+            compare.
         **fit_arguments: For ``trainer.fit``: the loaders, or the data module.
 
     Raises:
         MisuseError: `monitor` is not logged, ``ckpt_path`` is given, Optuna's pruning callback is
             among the callbacks, or the trainer has another strategy.
     """
-    stepper = Stepper(run, _KEY)
+    stepper = Stepper(run, _KEY, ignore)
     pl = _setup.package_of(trainer)
     _setup.check(pl, trainer, fit_arguments)
     _setup.use_workers_device(pl, run, trainer)
@@ -132,8 +143,8 @@ class _Fitting:
             warn("val_check_interval is a time, so no two runs validate alike or resume exactly.")
         if not self._stepper.saved:
             self._outputs.save()
-        with self._state.restoring(self._patches):
-            self._stepper.start(self._last_step())
+        with self._state.restoring(self._patches) as machinery:
+            self._stepper.start(self._last_step(), machinery)
 
     def _last_step(self) -> int | None:
         """The last epoch that the trainer's limits allow. None if that can't be foreseen."""

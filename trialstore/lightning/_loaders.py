@@ -24,6 +24,14 @@ _FOR_RELOADS = (
 )
 
 
+def _parts_of(loader: Any) -> Any:
+    """What to track of a loader. Not its state_dict(): each epoch starts with a new iterator."""
+    if not hasattr(loader, "batch_sampler"):
+        return loader
+    names = "generator", "sampler", "batch_sampler", "collate_fn"
+    return [getattr(loader, name, None) for name in names]
+
+
 class Loaders:
     """The loaders that a trainer trains and validates on. Make it as training starts."""
 
@@ -36,6 +44,7 @@ class Loaders:
         self._is_tracked = False
         self._warned: set[str] = set()
         self._differing: list[str] = []
+        self._first_parts = self._parts()
         self._sources = data.Sources(self._data_sets())
         self._sources.warn_of_iterators()
         absent = missing(trainer.fit_loop, *_FOR_RELOADS)
@@ -60,6 +69,15 @@ class Loaders:
 
     def _data_sets(self) -> dict[str, Any]:
         return {name: getattr(each, "dataset", each) for name, each in self._all().items()}
+
+    def _parts(self) -> dict[tuple[str, int], Any]:
+        """Each tracked part, by its loader's name and its index there."""
+        found = {}
+        for name, loader in self._all().items():
+            parts = _parts_of(loader)
+            for index, part in enumerate([loader] if parts is loader else parts):
+                found[name, index] = part
+        return found
 
     def _note_build(self, name: str, setup_data: Method) -> None:
         """Wraps a loop's ``setup_data``, and notes what it takes to build the same loader again."""
@@ -99,10 +117,19 @@ class Loaders:
         self._differing = [name for name in first if first[name] != again.get(name, first[name])]
         self._builds = saved["builds"]
 
+    def _is_due(self, name: str) -> bool:
+        return self._follows_builds and getattr(self._loops[name], f"_should_reload_{name}_dl")
+
+    def stale_parts(self, saved: dict[str, Any]) -> list[Any]:
+        """After `rebuild`, the parts that stand where the saved loaders had others."""
+        stale = tuple(name for name in self._loops if name in self._differing or self._is_due(name))
+        parts = self._parts()
+        return [parts.get(key) for key in saved.get("renewed", ()) if key[0].startswith(stale)]
+
     def warn_of_differences(self) -> None:
         """Warn of a loader that was built otherwise, unless it is about to be reloaded."""
         for name in self._differing:
-            if not getattr(self._loops[name], f"_should_reload_{name}_dl"):
+            if not self._is_due(name):
                 warn(
                     f"{name}_dataloader() gave another loader than before the pause, so this "
                     "resume is not exact. It is called before the restore: if it depends on the "
@@ -115,23 +142,20 @@ class Loaders:
             return
         self._is_tracked = True
         self._sources.follow(self._data_sets())
-        members = {}
         for name, loader in self._all().items():
-            # Not its state_dict(): Lightning starts each epoch with a new iterator.
-            parts = ("generator", "sampler", "batch_sampler", "collate_fn")
-            is_loader = hasattr(loader, "batch_sampler")
-            members[name] = [getattr(loader, part, None) for part in parts] if is_loader else loader
             if getattr(loader, "persistent_workers", False) and name not in self._warned:
                 self._warned.add(name)
                 warn(
                     f"{name} has persistent_workers=True. Its workers' random state can't be "
                     "saved, so a resume is not exact if they draw from it."
                 )
-        self._run.track(loaders=Group(members))
+        self._run.track(loaders=Group({k: _parts_of(v) for k, v in self._all().items()}))
 
     def restore(self, saved: dict[str, Any]) -> None:
         self._sources.restore(saved["sources"])
 
     def state(self) -> dict[str, Any]:
         self.track()
-        return {"builds": self._builds, "sources": self._sources.state()}
+        first = self._first_parts
+        renewed = [key for key, part in self._parts().items() if part is not first.get(key)]
+        return {"builds": self._builds, "renewed": renewed, "sources": self._sources.state()}

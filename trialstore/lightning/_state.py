@@ -29,6 +29,12 @@ _SETTINGS = (
 )
 
 
+# What Lightning keeps in a module while a hook runs, and a cache by ids.
+_MODULES_MACHINERY = "model._current_fx_name", "model._metric_attributes"
+# Callbacks that only show something, or whose state dicts say all that a resume can use.
+_UNWATCHED = "ProgressBar", "ModelSummary", "StochasticWeightAveraging"
+
+
 def _numbered(name: str, objects: list[Any]) -> dict[str, Any]:
     return {f"{name}_{index}" if index else name: each for index, each in enumerate(objects)}
 
@@ -59,8 +65,11 @@ class LightningState:
         return [each for each in self._trainer.callbacks if isinstance(each, kinds)]
 
     @contextmanager
-    def restoring(self, patches: Patches) -> Iterator[None]:
-        """Track the trainer's objects before ``run.start``, and restore the rest after it."""
+    def restoring(self, patches: Patches) -> Iterator[list[Any]]:
+        """Track the trainer's objects before ``run.start``, and restore the rest after it.
+
+        Yields what the run is to ignore in them.
+        """
         trainer = self._trainer
         self._loaders = Loaders(self._pl, self._run, trainer, patches)
         self._optimizers = self._optimizers_and_schedulers()
@@ -69,8 +78,10 @@ class LightningState:
         if self._saved:
             self._loaders.rebuild(self._saved["loaders"])
             move_to(trainer, self._saved["position"])
-        self._track()
-        yield
+        machinery = self._track()
+        if self._saved:
+            machinery += self._loaders.stale_parts(self._saved["loaders"])
+        yield [*machinery, *self.checkpoints.left_to_hooks(), *_MODULES_MACHINERY]
         if self._saved:
             self._restore()
 
@@ -80,22 +91,25 @@ class LightningState:
         configs = [] if swaps else self._trainer.lr_scheduler_configs
         return [*self._trainer.optimizers, *(each.scheduler for each in configs)]
 
-    def _track(self) -> None:
+    def _track(self) -> list[Any]:
+        """Track the trainer's objects, and return what the run is to ignore in them."""
         trainer = self._trainer
-        members = dict(self._callbacks)
-        partly = {key: each for key, each in members.items() if is_about_outputs(self._pl, each)}
+        members = {k: v for k, v in self._callbacks.items() if not is_about_outputs(self._pl, v)}
+        unwatched = [each for kind in _UNWATCHED for each in self._of_kind(kind)]
+        unwatched += [x for x in self._callbacks.values() if is_about_outputs(self._pl, x)]
         self._subclasses = []
-        for key, obj in {**partly, "trainer": trainer}.items():
-            members.pop(key, None)
-            if not is_librarys(type(obj)):
+        for key, obj in {**self._callbacks, "trainer": trainer}.items():
+            if obj in (trainer, *unwatched) and not is_librarys(type(obj)):
                 self._subclasses.append(SubclassPart(obj))
-                members[key] = self._subclasses[-1].stand_in
-        plugin = {"plugin": trainer.precision_plugin}
+                members[f"{key}'s own"] = self._subclasses[-1].stand_in
+        callbacks = Group(members, self._get, self._put)
+        plugins = {"plugin": trainer.precision_plugin}
+        precision = Group(plugins, self._get, lambda plugin, state: plugin.load_state_dict(state))
         averages = [each._average_model.module for each in self._of_kind("WeightAveraging")]
         self._run.track(
             model=self._module,
-            callbacks=Group(members, self._get, self._put),
-            precision=Group(plugin, self._get, lambda each, state: each.load_state_dict(state)),
+            callbacks=callbacks,
+            precision=precision,
             **_numbered("optimizer", trainer.optimizers),
             **_numbered("scheduler", [each.scheduler for each in trainer.lr_scheduler_configs]),
             **_numbered("averaged_model", averages),
@@ -103,6 +117,7 @@ class LightningState:
         if trainer.datamodule is not None:
             self._run.track(datamodule=trainer.datamodule)
         self._loaders.track()
+        return [*unwatched, trainer.precision_plugin, *callbacks.machinery, *precision.machinery]
 
     def _get(self, callback: Any) -> Any:
         state = callback.state_dict()

@@ -73,8 +73,11 @@ class TransformersState:
         self.losses = LossSums(trainer)
 
     @contextmanager
-    def restoring(self) -> Iterator[None]:
-        """Track the trainer's objects before ``run.start``, and restore the rest after it."""
+    def restoring(self) -> Iterator[list[Any]]:
+        """Track the trainer's objects before ``run.start``, and restore the rest after it.
+
+        Yields what the run is to ignore in them.
+        """
         trainer = self._trainer
         loader = trainer.callback_handler.train_dataloader
         sources = {name: getattr(loader, name, None) for name in ("sampler", "batch_sampler")}
@@ -91,7 +94,10 @@ class TransformersState:
         _leftovers.note(self._model)
         self._subclass = SubclassPart(trainer)
         self._track()
-        yield
+        # These only show or send what they are told, and hold a session of this process.
+        callbacks = self._callbacks.values()
+        reporters = [x for x in callbacks if is_librarys(type(x)) and not _get(x)]
+        yield [*reporters, trainer.state, trainer.control, trainer.callback_handler, loader]
         if self._saved:
             self._restore()
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import os
 import time
+from collections.abc import Iterable
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -43,7 +44,9 @@ class _Halt(BaseException):
     """Leaves the trainer's loop at once, without the hooks of an epoch's end."""
 
 
-def train(run: Run, trainer: Any, *, monitor: str, **train_arguments: Any) -> Any:
+def train(
+    run: Run, trainer: Any, *, monitor: str, ignore: Iterable[str] = (), **train_arguments: Any
+) -> Any:
     """Stand in for ``trainer.train``. A step of the run ends at each evaluation.
 
     At a pause, a prune or a stop, the trainer's callbacks end in their usual way, and then this
@@ -54,6 +57,8 @@ def train(run: Run, trainer: Any, *, monitor: str, **train_arguments: Any) -> An
         trainer: A ``Trainer``, alone or with DDP under torchrun. Its model is tracked as ``model``.
         monitor: The evaluation's metric that is reported as each step's value, with or without
             its ``eval_``. The evaluation's other numbers become the step's metrics.
+        ignore: Dotted attributes of the tracked objects, such as "model.cache", to neither save nor
+            compare.
         **train_arguments: For ``trainer.train``.
 
     Returns:
@@ -63,7 +68,7 @@ def train(run: Run, trainer: Any, *, monitor: str, **train_arguments: Any) -> An
         MisuseError: `monitor` is not among the metrics, the trainer never evaluates,
             ``resume_from_checkpoint`` or ``trial`` is given, or it uses DeepSpeed or FSDP.
     """
-    stepper = Stepper(run, _KEY)
+    stepper = Stepper(run, _KEY, ignore)
     _setup.check(trainer, train_arguments)
     _setup.use_workers_device(run, trainer)
     with stepper, Patches() as patches:
@@ -186,8 +191,8 @@ class _Training:
             state.compute_steps(args, state.max_steps)
         control = self._begin_callbacks(on_train_begin, args, state, control)
         self._until_the_end.set(args, "load_best_model_at_end", False)  # that is done here
-        with self._state.restoring():
-            self._stepper.start(self._last_step())
+        with self._state.restoring() as machinery:
+            self._stepper.start(self._last_step(), machinery)
         if not self._stepper.goes_on:
             raise _Halt
         self._stepper.begin()

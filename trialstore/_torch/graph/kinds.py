@@ -88,8 +88,8 @@ _HANDLE_MODULES = frozenset(
     fastprogress filelock fsspec grpc h5py httpx imageio ipykernel IPython ipywidgets lmdb loguru
     matplotlib mlflow neptune plotly progressbar psutil psycopg psycopg2 pymongo redis requests rich
     sacred sqlalchemy structlog swanlab tensorboard tensorboardX tqdm trackio urllib3 visdom wandb
-    optuna joblib accelerate.tracking lightning.fabric.loggers lightning.pytorch.loggers
-    lightning_fabric.loggers pytorch_lightning.loggers
+    optuna joblib accelerate.state accelerate.tracking lightning.fabric.loggers
+    lightning.pytorch.loggers lightning_fabric.loggers pytorch_lightning.loggers
     torch._C._distributed_c10d torch._dynamo torch._functorch torch._inductor torch.autograd
     torch.cuda.graphs torch.cuda.streams torch.distributed torch.profiler torch.utils.hooks
     torch.utils.tensorboard
