@@ -376,7 +376,7 @@ def test_auto_saves_at_a_pause_and_remembers_the_cost_for_the_next_run(tmp_path,
 
 def test_auto_counts_the_cpu_time_of_a_background_write(tmp_path, monkeypatch):
     clock = SimpleNamespace(thread_time=itertools.count(step=100).__next__)
-    monkeypatch.setattr("trialstore._run.checkpointer.time", clock)
+    monkeypatch.setattr("trialstore._run.checkpoints.checkpointer.time", clock)
     experiment = experiment_at(tmp_path, save_every="auto", background=True)
     count(experiment.trial(0), 1)
     assert 100 / 0.03 < directory_of(experiment).save_interval.seconds < 200 / 0.03

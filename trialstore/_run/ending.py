@@ -6,7 +6,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from trialstore._frames.loops import Left
-from trialstore._run.checkpointer import Capture
+from trialstore._run.checkpoints.checkpointer import Capture
 from trialstore._store.record import Outcome
 
 

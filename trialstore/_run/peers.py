@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from trialstore._run.blame import Blame
-from trialstore._run.checkpointer import Checkpointer, SoloCheckpointer
+from trialstore._run.checkpoints.checkpointer import Checkpointer, SoloCheckpointer
 from trialstore._run.hooks import Hooks
 from trialstore._run.owner import Claimant, Owner, Past
 from trialstore._signals import Protected

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from trialstore._format.header import KEY
-from trialstore._run.checkpointer import Checkpointer, SavedLoop
-from trialstore._run.files import SavedFiles
+from trialstore._run.checkpoints.checkpointer import Checkpointer, SavedLoop
+from trialstore._run.checkpoints.files import SavedFiles
 from trialstore._run.loop import Loop
 from trialstore._run.owner import Past
 from trialstore._store.record import Status

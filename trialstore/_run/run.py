@@ -24,9 +24,9 @@ from trialstore._frames import self_check, variables
 from trialstore._frames.loops import ForStatement, Left
 from trialstore._run import current
 from trialstore._run.blame import Blame
-from trialstore._run.checkpointer import Capture, Checkpointer
+from trialstore._run.checkpoints.checkpointer import Capture, Checkpointer
+from trialstore._run.checkpoints.files import SavedFiles
 from trialstore._run.ending import WAY_OF_LEAVING, Ending, Way
-from trialstore._run.files import SavedFiles
 from trialstore._run.hooks import Hooks, Verdict
 from trialstore._run.items import END, Items
 from trialstore._run.loop import Loop

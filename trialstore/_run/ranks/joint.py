@@ -31,7 +31,7 @@ from trialstore._format import blocks, container, decode, shards
 from trialstore._format.container import Piece, Snapshot
 from trialstore._format.header import KEY
 from trialstore._ranks.messages import Ranks
-from trialstore._run.checkpointer import (
+from trialstore._run.checkpoints.checkpointer import (
     ENDS_KEY,
     RANKS_KEY,
     Capture,

@@ -9,7 +9,7 @@ from typing import TypeVar
 from trialstore._errors import MisuseError, OwnershipLostError, RemoteError
 from trialstore._ranks.messages import Ranks, is_lost_contact
 from trialstore._run.blame import Blame, summary_of
-from trialstore._run.checkpointer import Checkpointer
+from trialstore._run.checkpoints.checkpointer import Checkpointer
 from trialstore._run.hooks import Hooks
 from trialstore._run.owner import Claimant, Past
 from trialstore._run.peers import Peers, Position, StepEnd

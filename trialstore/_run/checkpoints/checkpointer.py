@@ -21,7 +21,7 @@ from trialstore._errors import RanksApartError, UnsupportedStateError, warn
 from trialstore._format import encode, tensors
 from trialstore._format.container import Snapshot
 from trialstore._format.header import KEY
-from trialstore._run import change_watcher
+from trialstore._run.checkpoints import change_watcher
 from trialstore._run.loop import Loop
 from trialstore._storage import background, states
 from trialstore._store.claim import Claim
