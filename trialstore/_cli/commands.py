@@ -324,16 +324,16 @@ def export(
         raise MisuseError(f"{out} takes the model. Export {key} to a .pt file.")
     with output.progress("Exporting"):
         choice = location.checkpoint(step)
-        from trialstore._cli import exporting, trainer_exports
+        from trialstore._cli import exporting
 
         key = None if is_for_trainer else key
         choice, state = exporting.load(location, choice, step, key, allow_pickle)
         if is_folder:
             with exporting.filling(target, force) as staging:
-                changes = trainer_exports.write_pretrained(state, choice.label, staging)
+                changes = exporting.write_pretrained(state, choice.label, staging)
         else:
             if is_for_trainer:
-                state = trainer_exports.for_lightning(state, choice.label)
+                state = exporting.for_lightning(state, choice.label)
             if not force:
                 exporting.refuse_to_replace([target])
             changes = exporting.write(state, target)

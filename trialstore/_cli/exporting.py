@@ -266,3 +266,63 @@ def _write_safetensors(state: Any, target: str, changes: _Changes) -> None:
     with atomic.replacing(target) as fd:
         # transformers asks for this metadata.
         container.write_plain(pieces.values(), {"format": "pt"}, atomic.sink(fd))
+
+
+# The layouts that the trainers' own loaders want
+
+
+def _adapters_part(state: Any, label: str, adapter: str, what: str) -> Any:
+    """Return what a trainer's adapter put in the checkpoint, to export it as `what`."""
+    key = adapter.split(".")[0]
+    run_state = state.get(RUN_STATE) if isinstance(state, Mapping) else None
+    if not isinstance(run_state, Mapping) or key not in run_state:
+        raise MisuseError(
+            f"{label} was not trained with trialstore.{adapter}, so it can't be exported as "
+            f"{what}. Export it to a name that ends in .pt or .safetensors."
+        )
+    return run_state[key]
+
+
+def for_lightning(state: Any, label: str) -> dict[str, Any]:
+    """Return the content of a ``.ckpt``. It has any averaged weights, as validation saw those.
+
+    A module with checkpoint hooks has a whole checkpoint there, as its hooks left it.
+    """
+    checkpoint = _adapters_part(state, label, "lightning.fit", "a .ckpt")["checkpoint"]
+    return {"state_dict": state.get("averaged_model", state["model"]), **checkpoint}
+
+
+def write_pretrained(state: Any, label: str, folder: str) -> list[str]:
+    """Write the folder that ``from_pretrained`` reads. Returns what `write` does."""
+    described = _adapters_part(state, label, "transformers.train", "a folder")["pretrained"]
+    if described is None:
+        raise MisuseError(
+            f"from_pretrained can't read the model of {label} from its weights alone. Restore it "
+            "with checkpoint.restore(model=model), or export it to a .safetensors file."
+        )
+    files = {**described["files"], **_processors_files(described)}
+    weights = described["weights"]
+    if isinstance(weights, str):  # format 2 had one such file
+        weights = {weights: described["keys"]}
+    # The names come from a file, so they must not choose where to write.
+    paths = {name: pathlib.Path(folder, name) for name in (*files, *weights)}
+    if any(pathlib.Path(name).is_absolute() or ".." in pathlib.Path(name).parts for name in paths):
+        raise MisuseError(f"{label} names files that lie outside a pretrained model's folder.")
+    for path in paths.values():
+        path.parent.mkdir(parents=True, exist_ok=True)
+    model = state["model"]
+    changes = []
+    for name, keys in weights.items():
+        tensors = model if keys is None else {new: model[old] for new, old in keys.items()}
+        changes += write(tensors, str(paths[name]))
+    for name, content in files.items():
+        atomic.safe_write(paths[name], content)
+    return changes
+
+
+def _processors_files(described: Mapping[str, Any]) -> dict[str, bytes]:
+    """Return the files of the tokenizer or processor, which are stored as one value."""
+    if "processor" not in described:
+        return {}
+    joined = io.BytesIO(described["processor"]["joined"])
+    return {name: joined.read(size) for name, size in described["processor"]["sizes"].items()}

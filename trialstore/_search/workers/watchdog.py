@@ -16,7 +16,7 @@ import time
 from contextlib import suppress
 
 from trialstore._store.experiment_dir import ExperimentDir
-from trialstore._store.record import Cause, Record, Status
+from trialstore._store.record import LONGEST_TRACEBACK, Cause, Record, Status, storable
 from trialstore._store.trial_dir import TrialDir
 
 _GRACE = 5.0  # for the timer, before the parent takes it that the whole process is frozen
@@ -78,7 +78,7 @@ class HangReport:
         def explain(record: Record) -> None:
             is_failed = record.status is Status.FAILED  # another worker was quicker to see it
             record.reason = f"{record.reason}; {reason}" if is_failed else reason
-            record.traceback = stacks
+            record.traceback = storable(stacks, LONGEST_TRACEBACK)
 
         def write(guard: object) -> None:
             if directory.settle().cause is Cause.DEATH:
