@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,9 +12,12 @@ WORST = 8.0  # stands for NaN, and for any higher loss
 
 @dataclass
 class Table:
+    """The learning curves of many configurations on one task."""
+
     name: str
     points: np.ndarray  # a row for each configuration, in the unit cube
-    curves: np.ndarray  # and its validation loss after each step
+    curves: np.ndarray  # its validation loss after each step, with the last repeated after its end
+    lengths: np.ndarray  # its steps
 
     def regret(self, losses):
         """After each of `losses`: 0 at the table's best, 1 at its median configuration's best."""
@@ -23,15 +25,19 @@ class Table:
         return (np.minimum.accumulate(losses) - bests.min()) / (np.median(bests) - bests.min())
 
 
-def load(folder):
-    """Each .npz file has `points`, and a `curves/NAME` for each of its tables."""
+def load(path):
+    """The tables of one .npz file.
+
+    It has `points`, and a `curves/NAME` for each table. If a table's trainings differ in length,
+    it has `lengths/NAME` too.
+    """
     tables = []
-    for path in sorted(Path(folder).glob("*.npz")):
-        with np.load(path) as file:
-            for key in file:
-                if key.startswith("curves/"):
-                    name = key.removeprefix("curves/")
-                    tables.append(Table(name, file["points"], file[key].astype(float)))
+    with np.load(path) as file:
+        names = [key.removeprefix("curves/") for key in file if key.startswith("curves/")]
+        for name in names:
+            curves = file[f"curves/{name}"].astype(float)
+            lengths = file.get(f"lengths/{name}", np.full(len(curves), curves.shape[1]))
+            tables.append(Table(name, file["points"], curves, lengths))
     return tables
 
 
@@ -77,7 +83,8 @@ def slow_starters(count=1000, steps=50, width=24):
             if update % updates == 0:
                 curves.append(losses(validation, images[validation].expand(count, -1, -1)))
     table = torch.stack(curves, 1).nan_to_num(WORST).clamp(max=WORST)
-    return Table("slow starters", points.double().numpy(), table.double().numpy())
+    lengths = np.full(count, steps)
+    return Table("digits", points.double().numpy(), table.double().numpy(), lengths)
 
 
 class Replay:
@@ -102,10 +109,12 @@ class Replay:
     def result(self):
         return (self.losses + [WORST] * self._steps)[: self._steps]
 
-    def curve(self, key, trial):
+    def curve(self, trial):
+        """Have a trial suggest its point, and return the losses of its row."""
         point = [trial.suggest_float(f"x{i}", 0, 1) for i in range(self.table.points.shape[1])]
-        if key not in self._rows:
+        if trial.number not in self._rows:
             distances = np.square(self.table.points - point).sum(axis=1)
             distances[list(self._rows.values())] = np.inf
-            self._rows[key] = distances.argmin()
-        return self.table.curves[self._rows[key]]
+            self._rows[trial.number] = distances.argmin()
+        row = self._rows[trial.number]
+        return self.table.curves[row, : self.table.lengths[row]].tolist()

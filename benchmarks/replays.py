@@ -22,7 +22,7 @@ def with_pruner(pruner, table, seed, workers, steps):
     def worker():
         while True:
             trial = study.ask()
-            curve = replay.curve(trial.number, trial)
+            curve = replay.curve(trial)
             for step, loss in enumerate(curve, 1):
                 yield
                 replay.train(loss)
@@ -73,16 +73,19 @@ def with_scheduler(scheduler, table, seed, workers, steps):
     replay = Replay(table, steps)
     turns = _Turns(workers)
 
-    def objective(trial, run):
-        curve = replay.curve(run.trial.id, trial)
-        for step in run.steps(len(curve)):
+    def objective(trial):
+        curve = replay.curve(trial)
+        # A short training stops early, so the scheduler does not know its length beforehand.
+        for step in trialstore.loop(range(table.curves.shape[1])):
             turns.wait()
             if replay.is_over():
                 turns.end()
                 raise _Spent
-            replay.train(curve[step - 1])
-            run.report(curve[step - 1])
-        return run.value
+            replay.train(curve[step])
+            trial.report(curve[step], step)
+            if step + 1 == len(curve):
+                break
+        return curve[-1]
 
     experiment = trialstore.Store.in_memory().experiment("curves", "replay", save_every=3600)
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))

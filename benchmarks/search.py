@@ -1,6 +1,6 @@
-"""The steps that each scheduler needs to do as well as Optuna's pruners, and a decision's cost.
+"""The steps that each scheduler needs to do as well as the better of Optuna's usual pruners.
 
-python -m benchmarks.search [--tables FOLDER]
+python -m benchmarks.search [--tables FOLDER] [--cache FOLDER]
 """
 
 import argparse
@@ -23,71 +23,114 @@ from trialstore._store.history import Progress
 from trialstore._store.record import Record, SearchState, Status
 from trialstore.schedulers import _curve_model
 
-TRAININGS = 20
-CONTENDERS = {
-    "FreezeThaw": partial(with_scheduler, trialstore.FreezeThaw()),
-    "ASHA": partial(with_scheduler, trialstore.ASHA()),
-    "halving": partial(
-        with_pruner, optuna.pruners.SuccessiveHalvingPruner(1, 3, bootstrap_count=2)
-    ),
-    "defaults": partial(with_pruner, optuna.pruners.MedianPruner()),
+TRAININGS = 20  # the budget, in trainings of a table's average length
+PRUNERS = {
+    "halving": optuna.pruners.SuccessiveHalvingPruner(1, 3, bootstrap_count=2),
+    "median": optuna.pruners.MedianPruner(),
 }
-# How many times fewer steps, by the rival and the number of workers.
-TARGETS = {("halving", 1): 1.5, ("halving", 4): 2, ("defaults", 1): 3, ("defaults", 4): 3}
-SLOW_TARGETS = {**TARGETS, ("halving", 1): 2, ("ASHA", 1): 1.2, ("ASHA", 4): 1.2}
+SCHEDULERS = {"FreezeThaw": trialstore.FreezeThaw(), "ASHA": trialstore.ASHA()}
+CONTENDERS = {
+    **{name: partial(with_pruner, pruner) for name, pruner in PRUNERS.items()},
+    **{name: partial(with_scheduler, scheduler) for name, scheduler in SCHEDULERS.items()},
+}
+COLUMNS = [("FreezeThaw", 1), ("ASHA", 1), ("FreezeThaw", 4)]  # each scheduler, and its workers
+RESAMPLES = 1000
 
 
-def regret(contender, tables, seed, workers, cache=None, steps=None):
-    """After each step of one search. The seeds are dealt to the tables in turn."""
+def regret(contender, workers, tables, seed, cache):
+    """The regret after each step of one search. The seeds are dealt to the tables in turn."""
     table = tables[seed % len(tables)]
-    steps = steps or TRAININGS * table.curves.shape[1]
     file = cache and cache / f"{contender}-{table.name}-{workers}-{seed}.npy"
-    if file and file.exists() and len(losses := np.load(file)) >= steps:
-        return table.regret(losses[:steps])
+    if file and file.exists():
+        return table.regret(np.load(file))
+    steps = round(TRAININGS * np.mean([each.lengths.mean() for each in tables]))
     losses = CONTENDERS[contender](table, seed, workers, steps)
     if file:
         np.save(file, losses)
     return table.regret(losses)
 
 
+def run_searches(families, seeds, cache):
+    """The regrets by family, contender and workers, with a row for each seed."""
+    rivals = [(pruner, workers) for pruner in PRUNERS for workers in (1, 4)]
+    regrets = {(family, *entry): [] for family in families for entry in rivals + COLUMNS}
+    # Seed by seed, so that the cache of a run that is cut short is whole for fewer seeds.
+    for seed in range(seeds):
+        for (family, contender, workers), rows in regrets.items():
+            rows.append(regret(contender, workers, families[family], seed, cache))
+    return {key: np.array(rows) for key, rows in regrets.items()}
+
+
 def speed_up(own, rival):
-    """All the rival's steps, over those that `own` needs for the same mean regret. 0 if never."""
-    reached = np.flatnonzero(own.mean(axis=0) <= rival[:, -1].mean())
-    return rival.shape[1] / (reached[0] + 1) if len(reached) else 0
+    """The budget over the steps that `own` needs to reach the rival's final regret.
+
+    If it never does, it is the share of the budget that the rival needs to reach that of `own`.
+    """
+    budget = len(own)
+    if own[-1] <= rival[-1]:
+        return budget / (np.argmax(own <= rival[-1]) + 1)
+    return (np.argmax(rival <= own[-1]) + 1) / budget
 
 
-def with_interval(own, rival):
-    """The 90% interval is from resampling the seeds."""
-    draws = np.random.default_rng(0).integers(len(own), size=(1000, len(own)))
-    low, high = np.quantile([speed_up(own[rows], rival[rows]) for rows in draws], [0.05, 0.95])
-    texts = [f"{each:.1f}" if each else "never" for each in (speed_up(own, rival), low, high)]
-    return "{} ({} to {})".format(*texts)
+def speed_ups(own, rivals, rng):
+    """The speed-up in mean regret over the better rival, and then over resamples of the seeds."""
+    seeds = len(own)
+    found = []
+    for rows in [np.arange(seeds), *rng.integers(seeds, size=(RESAMPLES, seeds))]:
+        means = [rival[rows].mean(axis=0) for rival in rivals]
+        better = min(means, key=lambda mean: mean[-1])
+        found.append(speed_up(own[rows].mean(axis=0), better))
+    return np.array(found)
 
 
-def compare(title, tables, seeds, cache, cut, targets):
+def with_interval(estimates):
+    low, high = np.quantile(estimates[1:], [0.05, 0.95])
+    return f"{estimates[0]:.2f} ({low:.2f} to {high:.2f})"
+
+
+def show_regrets(families, regrets):
+    entries = list(dict.fromkeys(key[1:] for key in regrets))
     rows = []
-    results = []
-    for workers in (1, 4):
-        regrets = {}
-        for name in CONTENDERS:
-            options = workers, cache, cut if name == "FreezeThaw" else None
-            regrets[name] = np.array([regret(name, tables, s, *options) for s in range(seeds)])
-        for name, own in regrets.items():
-            last = f"{own[:, -1].mean():.3f} ± {own[:, -1].std(ddof=1) / seeds**0.5:.3f}"
-            speed = with_interval(regrets["FreezeThaw"], own) if name != "FreezeThaw" else ""
-            rows.append([workers, name, last, speed])
-            if bound := targets.get((name, workers)):
-                measure = f"{title}, {workers} workers"
-                ratio = speed_up(regrets["FreezeThaw"], own)
-                results.append(harness.at_least(measure, ratio, bound, f"fewer steps than {name}"))
+    for family in families:
+        finals = [regrets[family, name, workers][:, -1] for name, workers in entries]
+        cells = [
+            f"{each.mean():.3f} ± {each.std(ddof=1) / len(each) ** 0.5:.3f}" for each in finals
+        ]
+        rows.append([family, *cells])
+    head = ["", *(f"{contender}, {workers}" for contender, workers in entries)]
+    harness.show("The final regret, by workers, as mean ± standard error.", head, rows)
+
+
+def compare(families, seeds, cache):
+    regrets = run_searches(families, seeds, cache)
+    show_regrets(families, regrets)
+
+    rng = np.random.default_rng(0)
+    columns = {}
+    for scheduler, workers in COLUMNS:
+        by_family = []
+        for family in families:
+            rivals = [regrets[family, pruner, workers] for pruner in PRUNERS]
+            by_family.append(speed_ups(regrets[family, scheduler, workers], rivals, rng))
+        columns[scheduler, workers] = [*by_family, np.exp(np.log(by_family).mean(axis=0))]
+    rows = [
+        [name, *(with_interval(column[row]) for column in columns.values())]
+        for row, name in enumerate([*families, "Geometric mean"])
+    ]
     harness.show(
-        f"{title}, over {seeds} seeds. Regret is after {TRAININGS} full trainings' steps, or at "
-        "the cut, as mean ± standard error. FreezeThaw reaches it in that many times fewer steps "
-        "(90% interval).",
-        ["Workers", "", "Regret", "FreezeThaw's speed-up"],
+        f"The speed-up over the better pruner, by workers, over {seeds} seeds (90% interval).",
+        ["", *(f"{scheduler}, {workers}" for scheduler, workers in COLUMNS)],
         rows,
     )
-    return results
+
+    *alone, mean = (estimates[0] for estimates in columns["FreezeThaw", 1])
+    mean_on_four = columns["FreezeThaw", 4][-1][0]
+    than = "fewer steps than the better pruner"
+    targets = [harness.at_least("FreezeThaw on its worst family", min(alone), 0.9, than)]
+    if len(families) > 1:
+        targets.append(harness.at_least("FreezeThaw's mean", mean, 1.25, than))
+        targets.append(harness.at_least("FreezeThaw's mean on 4 workers", mean_on_four, 1.25, than))
+    return targets
 
 
 def decision_seconds(observations):
@@ -97,7 +140,6 @@ def decision_seconds(observations):
     spaces = dict.fromkeys(names, distribution_to_json(FloatDistribution(0, 1)))
     scheduler = trialstore.FreezeThaw()
     standings = Schedule(scheduler, 1, 0).standings
-    times = {True: [], False: []}
     for number in range(observations * 2 // 3):  # a quarter of the trials have been at three rungs
         point = rng.random(8)
         steps = 1 if number % 4 else 4
@@ -106,6 +148,8 @@ def decision_seconds(observations):
         record.params = dict(zip(names, point.tolist(), strict=True))
         record.search = SearchState(spaces, cleared=steps // 2)
         standings.observe(str(number), record)
+
+    times = {True: [], False: []}
     for refit in [True, False] * 10:
         if refit:
             _curve_model._fit.cache_clear()
@@ -126,26 +170,23 @@ def decisions():
 
 def main(arguments=()):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tables", type=Path, help="a folder of .npz files, as curves.py reads")
+    parser.add_argument("--tables", type=Path, help="a folder with an .npz file for each family")
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--cache", type=Path, help="a folder that keeps each search's result")
-    parser.add_argument("--cut", type=int, help="stop FreezeThaw's searches after this many steps")
     options = parser.parse_args(arguments)
+    if options.seeds < 2:
+        parser.error("an interval needs at least 2 seeds")
+    files = sorted(options.tables.glob("*.npz")) if options.tables else []
+    if options.tables and not files:
+        parser.error(f"{options.tables} holds no .npz file")
+
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     warnings.filterwarnings("ignore", "Several trials run on threads")
     if options.cache:
         options.cache.mkdir(parents=True, exist_ok=True)
-    if options.tables is None:
-        title = "Slow starters"
-        tables = [curves.slow_starters()]
-        targets = SLOW_TARGETS
-    else:
-        title = options.tables.name
-        tables = curves.load(options.tables)
-        targets = TARGETS
-    if len({table.curves.shape[1] for table in tables}) != 1:
-        parser.error(f"{options.tables} must hold tables, all of the same number of steps")
-    return decisions() + compare(title, tables, options.seeds, options.cache, options.cut, targets)
+    families = {file.stem: curves.load(file) for file in files}
+    families["slow starters"] = [curves.slow_starters()]
+    return decisions() + compare(families, options.seeds, options.cache)
 
 
 if __name__ == "__main__":

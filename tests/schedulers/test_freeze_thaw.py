@@ -1,6 +1,6 @@
 import math
 import random
-from itertools import pairwise
+from itertools import count, pairwise
 
 import numpy as np
 import optuna
@@ -28,11 +28,11 @@ def thaw(objective, experiment, **options):
     return search(objective, experiment, scheduler=FreezeThaw(), seed=0, **options)
 
 
-def record(x, values, status=Status.PAUSED):
-    """It has passed every rung before its last step."""
+def record(x, values, status=Status.PAUSED, last_step=50):
+    """A trial that has passed every rung before its last value."""
     progress = Progress(len(values), dict(enumerate(values, 1)))
     state = SearchState({"x": UNIT}, cleared=max(0, len(values) - 1))
-    return Record(status, progress=progress, last_step=50, params={"x": x}, search=state)
+    return Record(status, progress=progress, last_step=last_step, params={"x": x}, search=state)
 
 
 def view_of(records, can_start=True, order=list):
@@ -85,12 +85,12 @@ def test_nan_failures_and_queued_trials():
     )
     for x in (0.1, 0.9):
         study.enqueue_trial({"x": x})
-    thaw(objective, experiment, step_budget=50, study=study, catch=ArithmeticError)
+    thaw(objective, experiment, step_budget=80, study=study, catch=ArithmeticError)
     trials = experiment.trials()
     assert [(t.status, t.step) for t in trials[:2]] == [("failed", 0), ("paused", 1)]
     assert study.best_params["x"] == pytest.approx(0.4, abs=0.05)
     assert all(trial.step == 1 for trial in trials if trial.params["x"] > 0.7)
-    assert np.mean([0.2 < trial.params["x"] < 0.6 for trial in trials[12:]]) > 0.6
+    assert np.mean([0.2 < trial.params["x"] < 0.6 for trial in trials[20:]]) > 0.6
 
 
 def test_parameters_that_only_some_trials_have_are_the_samplers():
@@ -100,7 +100,7 @@ def test_parameters_that_only_some_trials_have_are_the_samplers():
         trial.suggest_float("below", 0, 1 + trial.suggest_float("top", 0, 1))
         return bowl(trial, run, 4)
 
-    study = thaw(objective, in_memory(), n_trials=16)
+    study = thaw(objective, in_memory(), n_trials=23)
     proposed = {frozenset(t.system_attrs.get("fixed_params", ())) for t in study.trials}
     assert proposed == {frozenset(), frozenset({"kind", "top", "x"})}
 
@@ -161,20 +161,21 @@ def test_it_never_pauses_a_trial_to_resume_it_next_nor_draws_a_trials_random_num
     search(objective, in_memory(), n_trials=12, seed=0)
     order = []
     thaw(
-        objective, in_memory(), step_budget=60, callbacks=[lambda _, row: order.append(row.number)]
+        objective, in_memory(), step_budget=80, callbacks=[lambda _, row: order.append(row.number)]
     )
     assert len(order) > len(set(order)) and all(a != b for a, b in pairwise(order))
 
 
 def test_a_decision_follows_from_the_records_alone():
-    records = [record(x, [(x - 0.3) ** 2]) for x in np.linspace(0, 1, 14).tolist()]
+    records = [record(x, [(x - 0.3) ** 2]) for x in np.linspace(0, 1, 25).tolist()]
     first = FreezeThaw().decide(view_of(records))
     _curve_model._fit.cache_clear()
     assert FreezeThaw().decide(view_of(records, order=reversed)) == first is not None
 
 
 def test_it_keeps_away_from_what_running_trials_are_about_to_show():
-    records = [record(x, [1] * 50, Status.COMPLETE) for x in [0, 0.02, 0.5, 0.52, 0.98, 1] * 2]
+    records = [record(x, [1] * 50, Status.COMPLETE) for x in [0, 0.02, 0.5, 0.52, 0.98, 1] * 4]
+    records.append(record(0.5, [1] * 50, Status.COMPLETE))  # every fourth proposal is random
     first = FreezeThaw().decide(view_of(records)).params["x"]
     second = FreezeThaw().decide(view_of([*records, record(first, [], Status.RUNNING)]))
     assert abs(second.params["x"] - first) > 0.2
@@ -184,10 +185,10 @@ def test_the_model_stays_small_in_a_large_search(monkeypatch):
     sizes, cholesky = [], np.linalg.cholesky
     monkeypatch.setattr(np.linalg, "cholesky", lambda m: sizes.append(len(m)) or cholesky(m))
     points = np.random.default_rng(0).random(1500).tolist()
-    records = [record(x, [x + 0.1]) for x in points]
+    records = [record(x, [x + 0.2, x + 0.1]) for x in points]
     records[700] = record(0.5, [0, -1])
     assert isinstance(FreezeThaw().decide(view_of(records)), Start | Resume)
-    assert FreezeThaw().prospects(view_of(records))[0] == "700" and max(sizes) <= 200
+    assert FreezeThaw().prospects(view_of(records))[0] == "700" and max(sizes) <= 500
 
 
 def _search_and_die(folder):
@@ -200,6 +201,89 @@ def test_a_kill_loses_neither_a_step_nor_a_proposal(tmp_path):
     study = thaw(objective := Logged(tmp_path, 4), experiment, n_trials=12)
     assert objective.repeated() == {("11", 1): 2} and experiment.trial(11).params == params
     assert_agree(experiment, study)
+
+
+def paused_at(objective, **options):
+    """The steps at which a search's trials were paused by the scheduler, and its experiment."""
+    experiment = in_memory()
+    steps = set()
+
+    def note(study, row):
+        trial = experiment.trial(row)
+        if trial.status == "paused" and "rung" in trial.reason:
+            steps.add(trial.step)
+
+    thaw(objective, experiment, callbacks=[note], **options)
+    return steps, experiment
+
+
+def noisy_bowl(steps, ends_after=None):
+    """An objective that loops over `steps()`, and stops early if it is told when."""
+
+    def objective(trial):
+        x = trial.suggest_float("x", -1, 1)
+        for step in trialstore.loop(steps()):
+            loss = x * x + 1 / (step + 1) + random.gauss(0, 0.01)
+            trial.report(loss, step)
+            if step + 1 == ends_after:
+                break
+        return loss
+
+    return objective
+
+
+def test_the_rungs_double_and_share_the_steps_but_none_is_just_before_the_end():
+    steps, experiment = paused_at(noisy_bowl(lambda: range(10)), n_trials=30)
+    assert steps == {1, 2, 4}
+
+    trained = np.array([trial.step for trial in experiment.trials()])
+    for below, rung in pairwise([0, 1, 2, 4, 10]):
+        assert 10 <= (trained.clip(below, rung) - below).sum() <= 60
+
+
+@pytest.mark.parametrize(
+    "objective",
+    [noisy_bowl(lambda: range(10**6), ends_after=7), noisy_bowl(count, ends_after=7)],
+    ids=["stops early", "no length"],
+)
+def test_trials_of_an_unknown_length_are_weeded_out_and_the_best_completed(objective):
+    study = thaw(objective, experiment := in_memory(), n_trials=24)
+    assert abs(study.best_params["x"]) < 0.2
+    assert 1 <= statuses(experiment)["complete"] <= 10
+
+
+@pytest.mark.parametrize("last_step", [8, 10**6, None])
+def test_a_complete_trial_has_shown_its_end_however_early_that_came(last_step):
+    def curve(x):  # low x ends at once with a fair value, and high x goes on to a better one
+        return [0.5] if x < 0.5 else [0.6 / step for step in range(1, 9)]
+
+    records = [record(x, curve(x), Status.COMPLETE, last_step) for x in np.linspace(0, 1, 20)]
+    records += [record(0.2, [0.5], last_step=last_step), record(0.8, [0.6], last_step=last_step)]
+    assert FreezeThaw().prospects(view_of(records)) == ["21", "20"]
+
+
+def test_steps_go_to_the_rung_that_has_had_the_fewest():
+    points = np.linspace(0, 1, 21).tolist()
+    only_begun = [record(x, [1]) for x in points]
+    assert isinstance(FreezeThaw().decide(view_of(only_begun)), Resume)
+
+    far_on = [record(x, [1] * 32) for x in points]
+    far_on += [record(x, [1] * 50, Status.COMPLETE) for x in points]
+    assert isinstance(FreezeThaw().decide(view_of(far_on)), Start)
+
+
+def test_a_value_that_stands_for_several_rungs_is_judged_once():
+    def objective(trial):
+        x = trial.suggest_float("x", -1, 1)
+        for step in trialstore.loop(range(1, 16)):
+            if step % 5 == 0:
+                trial.report(x * x + 1 / step, step)
+        return x * x
+
+    _, experiment = paused_at(objective, n_trials=12)
+    assert {trial.reason for trial in experiment.trials() if trial.step == 5} == {
+        "it waits at the rung of step 4"
+    }
 
 
 def test_min_steps_moves_the_first_rung():

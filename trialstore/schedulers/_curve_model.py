@@ -1,10 +1,14 @@
 """A Gaussian process over learning curves, in NumPy.
 
-A trial's score at time u, which runs from 0 at the first rung to 1 at the last step, is the sum of
+Time runs from 0 at the first rung to 1 at the last step. The covariance of two scores, at the times
+u and v, is
 
-- a line in u that all trials share,
-- a smooth function of the parameters, and another that drifts with u as a random walk does, and
-- the same two again for the trial alone, for what its parameters don't explain.
+    1 + uv + Matern(parameters) * [a + b min(u, v) + c uv + d (1 - max(u, v))]
+           + (same trial) * [e + f min(u, v)] + noise
+
+So all trials share a line. Similar configurations share a level (a), a drift like a random walk's
+(b), a slope (c), and a handicap that only lasts through the start (d). Each trial also has a level
+(e) and a drift (f) of its own, for what its parameters don't explain.
 """
 
 from __future__ import annotations
@@ -18,125 +22,200 @@ from numpy.typing import NDArray
 
 from trialstore.schedulers._space import Array
 
-# The log-normal priors: a median and a spread, for the variances and for each length scale.
-# The drift is kept high, since the curves that a search has seen say little of those it has paused.
-_VARIANCES = np.log([0.7, 1.2, 0.15, 0.4, 0.005])  # smooth, its drift, own, its drift, noise
-_VARIANCE_SPREAD = np.array([0.7, 0.4, 1.0, 0.7, 0.3])
-_LENGTH = 0.2
+Indices = NDArray[np.int64]
+
+# The log-normal priors, as medians and spreads. The variances are a to f, and then the noise.
+_VARIANCES = np.array([0.7, 0.5, 0.8, 0.3, 0.15, 0.1, 0.005])
+_VARIANCE_SPREADS = np.array([0.8, 0.8, 0.8, 0.8, 0.8, 0.8, 0.3])
+_LENGTH = 0.2  # for one parameter; it grows as the root of their number
 _LENGTH_SPREAD = 1.0
+_SHARED = slice(0, 4)
+_OWN = slice(4, 6)
+_NOISE = 6
 _FIT_STEPS = 8
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """What the model is asked about: for each score, its parameters, its time and its trial."""
+    """Where some scores were observed.
+
+    Attributes:
+        points: A row of parameters for each trial.
+        owners: For each score, its trial's row.
+        times: For each score, its time.
+    """
 
     points: Array
+    owners: Indices
     times: Array
-    trials: NDArray[np.int64]  # -1 for a configuration that no trial has
 
 
-def _distances(a: Array, b: Array, lengths: Array, is_category: NDArray[np.bool_]) -> Array:
-    """The distances between two sets of points, times the root of 3 for Matern's kernel."""
-    left, right = (points[:, ~is_category] / lengths[~is_category] for points in (a, b))
-    squares = (left**2).sum(1)[:, None] + (right**2).sum(1) - 2 * left @ right.T
-    for axis in np.flatnonzero(is_category):
-        squares += (a[:, axis, None] != b[:, axis]) / (2 * lengths[axis] ** 2)
-    return np.asarray(np.sqrt(3 * np.maximum(squares, 0)))
+def _time_terms(first: Array, second: Array) -> Array:
+    """What each of a to f multiplies, for every pair of times."""
+    earlier = np.minimum.outer(first, second)
+    later = np.maximum.outer(first, second)
+    level = np.ones_like(earlier)
+    return np.array([level, earlier, np.outer(first, second), 1 - later, level, earlier])
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The settings of the covariance: its variances, and a length scale for each parameter."""
+
+    variances: Array
+    lengths: Array
+    is_category: NDArray[np.bool_]
+
+    def similarity(self, first: Array, second: Array) -> Array:
+        """Matern's 3/2 kernel, for every pair of points."""
+        is_number = ~self.is_category
+        left = first[:, is_number] / self.lengths[is_number]
+        right = second[:, is_number] / self.lengths[is_number]
+        squares = (left**2).sum(1)[:, None] + (right**2).sum(1) - 2 * left @ right.T
+        for axis in np.flatnonzero(self.is_category):
+            differs = first[:, axis, None] != second[:, axis]
+            squares += differs / (2 * self.lengths[axis] ** 2)
+        distances = np.sqrt(3 * np.maximum(squares, 0))
+        return np.asarray((1 + distances) * np.exp(-distances))
+
+    def over_time(self, first: Array, second: Array) -> tuple[Array, Array, Array]:
+        """For every pair of times: the line, what similar trials share, and a trial's own part."""
+        terms = _time_terms(first, second)
+        shared = np.tensordot(self.variances[_SHARED], terms[_SHARED], 1)
+        own = np.tensordot(self.variances[_OWN], terms[_OWN], 1)
+        return 1 + np.outer(first, second), shared, own
+
+    def covariance(self, inputs: Inputs) -> Array:
+        """The covariance of the scores at `inputs`, noise included."""
+        # There are far fewer trials and distinct times than scores, so each part is looked up.
+        owners = inputs.owners
+        times, which = np.unique(inputs.times, return_inverse=True)
+        line, shared, own = self.over_time(times, times)
+        covariance = self.similarity(inputs.points, inputs.points)[:, owners][owners]
+        covariance *= shared[:, which][which]
+        covariance += line[:, which][which]
+
+        rows, columns = np.nonzero(np.equal.outer(owners, owners))
+        covariance[rows, columns] += own[which[rows], which[columns]]
+        covariance[np.diag_indices(len(owners))] += self.variances[_NOISE]
+        return covariance
+
+
+def fit_kernel(inputs: Inputs, scores: Array, is_category: NDArray[np.bool_]) -> Kernel:
+    """The likeliest kernel for some scores."""
+    table = np.column_stack([scores, inputs.times, inputs.owners, inputs.points[inputs.owners]])
+    settings = np.exp(_fit(table.tobytes(), tuple(is_category.tolist())))
+    variances, lengths = np.split(settings, [len(_VARIANCES)])
+    return Kernel(variances, lengths, is_category)
 
 
 @lru_cache(maxsize=16)
-def _fit(table: bytes, categories: tuple[bool, ...]) -> Array:
+def _fit(table: bytes, is_category: tuple[bool, ...]) -> Array:
     """The logarithms of the likeliest variances and length scales, by a few steps of Rprop.
 
-    The table comes as bytes for the cache's sake, since most decisions find it unchanged.
+    The table comes as bytes for the cache's sake, since many decisions find it unchanged.
     """
-    is_category = np.array(categories, dtype=bool)
-    rows = np.frombuffer(table).reshape(-1, len(categories) + 3)
-    (scores, times, trials) = rows.T[:3]
-    points = rows[:, 3:]
-    earlier = np.minimum.outer(times, times)
-    same = np.equal.outer(trials, trials)
-    line = 1 + np.outer(times, times)
-    own = [same, same * earlier, np.eye(len(rows))]
-    gaps = points.T[:, :, None] - points.T[:, None, :]
-    gaps = np.where(is_category[:, None, None], (gaps != 0) / 2, gaps**2)
-    gaps = 3 * gaps.reshape(len(categories), len(rows) ** 2)
-    length = math.log(_LENGTH * math.sqrt(max(len(categories), 1)))
-    prior = np.concatenate([_VARIANCES, np.full(len(categories), length)])
-    spread = np.concatenate([_VARIANCE_SPREAD, np.full(len(categories), _LENGTH_SPREAD)])
-    logs = prior.copy()
+    axes = len(is_category)
+    rows = np.frombuffer(table).reshape(-1, axes + 3)
+    likelihood = _Likelihood(rows, np.array(is_category, dtype=bool))
+    length = _LENGTH * math.sqrt(axes)
+    prior = np.log(np.append(_VARIANCES, np.full(axes, length)))
+    spread = np.append(_VARIANCE_SPREADS, np.full(axes, _LENGTH_SPREAD))
+
+    logs: Array = prior
     pace = 0.3 * spread
     before = np.zeros_like(prior)
     for _ in range(_FIT_STEPS):
-        variances = np.exp(logs[:5])
-        weights = np.exp(-2 * logs[5:])
-        distances = np.sqrt(weights @ gaps).reshape(same.shape)
-        decay = np.exp(-distances)
-        smooth = (1 + distances) * decay
-        parts = np.array([smooth, smooth * earlier, *own]).reshape(5, -1)
-        inverse = np.linalg.inv(line + (variances @ parts).reshape(same.shape))
-        alpha = inverse @ scores
-        slope = (np.outer(alpha, alpha) - inverse) / 2  # of the likelihood, by the covariance
-        by_length = slope * decay * (variances[0] + variances[1] * earlier)
-        slopes = [variances * (parts @ slope.ravel()), weights * (gaps @ by_length.ravel())]
-        uphill = np.sign(np.concatenate(slopes) - (logs - prior) / spread**2)
+        uphill = np.sign(likelihood.gradient(logs) - (logs - prior) / spread**2)
         pace *= np.where(uphill * before < 0, 0.5, 1.1)
         logs = logs + pace * uphill
         before = uphill
     return logs
 
 
+class _Likelihood:
+    """The log likelihood of some scores, as a function of the kernel's settings.
+
+    Each of `rows` has a score, its time, its trial and then its parameters. Matrices over pairs of
+    scores are kept flat, so that a weighted sum of them is one product.
+    """
+
+    def __init__(self, rows: Array, is_category: NDArray[np.bool_]) -> None:
+        scores, times, owners = rows.T[:3]
+        pairs = len(rows) ** 2
+        self._scores = scores
+        self._line = (1 + np.outer(times, times)).ravel()
+
+        terms = _time_terms(times, times)
+        own = terms[_OWN] * np.equal.outer(owners, owners)
+        self._shared = terms[_SHARED].reshape(-1, pairs)
+        self._unshared = np.array([*own, np.eye(len(rows))]).reshape(-1, pairs)
+
+        axes = rows.T[3:]
+        gaps = axes[:, :, None] - axes[:, None, :]
+        squares = np.where(is_category[:, None, None], (gaps != 0) / 2, gaps**2)
+        self._squares = 3 * squares.reshape(len(axes), pairs)
+
+    def gradient(self, logs: Array) -> Array:
+        """The gradient by the logarithms of the variances and of the length scales."""
+        variances, lengths = np.split(np.exp(logs), [len(_VARIANCES)])
+        weights = lengths**-2
+        distances = np.sqrt(weights @ self._squares)
+        decay = np.exp(-distances)
+        parts = np.concatenate([(1 + distances) * decay * self._shared, self._unshared])
+
+        size = len(self._scores)
+        inverse = np.linalg.inv((self._line + variances @ parts).reshape(size, size))
+        solved = inverse @ self._scores
+        by_covariance = (np.outer(solved, solved) - inverse).ravel() / 2
+
+        by_variance = variances * (parts @ by_covariance)
+        by_square = by_covariance * decay * (variances[_SHARED] @ self._shared)
+        return np.append(by_variance, weights * (self._squares @ by_square))
+
+
 class CurveModel:
     """A Gaussian process that predicts each trial's score at its last step.
 
-    `seen` has a row for each of `scores`, and then those that running trials will bring.
-    The kernel is fitted to `sample`: other such rows, and their scores.
+    `inputs` has an entry for each of `scores`, and then those that running trials will bring.
     """
 
-    def __init__(
-        self,
-        seen: Inputs,
-        scores: Array,
-        sample: tuple[Inputs, Array],
-        is_category: NDArray[np.bool_],
-    ) -> None:
-        some, its_scores = sample
-        table = np.column_stack([its_scores, some.times, some.trials, some.points])
-        settings = np.exp(_fit(table.tobytes(), tuple(is_category.tolist())))
-        self._variances = settings[:5]
-        self._lengths = settings[5:]
-        self._seen = seen
-        self._is_category = is_category
-        covariance = self._covariance(seen) + self._variances[4] * np.eye(len(seen.times))
-        self._whiten = _invert_lower(np.linalg.cholesky(covariance))
+    def __init__(self, kernel: Kernel, inputs: Inputs, scores: Array) -> None:
+        self._kernel = kernel
+        self._inputs = inputs
+        factor = np.linalg.cholesky(kernel.covariance(inputs))
+        self._whiten = _invert_lower(np.asarray(factor, dtype=float))
         self._white_scores = self._whiten[: len(scores), : len(scores)] @ scores
 
-    def _covariance(self, other: Inputs) -> Array:
-        seen = self._seen
-        (smooth, drift, own, own_drift, _) = self._variances
-        distances = _distances(seen.points, other.points, self._lengths, self._is_category)
-        earlier = np.minimum.outer(seen.times, other.times)
-        covariance: Array = (1 + distances) * np.exp(-distances) * (smooth + drift * earlier)
-        covariance += 1 + np.outer(seen.times, other.times)
-        same = np.equal.outer(seen.trials, other.trials)
-        covariance[same] += own + own_drift * earlier[same]
-        return covariance
+    def predict(self, points: Array, owners: Indices | None) -> tuple[Array, Array]:
+        """The mean and the deviation of each point's score at the last step.
 
-    def predict(self, points: Array, trials: NDArray[np.int64]) -> tuple[Array, Array]:
-        """The mean and the deviation of each one's score at the last step."""
-        white = self._whiten @ self._covariance(Inputs(points, np.ones(len(points)), trials))
-        variance = 2 + self._variances[:4].sum() - (white**2).sum(0)
+        `owners` says which modelled trial each point is. Without it, they are new configurations.
+        """
+        inputs = self._inputs
+        end = np.ones(1)
+        line, shared, own = self._kernel.over_time(inputs.times, end)
+        covariance = self._kernel.similarity(inputs.points, points)[inputs.owners]
+        covariance *= shared
+        covariance += line
+        if owners is not None:
+            np.add(covariance, own, out=covariance, where=np.equal.outer(inputs.owners, owners))
+
+        white = self._whiten @ covariance
         mean = self._white_scores @ white[: len(self._white_scores)]
+        variance = np.sum(self._kernel.over_time(end, end)) - (white**2).sum(0)
         return mean, np.sqrt(np.maximum(variance, 1e-9))
 
 
 def _invert_lower(matrix: Array) -> Array:
     """Invert a lower triangular matrix by halves, since NumPy's general solver is slow."""
-    if (half := len(matrix) // 2) < 24:
+    half = len(matrix) // 2
+    if half < 24:
         return np.asarray(np.linalg.inv(matrix), dtype=float)
+    top = _invert_lower(matrix[:half, :half])
+    bottom = _invert_lower(matrix[half:, half:])
     inverse = np.zeros_like(matrix)
-    top = inverse[:half, :half] = _invert_lower(matrix[:half, :half])
-    bottom = inverse[half:, half:] = _invert_lower(matrix[half:, half:])
+    inverse[:half, :half] = top
+    inverse[half:, half:] = bottom
     inverse[half:, :half] = -bottom @ matrix[half:, :half] @ top
     return inverse

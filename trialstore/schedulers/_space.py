@@ -23,6 +23,7 @@ def _axis(space: Any) -> tuple[float, float, float, bool]:
 
 
 def _index(space: BaseDistribution, choice: Any) -> float:
+    """A category's index, or NaN if it is not one of the choices."""
     try:
         return space.to_internal_repr(choice)
     except ValueError:
@@ -51,7 +52,7 @@ class Space:
         kinds = [isinstance(space, CategoricalDistribution) for space in self._spaces.values()]
         self.is_category = np.array(kinds, dtype=bool)
         # Then a point that was tried is a configuration that was tried.
-        self.is_finite = is_whole and bool(kinds) and bool(self._step.all())
+        self._is_finite = is_whole and bool(kinds) and bool(self._step.all())
 
     def _warp(self, values: Array) -> Array:
         return np.where(self._is_log, np.log(np.maximum(values, 1e-300)), values)
@@ -76,7 +77,13 @@ class Space:
         points = self._points(np.array(columns, dtype=float).reshape(len(columns), len(trials)).T)
         return np.where(np.isnan(points), 0.5, points)
 
+    def is_untried(self, points: Array, trials: Sequence[TrialView]) -> NDArray[np.bool_]:
+        """For each point, whether it may be a configuration that none of `trials` has."""
+        tried = {point.tobytes() for point in self.encode(trials)} if self._is_finite else set()
+        return np.array([point.tobytes() not in tried for point in points])
+
     def decode(self, point: Array) -> dict[str, Any]:
+        """The parameters at a point."""
         params = {}
         for (name, space), value in zip(self._spaces.items(), self._values(point), strict=True):
             is_int = isinstance(space, IntDistribution)
@@ -84,6 +91,7 @@ class Space:
         return params
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
+        """Random points, each on values that its parameters can take."""
         return self._points(self._values(rng.random((count, len(self._spaces)))))
 
     def near(self, points: Array, rng: np.random.Generator) -> Array:
