@@ -77,6 +77,9 @@ class StepBudget:
         needs = (last or self._longest or self._total // 2) - step
         if needs <= 0 and not last:
             return max(0, self._left)  # it has outlasted the guess
+        if not last and not self._longest:
+            # A second loop may show when less than half is left. What is left may still do.
+            needs = min(needs, self._left)
         return max(0, needs)
 
     def _can_go_on(self, record: Record) -> bool:
