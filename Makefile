@@ -7,7 +7,7 @@ COMPAT_TESTS := -m pytest -q -n 2 --dist worksteal
 TRAINERS := tests/trainers tests/ranks/test_trainers.py
 PYTHONS := 3.10 3.11 3.12 3.13 3.14
 
-.PHONY: demo test pythons lint torture cluster bench compat
+.PHONY: demo test quick pythons gpu lint torture cluster bench compat
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -21,6 +21,12 @@ pythons: $(PYTHONS:%=build/python%/bin/pytest)
 
 build/python%/bin/pytest:
 	micromamba create -y -q -p $(CURDIR)/build/python$* -c conda-forge python=$* pytest
+
+# It fails without a GPU, where these tests would only skip.
+gpu: $(VENV)/.test
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU'"
+	$(BIN)/python -m pytest -q -k "cuda or gpu"
+	$(BIN)/python -m benchmarks gpu
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

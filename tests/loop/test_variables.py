@@ -147,6 +147,22 @@ def gradients_that_are_cleared_only_at_times(pause):
 
 
 @case
+def gradients_that_a_later_phase_steps_with(pause):
+    def phase(parameters):
+        optimizer = torch.optim.SGD(parameters, 0.01)
+        for _ in loop(range(2)):
+            pause()
+            (model(X) - Y).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    model, _ = built()
+    phase(model[2].parameters())
+    phase(model.parameters())
+    return score(model)
+
+
+@case
 def a_lone_parameter_and_a_sum_with_a_graph(pause):
     weight = torch.zeros(6, requires_grad=True)
     optimizer, total = torch.optim.SGD([weight], 0.1, momentum=0.9), 0

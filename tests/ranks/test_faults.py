@@ -1,5 +1,6 @@
 """What `make torture` leaves out: damage, deaths that repeat, silence, and the example."""
 
+import ctypes
 import gc
 import os
 import signal
@@ -59,6 +60,27 @@ def _fall_back(root):
 
 def test_damage_that_one_rank_finds_sends_all_back_a_step(tmp_path):
     assert ranks.launch(2, tmp_path, _fall_back, tmp_path) == [0, 0]
+
+
+def _fail_while_rank_0_is_stuck(root):
+    with experiment_at(root).trial(0).run() as run:
+        for _ in run.steps(2):
+            if dist.get_rank():
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            # As in a wait for a GPU behind NCCL: no error comes, and no Python handler runs.
+            mutex = ctypes.create_string_buffer(64)
+            for _ in range(2):
+                ctypes.CDLL(None).pthread_mutex_lock(mutex)
+
+
+def test_a_ranks_error_is_recorded_though_rank_0_waits_in_a_collective_until_killed(tmp_path):
+    with ranks.started(2, tmp_path, _fail_while_rank_0_is_stuck, tmp_path) as started:
+        assert processes.finish(started[1]) == 1
+    trial = experiment_at(tmp_path).trial(0)
+    assert (trial.status, "out of memory (on rank 1)" in trial.reason) == ("failed", True)
+    assert "_fail_while_rank_0_is_stuck" in trial.traceback
+    with trial.run() as run:
+        assert list(run.steps(1)) == [1]
 
 
 def _lose_a_rank(root, how):

@@ -38,17 +38,30 @@ def check_device(device: Device) -> torch.device:
 
 def fault_of(device: Device, error: BaseException | None = None) -> str | None:
     """Why this process can use its device no more, if so. `error` is one that it has just met."""
-    if isinstance(error, RuntimeError) and _STICKY.search(str(error)):
+    if error is not None and spoils_the_process(error):
         return _first_line(error)
     try:
         torch.zeros(1, device=device)
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            torch.cuda.synchronize()
+        for gpu in _gpus_in_use():
+            torch.cuda.synchronize(gpu)
     except torch.OutOfMemoryError:
         pass
     except RuntimeError as failure:
         return _first_line(failure)
     return None
+
+
+def _gpus_in_use() -> list[int]:
+    """Those on which this process has had tensors. To wait for another would open a context."""
+    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return []
+    gpus = range(torch.cuda.device_count())
+    return [gpu for gpu in gpus if torch.cuda.max_memory_reserved(gpu)]
+
+
+def spoils_the_process(error: BaseException) -> bool:
+    """Whether every later call to CUDA will fail, as far as the error's text can tell."""
+    return isinstance(error, RuntimeError) and bool(_STICKY.search(str(error)))
 
 
 def is_assertion(error: BaseException) -> bool:

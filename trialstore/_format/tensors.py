@@ -212,13 +212,11 @@ def _copy_all(copies: list[tuple[int, int, int]]) -> None:
     blocks.in_parallel(lambda job: blocks.copy(*job), large, sum(job[2] for job in large))
 
 
-def sample(tensor: torch.Tensor, nbytes: int) -> bytes:
-    """About `nbytes` of a tensor's values, spread over all of it, from any device or layout."""
-    tensor = copyable(tensor)
-    while tensor.nbytes > nbytes:
-        longest = max(range(tensor.dim()), key=tensor.size)
-        tensor = tensor[(slice(None),) * longest + (slice(None, None, 4),)]
-    return b"".join(bytes(blocks.view_of(*span)) for span in _stream(tensor))
+def runs_of_bytes(tensor: torch.Tensor, starts: range, length: int) -> bytes:
+    """Short runs of the bytes that `piece_of` would store, from any device or layout."""
+    flat = copyable(tensor).resolve_conj().resolve_neg().reshape(-1).contiguous().view(torch.uint8)
+    runs = torch.cat([flat[start : start + length] for start in starts])
+    return runs.cpu().numpy().tobytes()
 
 
 def assemble(

@@ -48,6 +48,7 @@ class Code:
 
     def __init__(self, code: CodeType) -> None:
         self._code = code
+        self.name = code.co_name
         self.instructions = list(dis.get_instructions(code))
         self.accesses = [_accesses(instruction) for instruction in self.instructions]
         self._offsets = [instruction.offset for instruction in self.instructions]
@@ -66,7 +67,8 @@ class Code:
         starts = [start for start, _ in ranges]
         return [ranges[max(0, bisect_right(starts, offset) - 1)][1] for offset in self._offsets]
 
-    def _inner(self) -> Iterator[Code]:
+    def inner(self) -> Iterator[Code]:
+        """The functions that it defines."""
         return (read(each) for each in self._code.co_consts if isinstance(each, CodeType))
 
     def _all_accesses(self) -> Iterator[Access]:
@@ -75,13 +77,13 @@ class Code:
     @cached_property
     def names(self) -> frozenset[str]:
         """The globals and attributes that it or a function inside it names."""
-        return frozenset(self._code.co_names).union(*(inner.names for inner in self._inner()))
+        return frozenset(self._code.co_names).union(*(inner.names for inner in self.inner()))
 
     @cached_property
     def globals(self) -> frozenset[str]:
         """The globals that it or a function inside it uses, apart from a module's own code."""
         own = frozenset(access.name for access in self._all_accesses() if access.is_global)
-        return own.union(*(inner.globals for inner in self._inner()))
+        return own.union(*(inner.globals for inner in self.inner()))
 
     @cached_property
     def assigned(self) -> frozenset[str]:
@@ -133,6 +135,19 @@ class Code:
     def live_after(self, index: int) -> frozenset[str]:
         """The variables that may be read after that instruction, before they are assigned."""
         return frozenset().union(*(self._live[later] for later in self._successors[index]))
+
+    def names_after(self, index: int) -> set[str]:
+        """The names in the code that may run after that instruction, or after the loop there."""
+        instruction = self.instructions[index]
+        is_loop = instruction.opname == "FOR_ITER"
+        pending = [self._offsets.index(instruction.argval) if is_loop else index + 1]
+        reached = set(pending)
+        while pending:
+            later = self._successors[pending.pop()] - reached
+            reached |= later
+            pending += later
+        values = (self.instructions[each].argval for each in reached)
+        return {value for value in values if isinstance(value, str)}
 
     @cached_property
     def _successors(self) -> list[set[int]]:

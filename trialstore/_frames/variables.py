@@ -101,6 +101,7 @@ class Variables:
         self._frame = frame
         code, index = bytecode.at(frame)
         self.code = code
+        self.index = index
         self.function = frame.f_code
         self.is_top_level = is_top_level(frame)
         self.needed = code.live_after(index)

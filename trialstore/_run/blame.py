@@ -19,7 +19,7 @@ from trialstore._errors import (
     RanksApartError,
     SearchSpaceError,
 )
-from trialstore._format.devices import fault_of, is_assertion
+from trialstore._format.devices import fault_of, is_assertion, spoils_the_process
 from trialstore._signals import StopSignals
 from trialstore._store.record import Cause, Outcome, Status
 
@@ -66,13 +66,21 @@ class Blame:
             self._has_store_failed = True
             raise
 
-    def outcome_of(self, error: BaseException, where: str = "") -> Outcome:
-        """The trial's status after `error`. `where` is added to the reason."""
+    def outcome_of(
+        self, error: BaseException, where: str = "", tries_device: bool = True
+    ) -> Outcome:
+        """The trial's status after `error`.
+
+        Args:
+            where: Is added to the reason.
+            tries_device: Whether to wait for the device, to see if it still works.
+        """
         summary = summary_of(error) + where
         if not self._is_trials_fault(error):
             return Outcome(Status.INTERRUPTED, Cause.ERROR, summary)
+        is_spoilt = fault_of(self._device, error) if tries_device else spoils_the_process(error)
         # A trial that trips a kernel's assertion would do so on any other worker too.
-        if not is_assertion(error) and fault_of(self._device, error):
+        if is_spoilt and not is_assertion(error):
             # Another worker can go on with it. As a death, in case the trial is what breaks them.
             return Outcome(Status.INTERRUPTED, Cause.DEVICE, f"its device failed: {summary}")
         details = "".join(traceback.format_exception(error))

@@ -31,7 +31,7 @@ from trialstore._storage import background, meta, states
 from trialstore._store import change_log, history, ranking
 from trialstore._store.experiment_dir import ExperimentDir, is_experiment, subfolders
 from trialstore._store.history import Progress
-from trialstore._store.record import OWNER_DIED, Record, SearchState, Status
+from trialstore._store.record import OWNER_DIED, Cause, Outcome, Record, SearchState, Status
 from trialstore._store.repair import add_inherited, add_noted_params, catch_up, history_of, rebuild
 
 POST_MORTEM = "exception"
@@ -40,6 +40,7 @@ DAMAGED = ".damaged"
 LEASE_TRIAL = "trial"
 LEASE_PREEMPTED = "preempted"
 LEASE_PARAMS = "params"
+_LEASE_FAILURE = "failure"
 
 
 def pin_file(step: int) -> str:
@@ -264,9 +265,9 @@ class TrialDir:
             # The owner may have let go in the ordinary way since we read.
             dead = record.owner
             record = self.stored(repair)
-            if record.owner == dead:
+            if dead is not None and record.owner == dead:
                 catch_up(self.folder, record)
-                record.become(OWNER_DIED)
+                record.become(self._outcome_of_death(dead))
         if record.owner is not None:
             catch_up(self.folder, record)
         return record
@@ -311,6 +312,7 @@ class TrialDir:
             and not self.experiment.has_note(token, LEASE_PREEMPTED)
             and (record.supervisor is None or leases.is_held(record.supervisor))
         )
+        outcome = self._outcome_of_death(token)
         leases.revoke(token)
         noted = record.params, record.search_state.distributions  # which went with the lease
 
@@ -320,10 +322,24 @@ class TrialDir:
             if catch_up(self.folder, record) is None and not had_saved:
                 record.progress = Progress()  # a rung can be passed before the first checkpoint
             if record.status is Status.RUNNING:  # unless it has just had to be rebuilt
-                record.become(OWNER_DIED)
-            record.count_death(to_blame)
+                record.become(outcome)
+            if outcome is OWNER_DIED:
+                record.count_death(to_blame)
 
         return self.update(note_death)
+
+    def note_failure(self, token: str, failure: Outcome) -> None:
+        """Leave in the owner's lease why the trial has failed, in case the owner dies unaware."""
+        line = documents.format_line({"reason": failure.reason, "traceback": failure.traceback})
+        self.commit([self.experiment.lease_note(token, _LEASE_FAILURE, line.decode())])
+
+    def _outcome_of_death(self, token: str) -> Outcome:
+        note = self.experiment.leases.child(token).read_log(_LEASE_FAILURE, 0)
+        fields = documents.parse_line(note or b"")
+        if fields is None:
+            return OWNER_DIED
+        reason = str(fields.get("reason"))
+        return Outcome(Status.FAILED, Cause.ERROR, reason, str(fields.get("traceback")))
 
     # The user's metadata, which shares meta.json with the record
 

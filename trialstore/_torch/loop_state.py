@@ -28,6 +28,9 @@ from trialstore._torch.objects.settings import BuiltSettings
 from trialstore._torch.objects.stateful import Member
 from trialstore._torch.rng import GENERATORS
 
+_READING_GRADIENTS = frozenset({"grad", "clip_grad_norm_", "clip_grad_value_"})
+_TRAINING = frozenset({"optim", "loop", "steps", "step"})
+
 
 class Named(NamedTuple):
     """A member under the name that it has in a checkpoint."""
@@ -203,12 +206,29 @@ class LoopState:
         return {key: part for key, part in found.items() if part}
 
     def _needed_gradients(self, survey: Survey) -> Iterator[tuple[Any, torch.Tensor | None]]:
-        """Those of a frozen teacher are left out, since nothing steps with them."""
+        objects = [*self.scope.objects.values(), *survey.describer.objects]
+        groups = [g for obj in objects if isinstance(obj, Optimizer) for g in obj.param_groups]
+        optimized = {id(parameter) for group in groups for parameter in group["params"]}
         for node in survey.reached:
-            if node.kind is kinds.Kind.TENSOR and node.obj.requires_grad and not node.is_shared:
-                is_frozen = node.modules and not any(each.is_changed for each in node.modules)
-                if not (is_frozen or node.is_ignored) and self._gradients.is_needed(node.obj):
-                    yield ("old", survey.address_of(node)), node.obj.grad.detach()
+            if node.kind is not kinds.Kind.TENSOR or node.is_shared or node.is_ignored:
+                continue
+            is_pending = node.obj.requires_grad and self._gradients.is_needed(node.obj)
+            if is_pending and (id(node.obj) in optimized or self._is_used_otherwise(node)):
+                yield ("old", survey.address_of(node)), node.obj.grad.detach()
         for obj in survey.describer.objects:
             if isinstance(obj, torch.Tensor) and self._gradients.is_needed(obj):
                 yield survey.describer.reference_to(obj), obj.grad
+
+    def _is_used_otherwise(self, parameter: Node) -> bool:
+        """Whether the code may use the gradient of a parameter that no optimizer has.
+
+        A teacher or a backbone that was never frozen piles up gradients for nothing.
+        """
+        if parameter.modules and not any(module.is_changed for module in parameter.modules):
+            return False
+        if parameter.is_changed:
+            return True
+        program = self.baseline.program
+        if not _READING_GRADIENTS.isdisjoint(program.names):
+            return True
+        return not _TRAINING.isdisjoint(program.names_after_the_loop())

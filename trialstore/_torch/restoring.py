@@ -240,7 +240,7 @@ class Restoration:
         node = self._nodes.get(name)
         try:
             loader.load(name, self.objects[name], state, self._extra(name))
-        except (TrialStoreError, Warning):
+        except (TrialStoreError, Warning, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             cause = str(error).strip().removesuffix(".")

@@ -3,6 +3,7 @@
 import random
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -81,11 +82,16 @@ def note_cuda_seed(state: dict[str, Any]) -> None:
 
 
 def restore(state: dict[str, Any], devices: Sequence[torch.device] = ()) -> None:
-    """torch puts off the calls to CUDA's generators until something else starts CUDA."""
+    """Set the generators. `devices` are those that the trial's model is on now."""
     restore_host(state)
     if "cuda" not in state:
+        # torch puts this off until something else starts CUDA.
         torch.cuda.manual_seed_all(state.get("cuda_seed", torch.initial_seed()))
         return
+    if torch.cuda.device_count() and not uses_cuda():
+        # Of the calls that it has put off, torch makes the seeds last, which would undo this.
+        with suppress(AssertionError, RuntimeError):  # it can't start here, so nothing draws
+            torch.cuda.init()  # type: ignore[no-untyped-call]
     # The streams of the GPUs that the trial trained on follow it to the GPUs that it has now.
     if "cuda_devices" in state:
         sources = dict(zip(_gpus(devices), state["cuda_devices"], strict=False))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import Any
 
-from trialstore._frames import variables
+from trialstore._frames import bytecode, variables
 from trialstore._frames.variables import Variables
 from trialstore._torch.graph import kinds
 from trialstore._torch.graph.baseline import TRACKED, Root
@@ -31,6 +31,16 @@ def running(frames: Sequence[FrameType], preexisting: Preexisting) -> list[Varia
         for frame in frames
         if not variables.is_ours(frame) and not kinds.is_handles_module(variables.module_of(frame))
     ]
+
+
+def names_after_the_loop(functions: Sequence[Variables], preexisting: Preexisting) -> set[str]:
+    """The names in the code that follows the loop, and in the program's functions that it calls."""
+    codes = [bytecode.read(code) for code in preexisting.functions]
+    codes += [inner for function in functions for inner in function.code.inner()]
+    names = {name for each in functions for name in each.code.names_after(each.index)}
+    while called := [code for code in codes if code.name in names and not code.names <= names]:
+        names = names.union(*(code.names for code in called))
+    return names
 
 
 def of_functions(functions: Sequence[Variables], preexisting: Preexisting) -> list[Root]:

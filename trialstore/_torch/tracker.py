@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -116,7 +117,8 @@ class Tracker:
         self.end_loop()
         functions = roots.running(frames, self.preexisting)
         codes = [function.code for function in functions]
-        program = Program(self.preexisting, codes, ignore, [self.run_state, *untouched])
+        later = cache(partial(roots.names_after_the_loop, functions, self.preexisting))
+        program = Program(self.preexisting, codes, ignore, [self.run_state, *untouched], later)
         all_roots = [
             roots.of_tracked(self.objects),
             *roots.of_functions(functions, self.preexisting),

@@ -15,11 +15,12 @@ _SAMPLES = 16
 _SAMPLE_BYTES = 256
 
 
-def fingerprint(piece: Piece) -> int:
-    if piece.stream is not None:
-        return xxhash.xxh3_64_intdigest(tensors.sample(piece.owner, _SAMPLES * _SAMPLE_BYTES))
-    data = blocks.view_of(piece.address, piece.nbytes)
+def _sample(piece: Piece) -> int:
+    """A checksum of a few of its bytes. A tensor on a GPU has that of its loaded copy."""
     starts = range(0, piece.nbytes, piece.nbytes // _SAMPLES)
+    if piece.stream is not None:
+        return xxhash.xxh3_64_intdigest(tensors.runs_of_bytes(piece.owner, starts, _SAMPLE_BYTES))
+    data = blocks.view_of(piece.address, piece.nbytes)
     return xxhash.xxh3_64_intdigest(b"".join(data[i : i + _SAMPLE_BYTES] for i in starts))
 
 
@@ -37,7 +38,7 @@ class ChangeWatcher:
         """
         large = [piece for piece in snapshot.pieces if piece.nbytes >= SMALLEST]
         last = self._last
-        self._last = {piece.name: fingerprint(piece) for piece in large}
+        self._last = {piece.name: _sample(piece) for piece in large}
         unchanging = {name for name, sample in self._last.items() if last.get(name) == sample}
         if new := [piece for piece in large if piece.name not in last]:
             changing = trained()

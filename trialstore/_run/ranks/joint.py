@@ -59,10 +59,13 @@ def _digest(piece: Piece) -> Any:
 
 
 class JointCheckpointer(Checkpointer):
-    """The checkpointer of a run on several ranks. `claim` is None on every rank but the first."""
+    """The checkpointer of a run on several ranks.
+
+    `claim` is None on every rank but the first, and `token` is that of its lease.
+    """
 
     def __init__(
-        self, tracker: Tracker, trial: TrialDir, claim: Claim | None, ranks: Ranks
+        self, tracker: Tracker, trial: TrialDir, claim: Claim | None, ranks: Ranks, token: str
     ) -> None:
         super().__init__(tracker, trial)
         self._claim = claim
@@ -70,7 +73,7 @@ class JointCheckpointer(Checkpointer):
         self._own: parts.RankState | None = None
         self._saved_by = 0  # how many ranks
         self._planned: tuple[Any, dict[str, shards.Sharded]] = None, {}
-        self._token: str = ranks.lead(lambda: self._claimed().lease.token)
+        self._token = token
         trial.folder.refresh()
         self._fence = trial.experiment.leases.fence_of(self._token)
         if ranks.rank and not trial.folder.in_memory:
@@ -81,10 +84,6 @@ class JointCheckpointer(Checkpointer):
                     f"Rank {ranks.rank} does not see rank 0's claim in {trial.folder.label}. All "
                     "ranks must use the same experiment, in a store that they share."
                 ) from error
-
-    def _claimed(self) -> Claim:
-        assert self._claim is not None
-        return self._claim
 
     # Resuming
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from trialstore._errors import MisuseError, OwnershipLostError, RemoteError
+from trialstore._errors import MisuseError, OwnershipLostError, RemoteError, TrialStoreError
 from trialstore._ranks.messages import Ranks, is_lost_contact
 from trialstore._run.blame import Blame, summary_of
 from trialstore._run.checkpoints.checkpointer import Checkpointer
@@ -37,18 +38,24 @@ class RankPeers(Peers):
         self._ranks = ranks
         self._prune: RemoteError | None = None  # any rank's, once they have met on it
         self._is_preempted = False
+        self._token = ""  # of rank 0's lease, once it has the claim
 
     def claim(self, hooks: Hooks) -> Past:
         self._ranks.listen()
         claim = partial(Peers.claim, self, hooks)
-        past, claimed = self._ranks.lead(lambda: (claim(), self.trial.id))
+        past, claimed, self._token = self._ranks.lead(lambda: (claim(), *self._claimed()))
         if claimed != self.trial.id:
             self.trial = TrialDir(self.trial.experiment, claimed)
         return past
 
+    def _claimed(self) -> tuple[str, str]:
+        """On rank 0: the trial's id, and the token of the lease that holds it."""
+        assert isinstance(self.owner, Claimant)
+        return self.trial.id, self.owner.claim.lease.token
+
     def checkpointer(self, tracker: Tracker) -> Checkpointer:
         claim = self.owner.claim if isinstance(self.owner, Claimant) else None
-        return JointCheckpointer(tracker, self.trial, claim, self._ranks)
+        return JointCheckpointer(tracker, self.trial, claim, self._ranks, self._token)
 
     def meet(self, own: Position) -> Position:
         return self._meet(own, None)
@@ -103,8 +110,15 @@ class RankPeers(Peers):
         super().note_signal()
 
     def fail(self, error: BaseException) -> None:
-        if self._ranks.failure is None:
-            self._ranks.fail(error, self._own_outcome(error))
+        if self._ranks.failure is not None:
+            return
+        outcome = self._own_outcome(error)
+        first = self._ranks.fail(error, outcome)
+        # Under NCCL, rank 0 may wait in a collective until it is killed, and write nothing.
+        is_first = first.rank == self._ranks.rank != 0
+        if is_first and self._token and outcome.status is Status.FAILED:
+            with suppress(OSError, TrialStoreError):  # it must not hide the error
+                self.trial.note_failure(self._token, outcome)
 
     def _own_outcome(self, error: BaseException) -> Outcome:
         where = f" (on rank {self._ranks.rank})" if self._ranks.rank else ""
@@ -114,7 +128,8 @@ class RankPeers(Peers):
             return Outcome(Status.INTERRUPTED, Cause.DEATH, reason)
         if isinstance(error, OwnershipLostError):
             return Outcome(Status.INTERRUPTED, Cause.ERROR, summary)
-        return self._blame.outcome_of(error, where)
+        # The device may be waiting in a collective that another rank will never join.
+        return self._blame.outcome_of(error, where, tries_device=False)
 
     def outcome_after(self, error: BaseException) -> Outcome:
         first = self._ranks.failure

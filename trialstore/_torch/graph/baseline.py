@@ -65,6 +65,7 @@ class Program:
         preexisting: The objects that are older than the run.
         codes: The functions that are running, from the one that loops outward.
         ignore: The names that the user gave to be ignored.
+        names_after_the_loop: Gives the names in the code that follows the loop.
         untouched: Objects that are restored in another way, such as the loop's own iterator.
     """
 
@@ -72,6 +73,7 @@ class Program:
     codes: Sequence[bytecode.Code] = ()
     ignore: Sequence[str] = ()
     untouched: Sequence[Any] = ()
+    names_after_the_loop: Callable[[], set[str]] = set
 
     @cached_property
     def names(self) -> frozenset[str]:
