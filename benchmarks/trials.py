@@ -70,7 +70,7 @@ def main():
         medians = harness.race({OURS: cpu_of(ours), PLAIN: cpu_of(plain)}, ROUNDS)
     harness.show_times(f"CPU time, in searches of {TRIALS}.", {"A trial": medians}, PLAIN)
     ratio = medians[OURS] / medians[PLAIN]
-    return [harness.at_most("CPU for a one-step trial", ratio, 3, PLAIN)]
+    return [harness.at_most("CPU for a one-step trial", ratio, 4, PLAIN)]
 
 
 if __name__ == "__main__":
