@@ -7,7 +7,7 @@ import pytest
 import pytorch_lightning
 import torch
 from lightning.pytorch import callbacks
-from torch.utils.data import DataLoader, IterableDataset, Sampler, Subset
+from torch.utils.data import DataLoader, IterableDataset, Sampler, Subset, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import trialstore
@@ -69,6 +69,34 @@ class Data(pl.LightningDataModule):
 
     def val_dataloader(self):
         return DataLoader(Subset(self.all, torch.randperm(40)[:8].tolist()), 4)
+
+
+class KeepsItsLoaders(Data):
+    def train_dataloader(self):
+        self.loader = super().train_dataloader()
+        self.loader.collate_fn = lambda rows: default_collate(rows)
+        return self.loader
+
+
+class Caching(Noisy):
+    """Fills a cache with values that can't be saved."""
+
+    def __init__(self):
+        super().__init__(20)
+        self.cache = {}
+
+    def __getitem__(self, index):
+        self.cache[index] = memoryview(b"pixels")
+        return super().__getitem__(index)
+
+
+class KeepsTheTrainersParts(Net):
+    def on_fit_start(self):
+        self.loop = self.trainer.fit_loop
+
+    def on_train_epoch_start(self):
+        self.optimizer = self.optimizers()
+        self.parts = self.lr_schedulers(), self.trainer.strategy
 
 
 class Stream(IterableDataset):
@@ -194,6 +222,14 @@ SETUPS = {
         "max_epochs": 6,
         "limit_train_batches": 8,
     },
+    "reloaded loaders that the data module keeps": {
+        "data": lambda: {"datamodule": KeepsItsLoaders()},
+        "reload_dataloaders_every_n_epochs": 2,
+        "max_epochs": 5,
+        "limit_train_batches": 8,
+    },
+    "a data set's cache": {"data": training_on(lambda: DataLoader(Caching(), 4, shuffle=True))},
+    "a module that keeps the trainer's parts": {"module": KeepsTheTrainersParts},
     "a loader's generator": {"data": lambda: lit.loaders(generator=torch.Generator())},
     "a loader's workers": {"data": lambda: lit.loaders(num_workers=1), "max_epochs": 2},
     "a stateful loader": {"data": training_on(lambda: StatefulDataLoader(Noisy(20), 4, True))},

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch_ema import ExponentialMovingAverage
 
+import trialstore
 from tests.helpers import lit
 from tests.helpers.lit import Net
 from tests.helpers.resuming import new_trials
@@ -211,6 +212,18 @@ def test_a_callback_keeps_a_librarys_object():
     trainers = assert_exact(callbacks=lambda: [Average()])
     ours, plain = (own_callback(each, Average).shadow.shadow_params for each in trainers)
     assert exactly(ours) == exactly(plain)
+
+
+def test_what_cannot_be_saved_is_named_and_may_be_ignored():
+    class Reading(Net):
+        def on_train_epoch_end(self):
+            self.view = memoryview(b"pixels")
+
+    trial = new_trials()("a")
+    with pytest.raises(trialstore.LostStateError, match=r"model\.view"):
+        lit.finish(trial, module=Reading)
+    lit.finish(trial, module=Reading, data=lambda: {**lit.loaders(), "ignore": ["model.view"]})
+    assert trial.step == 4
 
 
 def test_a_subclass_of_model_checkpoint_keeps_its_attributes(tmp_path):

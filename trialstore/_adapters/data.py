@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
-from torch.utils.data import IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 
 from trialstore._errors import warn
 from trialstore._torch import rng
@@ -141,6 +141,12 @@ def checksum_of_new(loaders: Mapping[str, Any], earlier: Mapping[str, Any]) -> i
     return xxhash.xxh3_64_intdigest(repr(content).encode())
 
 
+def _may_fill(value: Any) -> bool:
+    if isinstance(value, list):
+        return not value or any(item is None for item in value)
+    return isinstance(value, dict)
+
+
 @cache
 def _may_be_state(kind: type) -> bool:
     return issubclass(kind, (*_NUMBERS, *_GENERATORS, list, np.ndarray, torch.Tensor))
@@ -191,6 +197,11 @@ class Sources:
             if path in self._parts:
                 attributes = vars(self._parts[path])
                 attributes[name] = _revive(attributes.get(name), kind, own)
+
+    def caches(self) -> list[Any]:
+        """The containers that the data sets may fill as they are read. Those are not state."""
+        data_sets = [part for part in self._parts.values() if isinstance(part, Dataset)]
+        return [value for part in data_sets for value in vars(part).values() if _may_fill(value)]
 
     def warn_of_iterators(self) -> None:
         for path, part in self._parts.items():

@@ -42,7 +42,11 @@ def by_name(objects: Iterable[Any], name_of: Callable[[Any], str]) -> dict[str, 
 class Group:
     """Several objects that are tracked as one, so that a member may come or go between runs.
 
-    `get` gives a member's state, if it has one, and `put` takes the member and such a state.
+    Args:
+        get: Gives a member's state, if it has one.
+        put: Takes a member and such a state.
+        trainers_parts: What the trainer has and a member may come to refer to. It is not saved,
+            but from here a restore finds it again.
     """
 
     def __init__(
@@ -50,15 +54,17 @@ class Group:
         members: Mapping[str, Any],
         get: Callable[[Any], Any] = lambda member: None,
         put: Callable[[Any, Any], None] = lambda member, state: None,
+        trainers_parts: Mapping[str, Any] | None = None,
     ) -> None:
         self.members = dict(members)
+        self._trainers_parts = dict(trainers_parts or {})
         self._get = get
         self._put = put
 
     @property
     def machinery(self) -> list[Any]:
-        """What a run is to ignore in it. These functions may lead to the whole adapter."""
-        return [self._get, self._put]
+        """What a run is to ignore in it. Its functions may lead to the whole adapter."""
+        return [self._get, self._put, *self._trainers_parts.values()]
 
     def state_dict(self) -> dict[str, Any]:
         states = {name: self._get(member) for name, member in self.members.items()}

@@ -24,10 +24,10 @@ _FOR_RELOADS = (
 )
 
 
-def _parts_of(loader: Any) -> Any:
+def _parts_of(loader: Any) -> list[Any]:
     """What to track of a loader. Not its state_dict(): each epoch starts with a new iterator."""
     if not hasattr(loader, "batch_sampler"):
-        return loader
+        return [loader]
     names = "generator", "sampler", "batch_sampler", "collate_fn"
     return [getattr(loader, name, None) for name in names]
 
@@ -41,10 +41,10 @@ class Loaders:
         self._trainer = trainer
         self._loops = {"train": trainer.fit_loop, "val": trainer.fit_loop.epoch_loop.val_loop}
         self._builds: list[dict[str, Any]] = []
-        self._is_tracked = False
+        self._tracked: list[int] | None = None  # the ids of the parts
         self._warned: set[str] = set()
         self._differing: list[str] = []
-        self._first_parts = self._parts()
+        self._first_parts = [part for each in self._all().values() for part in _parts_of(each)]
         self._sources = data.Sources(self._data_sets())
         self._sources.warn_of_iterators()
         absent = missing(trainer.fit_loop, *_FOR_RELOADS)
@@ -70,15 +70,6 @@ class Loaders:
     def _data_sets(self) -> dict[str, Any]:
         return {name: getattr(each, "dataset", each) for name, each in self._all().items()}
 
-    def _parts(self) -> dict[tuple[str, int], Any]:
-        """Each tracked part, by its loader's name and its index there."""
-        found = {}
-        for name, loader in self._all().items():
-            parts = _parts_of(loader)
-            for index, part in enumerate([loader] if parts is loader else parts):
-                found[name, index] = part
-        return found
-
     def _note_build(self, name: str, setup_data: Method) -> None:
         """Wraps a loop's ``setup_data``, and notes what it takes to build the same loader again."""
         loop = self._loops[name]
@@ -90,7 +81,6 @@ class Loaders:
         setup_data()
         if loop._combined_loader is before:
             return
-        self._is_tracked = False
         if not lasts:
             return
         # Only the newest of each kind is trained on, so the others need no RNGs.
@@ -120,11 +110,27 @@ class Loaders:
     def _is_due(self, name: str) -> bool:
         return self._follows_builds and getattr(self._loops[name], f"_should_reload_{name}_dl")
 
-    def stale_parts(self, saved: dict[str, Any]) -> list[Any]:
-        """After `rebuild`, the parts that stand where the saved loaders had others."""
-        stale = tuple(name for name in self._loops if name in self._differing or self._is_due(name))
-        parts = self._parts()
-        return [parts.get(key) for key in saved.get("renewed", ()) if key[0].startswith(stale)]
+    def unwatched(self) -> list[Any]:
+        """What the run is to ignore: caches, and loaders that a resume builds again.
+
+        `warn_of_differences` speaks of those that it has built otherwise.
+        """
+        ignored = self._sources.caches()
+        if self._trainer.reload_dataloaders_every_n_epochs:
+            loaders = set(map(id, self._all().values()))
+            owners = {
+                "model": self._trainer.lightning_module,
+                "datamodule": self._trainer.datamodule,
+            }
+            for name, owner in owners.items():
+                attributes = getattr(owner, "__dict__", {}).items()
+                ignored += [f"{name}.{key}" for key, value in attributes if id(value) in loaders]
+        differing = [v for k, v in self._all().items() if k.startswith(tuple(self._differing))]
+        parts = [part for loader in differing for part in _parts_of(loader)]
+        return ignored + [part for part in parts if not self._is_first(part)]
+
+    def _is_first(self, part: Any) -> bool:
+        return any(part is each for each in self._first_parts)
 
     def warn_of_differences(self) -> None:
         """Warn of a loader that was built otherwise, unless it is about to be reloaded."""
@@ -137,25 +143,30 @@ class Loaders:
                 )
 
     def track(self) -> None:
-        """Track the loaders' generators, samplers and collators, if the loaders are new."""
-        if self._is_tracked:
-            return
-        self._is_tracked = True
-        self._sources.follow(self._data_sets())
+        """Track the loaders' generators, samplers and collators, if those have changed."""
+        members = {}
+        tracked = []
         for name, loader in self._all().items():
+            parts = _parts_of(loader)
+            # A resume needs nothing of a loader that is about to go, but what the next will reuse.
+            if self._is_due(name.partition("_")[0]):
+                parts = [part if self._is_first(part) else None for part in parts]
+            members[name] = parts if len(parts) > 1 else parts[0]
+            tracked += map(id, parts)
             if getattr(loader, "persistent_workers", False) and name not in self._warned:
                 self._warned.add(name)
                 warn(
                     f"{name} has persistent_workers=True. Its workers' random state can't be "
                     "saved, so a resume is not exact if they draw from it."
                 )
-        self._run.track(loaders=Group({k: _parts_of(v) for k, v in self._all().items()}))
+        self._sources.follow(self._data_sets())
+        if tracked != self._tracked:
+            self._tracked = tracked
+            self._run.track(loaders=Group(members))
 
     def restore(self, saved: dict[str, Any]) -> None:
         self._sources.restore(saved["sources"])
 
     def state(self) -> dict[str, Any]:
         self.track()
-        first = self._first_parts
-        renewed = [key for key, part in self._parts().items() if part is not first.get(key)]
-        return {"builds": self._builds, "renewed": renewed, "sources": self._sources.state()}
+        return {"builds": self._builds, "sources": self._sources.state()}

@@ -79,8 +79,7 @@ class LightningState:
             self._loaders.rebuild(self._saved["loaders"])
             move_to(trainer, self._saved["position"])
         machinery = self._track()
-        if self._saved:
-            machinery += self._loaders.stale_parts(self._saved["loaders"])
+        machinery += self._loaders.unwatched()
         yield [*machinery, *self.checkpoints.left_to_hooks(), *_MODULES_MACHINERY]
         if self._saved:
             self._restore()
@@ -102,7 +101,7 @@ class LightningState:
             if obj in (trainer, *unwatched) and not is_librarys(type(obj)):
                 self._subclasses.append(SubclassPart(obj))
                 members[f"{key}'s own"] = self._subclasses[-1].stand_in
-        callbacks = Group(members, self._get, self._put)
+        callbacks = Group(members, self._get, self._put, self._trainers_parts())
         plugins = {"plugin": trainer.precision_plugin}
         precision = Group(plugins, self._get, lambda plugin, state: plugin.load_state_dict(state))
         averages = [each._average_model.module for each in self._of_kind("WeightAveraging")]
@@ -118,6 +117,14 @@ class LightningState:
             self._run.track(datamodule=trainer.datamodule)
         self._loaders.track()
         return [*unwatched, trainer.precision_plugin, *callbacks.machinery, *precision.machinery]
+
+    def _trainers_parts(self) -> dict[str, Any]:
+        trainer = self._trainer
+        wrappers = self._module.optimizers()  # one, or a list
+        parts = _numbered("optimizer", wrappers if isinstance(wrappers, list) else [wrappers])
+        for name in "strategy", "fit_loop", "profiler", "callback_metrics":
+            parts[name] = getattr(trainer, name)
+        return {"trainer": trainer, **parts}
 
     def _get(self, callback: Any) -> Any:
         state = callback.state_dict()

@@ -93,26 +93,30 @@ class TransformersState:
             self._folder = describe_folder(self._model, processor)
         _leftovers.note(self._model)
         self._subclass = SubclassPart(trainer)
-        self._track()
-        # These only show or send what they are told, and hold a session of this process.
-        callbacks = self._callbacks.values()
-        reporters = [x for x in callbacks if is_librarys(type(x)) and not _get(x)]
-        yield [*reporters, trainer.state, trainer.control, trainer.callback_handler, loader]
+        yield self._track()
         if self._saved:
             self._restore()
 
-    def _track(self) -> None:
+    def _track(self) -> list[Any]:
+        """Track the trainer's objects, and return what the run is to ignore in them."""
         trainer = self._trainer
+        names = "state", "control", "accelerator", "callback_handler"
+        parts = {name: getattr(trainer, name) for name in names}
+        parts.update(trainer=trainer, loader=trainer.callback_handler.train_dataloader)
+        callbacks = Group({**self._callbacks, "arguments": trainer.args}, _get, _put, parts)
         self._run.track(
             model=self._model,
             optimizer=trainer.optimizer,
             scheduler=trainer.lr_scheduler,
-            callbacks=Group({**self._callbacks, "arguments": trainer.args}, _get, _put),
+            callbacks=callbacks,
         )
         if trainer.accelerator.scaler is not None:
             self._run.track(scaler=trainer.accelerator.scaler)
         if not is_librarys(type(trainer)):
             self._run.track(trainer=self._subclass.stand_in)
+        # The library's callbacks without a state only show or send what they are told.
+        reporters = [x for x in self._callbacks.values() if is_librarys(type(x)) and not _get(x)]
+        return [*reporters, *callbacks.machinery]
 
     def _restore(self) -> None:
         trainer = self._trainer
