@@ -183,6 +183,6 @@ def test_two_of_our_own_files_in_one_are_refused(tmp_path):
 def test_a_distcp_shard_is_not_taken_for_one_tensor(tmp_path):
     from torch.distributed import checkpoint
 
-    checkpoint.save({"a": torch.zeros(3), "b": torch.ones(3)}, checkpoint_id=tmp_path, no_dist=True)
+    checkpoint.save({"a": torch.zeros(3), "b": torch.ones(3)}, checkpoint_id=tmp_path)
     with pytest.raises(trialstore.UnsupportedStateError, match=r"torch\.distributed\.checkpoint"):
         trialstore.load(*tmp_path.glob("*.distcp"))

@@ -38,6 +38,9 @@ def _rank(rank, size, meeting, timeout, work, args):
     os.environ.update({name: str(value) for name, value in places.items()}, GROUP_RANK="0")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCHELASTIC_RUN_ID="test", MASTER_ADDR="127.0.0.1")
     warnings.simplefilter("error", trialstore.TrialStoreWarning)
+    for name in "record_event", "wait_event":  # torch 2.6 lacks these, for FSDP2 on CPUs
+        if not hasattr(torch.cpu.Stream, name):
+            setattr(torch.cpu.Stream, name, lambda *arguments: None)
     store = _store(meeting, rank)
     patience = timedelta(seconds=processes.PATIENCE)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=patience)
