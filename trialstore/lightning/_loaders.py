@@ -145,7 +145,7 @@ class Loaders:
     def track(self) -> None:
         """Track the loaders' generators, samplers and collators, if those have changed."""
         members = {}
-        tracked = []
+        tracked: list[int] = []
         for name, loader in self._all().items():
             parts = _parts_of(loader)
             # A resume needs nothing of a loader that is about to go, but what the next will reuse.
