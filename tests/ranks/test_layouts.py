@@ -165,6 +165,9 @@ def _launch(folder):
     assert launch(1, folder, _one_rank, folder) == [0]
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.7", reason="its gloo cannot average, as hybrid FSDP2 does"
+)
 def test_other_layouts_resume_exactly_and_restore_into_each_other(tmp_path):
     assert processes.call(_launch, tmp_path) == 0
 

@@ -15,6 +15,11 @@ from trialstore._errors import warn
 from trialstore.lightning._position import TRACKERS
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+# The private names that a resume needs of each averaging callback.
+_AVERAGING = {
+    "WeightAveraging": ["_average_model"],
+    "StochasticWeightAveraging": ["_scheduler_state"],
+}
 
 
 def package_of(trainer: Any) -> Any:
@@ -67,6 +72,13 @@ def check_attached(pl: Any, trainer: Any) -> None:
             f"Lightning has loaded {trainer.ckpt_path} by itself. Move that file away: the trial "
             "resumes from its own checkpoint."
         )
+    for kind, names in _AVERAGING.items():
+        for callback in trainer.callbacks:
+            if isinstance(callback, getattr(pl.callbacks, kind, ())) and missing(callback, *names):
+                raise TrainerUnfitError(
+                    f"The {kind} of Lightning {pl.__version__} keeps its average out of reach, so "
+                    "it can't be resumed. Install a release that trialstore's manual names."
+                )
     for callback in trainer.callbacks:
         if any(kind.__name__ == "PyTorchLightningPruningCallback" for kind in type(callback).mro()):
             raise MisuseError(

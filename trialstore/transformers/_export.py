@@ -28,7 +28,7 @@ _HARMLESS_SAVERS = "sentence_transformers", "huggingface_hub"
 
 def describe_folder(model: torch.nn.Module, processor: Any) -> dict[str, Any] | None:
     """The folder's `files`, `weights` and `processor`. None if weights alone can't make one."""
-    folder = _Folder(model)
+    folder = _ModelFolder(model)
     own: dict[str, bytes] = {}
     try:
         if _is_pretrained(model):
@@ -75,7 +75,7 @@ def _to_json(config: dict[str, Any]) -> str:
     return json.dumps(config, indent=2, default=lambda x: sorted(x) if type(x) is set else str(x))
 
 
-class _Folder:
+class _ModelFolder:
     """A model's folder, as far as it is known.
 
     Attributes:

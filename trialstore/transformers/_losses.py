@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,9 +39,10 @@ class LossSums:
         self._follow_logs()
         loss: torch.Tensor = training_step(*arguments, **options)
         term = loss.detach().float()
-        if self._trainer.args.logging_nan_inf_filter:
+        if self._trainer.args.logging_nan_inf_filter and not math.isfinite(term):
+            # The trainer counts such a loss as the mean of those before it.
             updates = 1 + self._trainer.state.global_step - self._sums[_LAST_LOGGED]
-            term = torch.where(term.isfinite(), term, self._unlogged / updates)
+            term = torch.zeros_like(term) + self._unlogged / updates
         self._unlogged = self._unlogged + term
         if self._owed:
             loss = term + self._owed
