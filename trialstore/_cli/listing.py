@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from trialstore._backends import tokens
 from trialstore._cli import output
 from trialstore._errors import MisuseError
-from trialstore._gc.scan import ExperimentScan, Kind, TreeScan, TrialScan
+from trialstore._gc.scan import ExperimentScan, ItemKind, TreeScan, TrialScan
 from trialstore._gc.usage import unique_bytes
 from trialstore._handles import results
 from trialstore._store import trial_dir
@@ -207,11 +207,11 @@ def trial_states(experiment: ExperimentScan, trial: TrialScan) -> Report:
     best = experiment.best[1] if experiment.best and experiment.best[0] is trial.dir else None
     for item in trial.items:
         entry = {"file": item.name, "disk_bytes": unique_bytes([item])}
-        if item.kind is Kind.CHECKPOINT:
+        if item.kind is ItemKind.CHECKPOINT:
             flags = {"pinned": trial_dir.pin_file(item.step) in names, "best": item.step == best}
             value = trial.record.progress.history.get(item.step)
             checkpoints.append({**entry, "step": item.step, "value": value, **flags})
-        elif item.kind not in (Kind.OTHER, Kind.LITTER):
+        elif item.kind not in (ItemKind.OTHER, ItemKind.LITTER):
             others.append({**entry, "kind": item.kind.value})
     about = {"path": trial.dir.folder.label, **summary(trial)}
     return {**about, "checkpoints": checkpoints, "other_states": others}

@@ -23,7 +23,8 @@ from trialstore._format.header import damaged, read_header
 from trialstore._gc.scan import leads_to_trials
 from trialstore._storage import meta, states
 from trialstore._store import history, steering
-from trialstore._store.experiment_dir import JOURNAL, SETTINGS, ExperimentDir, is_experiment
+from trialstore._store.experiment_dir import SETTINGS, ExperimentDir, is_experiment
+from trialstore._store.logs.journal_file import JOURNAL
 from trialstore._store.trial_dir import DAMAGED, symlinks_in, trials_in
 
 SoundFiles = set[tuple[str, Hashable, float]]
@@ -61,7 +62,7 @@ def verify(
     sound: SoundFiles | None = None,
 ) -> Verification:
     """Check each file. Calls that are given one set as `sound` read each shared file only once."""
-    finder = _Finder(set() if sound is None else sound)
+    finder = _CheckList(set() if sound is None else sound)
     result = Verification()
     folder = location.folder
     file = location.file
@@ -94,8 +95,8 @@ def verify(
     return result
 
 
-class _Finder:
-    """Lists the checks. A shared file is read once, however many names it has."""
+class _CheckList:
+    """The checks of one `verify`. A shared file is read once, however many names it has."""
 
     def __init__(self, sound: SoundFiles) -> None:
         self._visited: set[str] = set()

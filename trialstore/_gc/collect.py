@@ -18,7 +18,7 @@ from typing import Any
 from trialstore._backends.base import Delete, Fence
 from trialstore._gc import scan
 from trialstore._gc.policy import Ledger, Limit, Policy, choose
-from trialstore._gc.scan import ExperimentScan, Item, Kind, Protection, TrialScan
+from trialstore._gc.scan import ExperimentScan, Item, ItemKind, Protection, TrialScan
 from trialstore._gc.usage import unique_bytes
 from trialstore._storage import states
 from trialstore._store.experiment_dir import ExperimentDir
@@ -118,7 +118,7 @@ def collect(
         item = candidate.item
         trial = candidate.trial
         # The scan took the record's word for it, but the user may have replaced the file.
-        if item.kind is Kind.CHECKPOINT and not scan.may_be_checkpoint(item.folder, item.name):
+        if item.kind is ItemKind.CHECKPOINT and not scan.may_be_checkpoint(item.folder, item.name):
             item.protection = Protection.SAVED_BY_NAME
             continue
         if dry_run:
@@ -161,7 +161,7 @@ def collect(
         kept=[
             CollectionEntry(item.label, unique_bytes([item]), why_kept(item))
             for item in staying
-            if item.kind not in (Kind.OTHER, Kind.LITTER)
+            if item.kind not in (ItemKind.OTHER, ItemKind.LITTER)
         ],
     )
 
@@ -231,7 +231,7 @@ def _take_from_trial(item: Item, scanned: TrialScan, limit: Limit | None, guard:
     if record.status is Status.INTERRUPTED:
         with _despite_a_full_disk():
             trial.settle()  # fences an owner that is only frozen
-    if item.kind is Kind.CHECKPOINT:
+    if item.kind is ItemKind.CHECKPOINT:
         if trial.is_pinned(item.step):
             return False
         if record.status not in RESUMABLE or [item.step] != trial.steps()[-1:]:

@@ -14,9 +14,9 @@ from typing import NamedTuple
 from trialstore._backends.base import Stat
 from trialstore._checks import OURS
 from trialstore._errors import unless_unreadable
-from trialstore._gc.scan import ExperimentScan, Item, Kind, TrialScan, scan_experiment, walk
-from trialstore._store.change_log import ChangeReader
+from trialstore._gc.scan import ExperimentScan, Item, ItemKind, TrialScan, scan_experiment, walk
 from trialstore._store.experiment_dir import ExperimentDir
+from trialstore._store.logs.change_log import ChangeReader
 from trialstore._store.record import FINISHED, Status
 
 _REVISITS = 2  # entries that each reading counts again
@@ -96,7 +96,7 @@ class Gauge:
         scanned = scan_experiment(self._experiment, only=names)
         size = self._of_spent.total
         spent = Stat(is_folder=False, size=size, occupied=size, blob=self._of_spent, modified=0)
-        scanned.items.append(Item(Kind.OTHER, self._experiment.folder, "", [spent]))
+        scanned.items.append(Item(ItemKind.OTHER, self._experiment.folder, "", [spent]))
         for trial in filter(self._can_be_left_out, scanned.trials):
             self._count(trial.dir.id, [stat for item in trial.items for stat in item.files])
             self._unspent.remove(trial.dir.id)
@@ -111,7 +111,7 @@ class Gauge:
         record = trial.record
         if record.status not in FINISHED:
             return False
-        if any(item.kind not in (Kind.OTHER, Kind.NAMED) for item in trial.items):
+        if any(item.kind not in (ItemKind.OTHER, ItemKind.NAMED) for item in trial.items):
             return False
         kind = (record.status is Status.COMPLETE, record.is_feasible, bool(record.constraints))
         return self._examples.setdefault(kind, trial.dir.id) != trial.dir.id

@@ -9,7 +9,7 @@ from enum import Enum, IntEnum
 from typing import NamedTuple
 
 from trialstore._gc import scan
-from trialstore._gc.scan import Blob, ExperimentScan, Item, Kind, Protection, TrialScan
+from trialstore._gc.scan import Blob, ExperimentScan, Item, ItemKind, Protection, TrialScan
 from trialstore._store import ranking
 from trialstore._store.record import Status
 from trialstore._units import Duration, Size, parse_duration, parse_size
@@ -121,7 +121,7 @@ def _candidates(experiment: ExperimentScan, policy: Policy) -> Iterable[Candidat
     # These go before all other resume points, which are of trials that will go on.
     waiting = {trial: -position for position, trial in enumerate(policy.prospects)}
     for item in experiment.items:
-        if item.kind is Kind.LITTER:
+        if item.kind is ItemKind.LITTER:
             yield Candidate((_Worth.LITTER,), "litter", item, None)
     for position, trial in enumerate(sorted(experiment.trials, key=score, reverse=True)):
         # Trials rank within their experiment, since different experiments' values don't compare.
@@ -132,13 +132,13 @@ def _candidates(experiment: ExperimentScan, policy: Policy) -> Iterable[Candidat
                 if policy.include_paused and trial.dir.id != finalist:
                     order = _Worth.RESUME_POINT, waiting.get(trial.dir.id, rank)
                     yield Candidate(order, "a resume point", item, trial)
-            elif item.protection is not None or item.kind is Kind.OTHER:
+            elif item.protection is not None or item.kind is ItemKind.OTHER:
                 continue
-            elif item.kind is Kind.LITTER:
+            elif item.kind is ItemKind.LITTER:
                 yield Candidate((_Worth.LITTER,), "litter", item, trial)
-            elif item.kind is Kind.DAMAGED:
+            elif item.kind is ItemKind.DAMAGED:
                 yield Candidate((_Worth.DAMAGED, rank), "damaged", item, trial)
-            elif item.kind is Kind.POST_MORTEM:
+            elif item.kind is ItemKind.POST_MORTEM:
                 yield Candidate((_Worth.GIVEN_UP, rank, 0), "a post-mortem state", item, trial)
             elif item.step not in (trial.steps[-1], own_best[trial]):
                 yield Candidate((_Worth.SUPERSEDED, rank, item.step), "superseded", item, trial)
@@ -173,7 +173,7 @@ def choose(
     age: Callable[[Item, TrialScan], float],
 ) -> list[tuple[Candidate, Limit | None]]:
     """List what to delete, in order, and by which limit. `loose` lies outside the experiments."""
-    litter = [item for item in loose if item.kind is Kind.LITTER]
+    litter = [item for item in loose if item.kind is ItemKind.LITTER]
     candidates = [Candidate((_Worth.LITTER,), "litter", item, None) for item in litter]
     candidates += [
         candidate for experiment in experiments for candidate in _candidates(experiment, policy)
@@ -182,7 +182,7 @@ def choose(
 
     chosen: dict[Item, Limit | None] = {}
     for _, _, item, trial in candidates:
-        if item.kind is Kind.LITTER:
+        if item.kind is ItemKind.LITTER:
             chosen[item] = None
         elif policy.ttl is not None and trial is not None and age(item, trial) >= policy.ttl:
             chosen[item] = Limit.TTL

@@ -23,7 +23,7 @@ Blob = Hashable
 _BATCH = 64
 
 
-class Kind(Enum):
+class ItemKind(Enum):
     """What an item is."""
 
     CHECKPOINT = "checkpoint"
@@ -51,7 +51,7 @@ class Protection(Enum):
 class Item:
     """Something that is kept or deleted as a whole."""
 
-    kind: Kind
+    kind: ItemKind
     folder: Folder
     name: str
     files: list[Stat]
@@ -156,17 +156,17 @@ def walk(folder: Folder, name: str) -> list[Stat]:
 
 
 def _itself(folder: Folder) -> Item:
-    return Item(Kind.OTHER, folder, "", _entry(folder))
+    return Item(ItemKind.OTHER, folder, "", _entry(folder))
 
 
 def _strays(folder: Folder, name: str) -> Iterator[Item]:
     """Yield an item for each file of an unknown entry. Only what dead writers left may go."""
     with unless_unreadable():  # du can't count it either
         if folder.maintenance.is_litter(name):
-            yield Item(Kind.LITTER, folder, name, walk(folder, name))
+            yield Item(ItemKind.LITTER, folder, name, walk(folder, name))
             return
         found = _entry(folder, name)
-        yield Item(Kind.OTHER, folder, name, found)
+        yield Item(ItemKind.OTHER, folder, name, found)
         if _is_folder(found):
             inner = folder.child(name)
             for entry in inner.names():
@@ -238,7 +238,7 @@ def _protect_best(experiment: ExperimentScan) -> None:
     """Find the best checkpoint and the Pareto front. Without a direction, protect them all."""
     if experiment.direction is None:
         for item in experiment.all_items():
-            if item.kind is Kind.CHECKPOINT:
+            if item.kind is ItemKind.CHECKPOINT:
                 item.protection = Protection.UNRANKED
         return
     trials = {trial.dir.id: trial for trial in experiment.trials}
@@ -275,8 +275,8 @@ def _scan_moved(directory: TrialDir) -> TrialScan | None:
     for item in trial.items:
         item.files = [stat._replace(occupied=0, blob=None) for stat in item.files]
         item.protection = Protection.MOVED
-        if item.kind is Kind.LITTER:
-            item.kind = Kind.OTHER
+        if item.kind is ItemKind.LITTER:
+            item.kind = ItemKind.OTHER
     return trial
 
 
@@ -297,16 +297,16 @@ def _stats_of_a_trial(folder: Folder) -> dict[str, Stat] | None:
 def _sort_out(directory: TrialDir, rest: dict[str, Stat], record: Record) -> TrialScan:
     """Group a trial's entries into items. An entry leaves `rest` once it is in one."""
     folder = directory.folder
-    items = [Item(Kind.OTHER, folder, "", [rest.pop("")])]
+    items = [Item(ItemKind.OTHER, folder, "", [rest.pop("")])]
     if meta.FILE in rest and not rest[meta.FILE].is_folder:
-        items.append(Item(Kind.OTHER, folder, meta.FILE, [rest.pop(meta.FILE)]))
+        items.append(Item(ItemKind.OTHER, folder, meta.FILE, [rest.pop(meta.FILE)]))
     checkpoints = _take_checkpoints(folder, rest, record, items)
     items += checkpoints
     for name in sorted(rest):
         items += _other_items(folder, name)
     if record.status is Status.RUNNING:
         for item in items:
-            item.kind = Kind.OTHER if item.kind is Kind.LITTER else item.kind
+            item.kind = ItemKind.OTHER if item.kind is ItemKind.LITTER else item.kind
             item.protection = Protection.RUNNING
     return TrialScan(directory, record, [item.step for item in checkpoints], items)
 
@@ -325,7 +325,7 @@ def _take_checkpoints(
             continue
         # The record vouches for most, which spares reading them.
         if step in record.saved or may_be_checkpoint(folder, file):
-            checkpoints.append(Item(Kind.CHECKPOINT, folder, file, [rest.pop(file)], step))
+            checkpoints.append(Item(ItemKind.CHECKPOINT, folder, file, [rest.pop(file)], step))
     checkpoints.sort(key=lambda item: item.step)
     if rest:  # most trials have nothing else
         segments = _take_segments(folder, rest, record, others) if checkpoints else []
@@ -372,10 +372,10 @@ def _other_items(folder: Folder, name: str) -> list[Item]:
     step = states.step_of(name.removesuffix(shared.FOLDER_SUFFIX) + states.SUFFIX)
     if step is not None and name.endswith(shared.FOLDER_SUFFIX):
         if found := _shared_files(folder, name, items):
-            items.append(Item(Kind.LITTER, folder, name, found, orphans_of=step))
+            items.append(Item(ItemKind.LITTER, folder, name, found, orphans_of=step))
         return items
     for item in _strays(folder, name):
-        if item.folder is folder and item.kind is Kind.OTHER and not _is_folder(item.files):
+        if item.folder is folder and item.kind is ItemKind.OTHER and not _is_folder(item.files):
             _recognise(item)
         items.append(item)
     return items
@@ -385,12 +385,12 @@ def _recognise(item: Item) -> None:
     """Give a kind to a file in a trial's folder, if it is a state."""
     name = item.name
     if name == trial_dir.POST_MORTEM + states.SUFFIX and trial_dir.has_post_mortem(item.folder):
-        item.kind = Kind.POST_MORTEM
+        item.kind = ItemKind.POST_MORTEM
     elif name.endswith(states.SUFFIX) and is_name(name.removesuffix(states.SUFFIX)):
-        item.kind = Kind.NAMED
+        item.kind = ItemKind.NAMED
         item.protection = Protection.SAVED_BY_NAME
     elif name.endswith(trial_dir.DAMAGED) and states.step_of(name.removesuffix(trial_dir.DAMAGED)):
-        item.kind = Kind.DAMAGED if may_be_checkpoint(item.folder, name) else Kind.OTHER
+        item.kind = ItemKind.DAMAGED if may_be_checkpoint(item.folder, name) else ItemKind.OTHER
 
 
 def _shared_files(folder: Folder, name: str, others: list[Item]) -> list[Stat]:
@@ -402,7 +402,7 @@ def _shared_files(folder: Folder, name: str, others: list[Item]) -> list[Stat]:
     found = [stat for entry in ours for stat in _entry(inner, entry)]
     if _is_folder(own) and len(ours) == len(names):
         return found + own
-    others.append(Item(Kind.OTHER, folder, name, own))
+    others.append(Item(ItemKind.OTHER, folder, name, own))
     others += [item for entry in names if entry not in ours for item in _strays(inner, entry)]
     return found
 
@@ -416,16 +416,18 @@ def _add_bookkeeping(experiment: ExperimentScan) -> None:
         _itself(directory.pool),
     ]
     for folder, name, stat in directory.folder.maintenance.stranded():
-        experiment.items.append(Item(Kind.LITTER, folder, name, [stat]))
+        experiment.items.append(Item(ItemKind.LITTER, folder, name, [stat]))
     if backing := directory.folder.maintenance.backing():
-        experiment.items.append(Item(Kind.OTHER, directory.bookkeeping, "", backing))
+        experiment.items.append(Item(ItemKind.OTHER, directory.bookkeeping, "", backing))
     for name in directory.bookkeeping.names():
         if name not in (directory.leases.name, directory.pool.name):
             experiment.items += _strays(directory.bookkeeping, name)
     for token in directory.leases.names():
         found = walk(directory.leases, token)
         is_litter = _is_folder(found) and directory.leases.is_abandoned(token)
-        item = Item(Kind.LITTER if is_litter else Kind.OTHER, directory.leases, token, found)
+        item = Item(
+            ItemKind.LITTER if is_litter else ItemKind.OTHER, directory.leases, token, found
+        )
         item.protection = None if is_litter else Protection.RUNNING
         experiment.items.append(item)
     if entries := directory.pool.names():
@@ -435,7 +437,7 @@ def _add_bookkeeping(experiment: ExperimentScan) -> None:
             if name not in ours:
                 experiment.items += _strays(directory.pool, name)
             elif found := _entry(directory.pool, name):
-                item = Item(Kind.LITTER, directory.pool, name, found)
+                item = Item(ItemKind.LITTER, directory.pool, name, found)
                 if found[0].blob in used:
                     experiment.pool.append(item)
                 else:

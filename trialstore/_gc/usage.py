@@ -9,7 +9,7 @@ from typing import Any
 
 from trialstore._backends.base import Folder
 from trialstore._gc import scan
-from trialstore._gc.scan import Blob, ExperimentScan, Item, Kind, TreeScan, TrialScan
+from trialstore._gc.scan import Blob, ExperimentScan, Item, ItemKind, TreeScan, TrialScan
 from trialstore._storage import background
 from trialstore._store.record import Status
 from trialstore._tables import table
@@ -112,10 +112,10 @@ class _Meter:
         self._on_disk = on_disk
         items = [*loose, *(item for experiment in experiments for item in experiment.all_items())]
         elsewhere = set().union(*(experiment.elsewhere for experiment in experiments))
-        needed = (item for item in items if item.kind is Kind.OTHER or item.protection)
+        needed = (item for item in items if item.kind is ItemKind.OTHER or item.protection)
         self._needed = elsewhere | scan.blobs(needed)
         self._in_use = elsewhere | scan.blobs(
-            item for item in items if item.kind is not Kind.LITTER
+            item for item in items if item.kind is not ItemKind.LITTER
         )
 
     def _tally(self, items: Iterable[Item]) -> _Tally:

@@ -18,8 +18,9 @@ from trialstore._gc.usage import Usage, measure
 from trialstore._handles import results
 from trialstore._handles.trial import Checkpoint, Trial
 from trialstore._storage import background
-from trialstore._store import journal_file, steering
+from trialstore._store import steering
 from trialstore._store.experiment_dir import ExperimentDir, experiment_folders, workers_in
+from trialstore._store.logs import journal_file
 from trialstore._store.record import Record
 from trialstore._store.trial_dir import TrialDir, best_of, current_records, original_of, trials_in
 from trialstore._units import Duration, Size

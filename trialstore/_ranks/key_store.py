@@ -17,7 +17,7 @@ _LINGER = 1.0  # not for ever: a script that joins every thread would hang
 
 
 class KeyStore:
-    """It has the methods of `store`. Once one has failed, they all raise RankError."""
+    """The process group's key-value store. Once one call has failed, all raise RankError."""
 
     def __init__(self, store: Any, seconds: float) -> None:
         self._store = store

@@ -61,7 +61,7 @@ def is_lost_contact(error: BaseException) -> bool:
     return isinstance(error, RankError | dist.DistError) or bool(_LOST_CONTACT.search(str(error)))
 
 
-class _Job:
+class _TorchJob:
     """What lasts as long as the default process group."""
 
     def __init__(self) -> None:
@@ -103,10 +103,12 @@ def _never(*_: object) -> bool:
     return False
 
 
-_jobs: list[_Job] = []
+_jobs: list[_TorchJob] = []
 
 
 class Failure(NamedTuple):
+    """The error of one rank, as the others hear of it."""
+
     rank: int
     error: RemoteError
     outcome: Any  # what that rank makes of it
@@ -127,7 +129,7 @@ class Ranks:
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
         if not _jobs or _jobs[0].world is not dist.group.WORLD:
-            _jobs[:] = [_Job()]
+            _jobs[:] = [_TorchJob()]
         self._job = _jobs[0]
         self._store = _jobs[0].store
         self._runs = itertools.count()

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from trialstore._store import steering
-from trialstore._store.change_log import ChangeReader
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.history import Progress
+from trialstore._store.logs.change_log import ChangeReader
 from trialstore._store.record import FINISHED, Record, Status
 from trialstore._store.trial_dir import TrialDir, is_trial, possible_trials
 

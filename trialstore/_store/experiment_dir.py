@@ -19,14 +19,14 @@ from trialstore._errors import CorruptStateError, MisuseError, unless_unreadable
 from trialstore._format import documents
 from trialstore._signals import Protected
 from trialstore._storage import background
-from trialstore._store import change_log
+from trialstore._store.logs import change_log
+from trialstore._store.logs.journal_file import JOURNAL
 from trialstore._store.settings import SaveInterval, Settings, checked_settings
 from trialstore._units import Duration
 
 T = TypeVar("T")
 
 SETTINGS = "experiment.json"
-JOURNAL = "study.journal"
 _GUARD = "guard.lock"
 _LEASES = "leases"
 

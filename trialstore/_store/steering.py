@@ -25,10 +25,11 @@ from trialstore._format import documents, records
 from trialstore._format.header import KEY
 from trialstore._format.records import distributions
 from trialstore._storage import meta, states
-from trialstore._store import change_log, ranking
+from trialstore._store import ranking
 from trialstore._store.experiment_dir import ExperimentDir
 from trialstore._store.history import Progress
-from trialstore._store.journal_file import JournalFile
+from trialstore._store.logs import change_log
+from trialstore._store.logs.journal_file import JournalFile
 from trialstore._store.record import EVERY_RUNG, Cause, Outcome, Record, SearchState, Status
 from trialstore._store.trial_dir import TrialDir, is_trial, original_of, possible_trials
 

@@ -28,9 +28,10 @@ from trialstore._errors import (
 from trialstore._format import documents, records
 from trialstore._format.header import KEY
 from trialstore._storage import background, meta, states
-from trialstore._store import change_log, history, ranking
+from trialstore._store import history, ranking
 from trialstore._store.experiment_dir import ExperimentDir, is_experiment, subfolders
 from trialstore._store.history import Progress
+from trialstore._store.logs import change_log
 from trialstore._store.record import OWNER_DIED, Cause, Outcome, Record, SearchState, Status
 from trialstore._store.repair import add_inherited, add_noted_params, catch_up, history_of, rebuild
 

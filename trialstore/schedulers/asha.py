@@ -35,9 +35,11 @@ class ASHA(Scheduler):
         check_count(self.reduction_factor, "reduction_factor", 2)
 
     def rungs(self) -> Iterator[int]:
+        """Yield `min_steps` times each power of `reduction_factor`."""
         return (int(self.min_steps) * int(self.reduction_factor) ** power for power in count())
 
     def goes_on(self, trial: TrialView, search: SearchView) -> bool:
+        """Whether the trial is in the best share of those that have reached its rung."""
         rung = trial.waits_at
         if rung is None or math.isnan(trial.rung_values[rung]):
             return False
@@ -47,6 +49,7 @@ class ASHA(Scheduler):
         return search.place(trial, rung) < len(reached) // self.reduction_factor
 
     def decide(self, search: SearchView) -> Resume | None:
+        """Promote the best trial of the highest rung at which one has earned it."""
         for rung in sorted(search.waiting, reverse=True):
             best = search.waiting[rung][0]
             if self.goes_on(best, search):

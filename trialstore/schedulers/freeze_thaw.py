@@ -56,15 +56,18 @@ class FreezeThaw(Scheduler):
         check_count(self.min_steps, "min_steps", 1)
 
     def rungs(self) -> Iterator[int]:
+        """Yield the steps at which trials are judged, from `min_steps` up."""
         return rungs_from(int(self.min_steps))
 
     def goes_on(self, trial: TrialView, search: SearchView) -> bool | None:
+        """Let a trial skip its rung if the ladder allows that. Otherwise `decide` chooses."""
         if not is_hopeful(trial):
             return None
         ladder = Ladder(shortlist(search), int(self.min_steps))
         return True if ladder.skips(trial) else None
 
     def decide(self, search: SearchView) -> Start | Resume | None:
+        """Start or resume whichever trial promises most. The first few are drawn at random."""
         if search.can_start and len(search.reached.get(self.min_steps, ())) < _SAMPLER_STARTS:
             return None
         if not search.can_start and not search.waiting:
@@ -88,6 +91,7 @@ class FreezeThaw(Scheduler):
         return resume if resume or search.running else _finalist(search)
 
     def prospects(self, search: SearchView) -> Sequence[str]:
+        """List the ids of the waiting trials that promise most."""
         trials = shortlist(search) if search.waiting else ()
         if not any(map(has_value, trials)):
             return ()

@@ -42,12 +42,15 @@ class PBT(Scheduler):
         object.__setattr__(self, "mutate", tuple(sorted(names)))
 
     def rungs(self) -> Iterator[int]:
+        """Yield each multiple of `interval`."""
         return count(int(self.interval), int(self.interval))
 
     def goes_on(self, trial: TrialView, search: SearchView) -> bool:
+        """Hold every trial at its rung, so that the whole population is compared there."""
         return False
 
     def decide(self, search: SearchView) -> Fork | Resume | Retire | None:
+        """Replace, resume or retire a trial that waits at the lowest rung."""
         if search.can_start or not search.waiting:
             return None
         rung = min(search.waiting)

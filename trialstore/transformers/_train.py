@@ -72,12 +72,12 @@ def train(
     _setup.check(trainer, train_arguments)
     _setup.use_workers_device(run, trainer)
     with stepper, Patches() as patches:
-        output = _Training(stepper, trainer, monitor, patches).run(train_arguments)
+        output = _TrainCall(stepper, trainer, monitor, patches).run(train_arguments)
     run.unwind()
     return output
 
 
-class _Training:
+class _TrainCall:
     """One call of ``Trainer.train``, with the methods that it calls in place of its own."""
 
     def __init__(self, stepper: Stepper, trainer: Any, monitor: str, patches: Patches) -> None:

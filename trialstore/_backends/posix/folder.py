@@ -187,7 +187,7 @@ class PosixFolder(Folder):
 
 
 class _PosixMaintenance(Maintenance):
-    """On a file system, a crash strands staging files."""
+    """Maintenance on a file system, where a crash strands staging files."""
 
     def is_litter(self, name: str) -> bool:
         is_staged = atomic.stager_of(name) is not None

@@ -203,7 +203,7 @@ class LogFolder(_BucketFolder):
 
 
 class _LogMaintenance(Maintenance):
-    """An experiment's backing is its log, and a crash strands blobs."""
+    """Maintenance of an experiment whose backing is its log, where a crash strands blobs."""
 
     def __init__(self, folder: LogFolder, volume: Volume) -> None:
         super().__init__(folder)

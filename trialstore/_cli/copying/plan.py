@@ -16,13 +16,12 @@ from trialstore._errors import MisuseError, TrialBusyError
 from trialstore._format import documents, header
 from trialstore._store import steering, trial_dir
 from trialstore._store.experiment_dir import (
-    JOURNAL,
     SETTINGS,
     ExperimentDir,
     is_experiment,
     workers_in,
 )
-from trialstore._store.journal_file import JournalFile
+from trialstore._store.logs.journal_file import JOURNAL, JournalFile
 from trialstore._store.trial_dir import TrialDir
 
 

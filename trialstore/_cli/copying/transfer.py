@@ -13,8 +13,9 @@ from trialstore._cli.copying.plan import CopyPlan, ExperimentCopy, TrialCopy, at
 from trialstore._cli.paths import Location
 from trialstore._errors import CorruptStateError, MisuseError, TrialBusyError
 from trialstore._format.header import Source
-from trialstore._store import change_log
-from trialstore._store.experiment_dir import JOURNAL, SETTINGS, ExperimentDir
+from trialstore._store.experiment_dir import SETTINGS, ExperimentDir
+from trialstore._store.logs import change_log
+from trialstore._store.logs.journal_file import JOURNAL
 
 _STAGE = "copying"  # in the lease's folder
 

@@ -55,7 +55,7 @@ class _NextTrial(NamedTuple):
 
 
 class Coordinator:
-    """Which trial runs next: it starts, resumes, judges and retires the trials of one search.
+    """The chooser of the next trial: it starts, resumes, judges and retires a search's trials.
 
     Args:
         max_retries: A trial that has killed more workers than this, without progress, fails.

@@ -14,8 +14,8 @@ from trialstore._handles.store import Experiment, directory_of
 from trialstore._search.study.mirror import StudyMirror
 from trialstore._search.study.replay import CheckedStorage
 from trialstore._store import steering
-from trialstore._store.change_log import ChangeReader
 from trialstore._store.experiment_dir import ExperimentDir
+from trialstore._store.logs.change_log import ChangeReader
 from trialstore._store.trial_dir import possible_trials
 
 

@@ -19,7 +19,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from trialstore._search.study.params import stand_in
 from trialstore._store.experiment_dir import ExperimentDir
-from trialstore._store.journal_file import JournalFile
+from trialstore._store.logs.journal_file import JournalFile
 
 _CONSTRAINTS = "constraints"  # the system attribute with a list; "constraints:KEY" has a named one
 

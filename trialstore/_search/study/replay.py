@@ -19,7 +19,7 @@ from trialstore._checks import is_name
 from trialstore._errors import TrialStoreError
 from trialstore._format import documents
 from trialstore._format.records import Count
-from trialstore._store.journal_file import ATTEMPT_ATTR, JournalFile
+from trialstore._store.logs.journal_file import ATTEMPT_ATTR, JournalFile
 
 
 class Journal(BaseJournalBackend):

@@ -29,7 +29,7 @@ from trialstore._search.workers import children
 from trialstore._search.workers.spec import DeviceGoneError, WorkerSpec
 from trialstore._search.workers.watchdog import HangReport
 from trialstore._signals import STOP_SIGNALS, StopSignals
-from trialstore._store.change_log import ChangeReader
+from trialstore._store.logs.change_log import ChangeReader
 
 if TYPE_CHECKING:
     from trialstore._search.workers.worker import Search

@@ -17,10 +17,10 @@ from trialstore._backends.base import Append, Fence, Folder, Put
 from trialstore._errors import JournalError
 from trialstore._format import documents
 from trialstore._signals import Protected
-from trialstore._store.experiment_dir import JOURNAL
 
 Line = dict[str, Any]
 
+JOURNAL = "study.journal"
 ATTEMPT_ATTR = "trialstore_link"  # the user attribute that ties an Optuna trial to its folder
 # Optuna's codes for the operations and the states that we look at.
 _CREATE_TRIAL = 4
