@@ -19,6 +19,7 @@ MONITORS = {
 
 
 @pytest.mark.parametrize("make", MONITORS)
+@pytest.mark.usefixtures("offline")
 def test_paused_at_every_step(make, tmp_path):
     plain = make(tmp_path / "plain")
     plain.train()

@@ -100,6 +100,7 @@ def search(train, folder, dies):
     ],
     ids=["LightningCLI", "sentence-transformers"],
 )
+@pytest.mark.usefixtures("offline")
 def test_a_killed_search_ends_alike_and_its_export_predicts_alike(train, export, predict, tmp_path):
     def results(name):
         trials = experiment_at(tmp_path / name / "store").trials()
