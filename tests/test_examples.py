@@ -11,15 +11,17 @@ from pathlib import Path
 import pytest
 
 import trialstore
+from tests.helpers import buckets
 from tests.helpers.processes import call
 from tests.helpers.stocked import cli
 
 REPOSITORY = Path(__file__).parent.parent
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+TUTORIAL = REPOSITORY / "docs" / "tutorial.md"
 
 
-def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.M))
+def blocks_of(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.M)
 
 
 def _run(script, folder):
@@ -28,14 +30,51 @@ def _run(script, folder):
     runpy.run_path(str(script), run_name="__main__")
 
 
-@pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
-def test_a_pages_code_runs(page, tmp_path, monkeypatch):
-    (script := tmp_path / "page.py").write_text(code_of(page))
-    assert call(_run, script, tmp_path) == 0
-    monkeypatch.chdir(tmp_path)
-    for block in re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.DOTALL | re.M):
+def _run_blocks(blocks, folder):
+    script = folder / "search.py"
+    script.write_text("\n".join(blocks))
+    assert call(_run, script, folder) == 0
+
+
+def _run_page(page, folder, monkeypatch):
+    _run_blocks(blocks_of(page, "python"), folder)
+    monkeypatch.chdir(folder)
+    for block in blocks_of(page, "sh"):
         for command in re.findall(r"^trialstore (.*)", block, re.M):
             assert cli(*shlex.split(command)).out
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if page != TUTORIAL and blocks_of(page, "python")],
+    ids=lambda page: page.name,
+)
+def test_a_pages_code_runs(page, tmp_path, monkeypatch):
+    _run_page(page, tmp_path, monkeypatch)
+
+
+def test_the_tutorial_ends_with_the_best_model(tmp_path, monkeypatch):
+    _run_page(TUTORIAL, tmp_path, monkeypatch)
+    (loading,) = blocks_of(TUTORIAL, "py")
+    script = tmp_path / "loading.py"
+    script.write_text(loading)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "search", None)  # so that the import below is undone
+    del sys.modules["search"]
+    model = runpy.run_path(str(script))["model"]
+
+    search = sys.modules["search"]
+    guesses = model(search.images[1400:]).argmax(1)
+    accuracy = (guesses == search.labels[1400:]).float().mean().item()
+    assert accuracy == trialstore.Store("runs").experiment("digits", "tutorial").best().value
+
+
+def test_the_recipe_for_a_bucket_runs_on_one(tmp_path):
+    address = buckets.new_address()
+    set_up, early_stopping, *others = blocks_of(REPOSITORY / "docs" / "how-to.md", "python")
+    (recipe,) = [block for block in others if '"RUNS"' in block]
+    _run_blocks([set_up, early_stopping, f"os.environ['RUNS'] = {address!r}", recipe], tmp_path)
+    assert "model" in trialstore.Store(address).experiment("sine", "anywhere").best().load()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
