@@ -23,7 +23,7 @@ def check_name(name: Any, what: str, suffix: str = "") -> str:
     """Return `name` as one path component that, with `suffix`, a file system can hold."""
     if not isinstance(name, str):
         if isinstance(name, bool) or not hasattr(name, "__index__"):
-            raise MisuseError(f"A {what} is a string or an int, not {name!r}.")
+            raise MisuseError(f"A {what} must be a string or an int, not {name!r}.")
         name = operator.index(name)
     name = str.__str__(name) if isinstance(name, str) else str(name)
     if fault := _fault(name, suffix):

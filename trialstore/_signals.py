@@ -207,7 +207,9 @@ class Protected:
         if signals is not HELD_SIGNALS:
             for signum in self._signals:
                 if signum not in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-                    raise MisuseError(f"{signum!r} is not a signal that a process can hold.")
+                    raise MisuseError(
+                        f"{signum!r} is not a signal that a process can hold. Leave it out."
+                    )
         self._entries: list[tuple[Swap, list[int], int]] = []
 
     def __enter__(self) -> "Protected":

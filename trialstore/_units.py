@@ -53,7 +53,7 @@ def parse_size(size: Size) -> int:
             raise MisuseError(f"The size {size!r} is ambiguous: it needs a unit. {hint}.")
         return int(amount)
     if unit[0] not in _PREFIXES or unit[1:] not in ("", "b", "i", "ib"):
-        raise MisuseError(f"Cannot read {size!r} as a size: {typed!r} is no unit. {hint}.")
+        raise MisuseError(f"Cannot read {size!r} as a size: {typed!r} is not a unit. {hint}.")
     base = 1000 if unit[1:] == "b" else 1024
     return int(amount * base ** (_PREFIXES.index(unit[0]) + 1))
 
@@ -79,7 +79,8 @@ def parse_duration(duration: Duration) -> float:
             raise MisuseError(f"The duration {duration!r} is ambiguous: {why}. {hint}.")
         if unit.lower() not in _SECONDS:
             raise MisuseError(
-                f"Cannot read {duration!r} as a duration: {unit!r} is no fixed unit. {hint}."
+                f"Cannot read {duration!r} as a duration: {unit!r} is not a unit of fixed length. "
+                f"{hint}."
             )
         total += float(amount) * _SECONDS[unit.lower()]
     return total
@@ -94,7 +95,7 @@ def _refuse_comma(text: str, what: str, hint: str) -> None:
 
 def _number(value: object, what: str, forms: str) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise MisuseError(f"A {what} is {forms}, not {value!r}.")
+        raise MisuseError(f"A {what} must be {forms}, not {value!r}.")
     if not 0 <= float(value) < math.inf:
         raise MisuseError(f"A {what} must be finite and not negative, but got {value!r}.")
     return float(value)

@@ -169,7 +169,7 @@ def test_what_makes_no_sense_is_refused(source, tmp_path):
         (source, file, "it is a file"),
         (source, other, "notes.txt exists"),
         (source / "task", other / "a/b", "does not lie that deep"),
-        (source / "task/exp/long", other, "set to minimize and the other to maximize"),
+        (source / "task/exp/long", other, "set to minimize and the target to maximize"),
         (source / "task/exp/long/logs", other, "name a root, task, experiment or trial"),
         (source / "absent", other, "does not exist"),
     ]:

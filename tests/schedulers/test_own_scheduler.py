@@ -89,7 +89,7 @@ def _broken_rungs():
         (lambda: Fork("0", "1", {"y": 1}), "has no 'y'"),
         (lambda: Fork("0", "1", {"x": 5}), "x=5 is not in"),
         (lambda: Fork("0", "1", {"x": "high"}), "'x' can't be 'high'"),
-        (lambda: Fork("0", "1", [1]), "params is a dict"),
+        (lambda: Fork("0", "1", [1]), "params must be a dict"),
     ],
 )
 def test_a_bad_decision_is_an_error_that_harms_no_trial(experiment, decide, message):

@@ -139,7 +139,9 @@ def test_a_device_is_given_up_once_a_new_process_finds_it_bad(tmp_path):
     device.marker = marker = tmp_path / "broken"
     objective = _failing(lambda: (marker.touch(), _raise(STICKY)))
     experiment = experiment_at(tmp_path)
-    with pytest.raises(trialstore.DeviceUnavailableError, match="new process finds the device bad"):
+    with pytest.raises(
+        trialstore.DeviceUnavailableError, match="device fails in a new process too"
+    ):
         search(objective, experiment, n_trials=1, devices=[device], step_timeout="1h")
     assert statuses(experiment) == {"interrupted": 1}
 

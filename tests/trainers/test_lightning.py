@@ -186,7 +186,7 @@ def test_wrong_arguments_are_named():
     fit = partial(trialstore.lightning.fit, monitor="val_loss")
     trainer.fit(module, **data)
     with new_trials()("a").run() as run:
-        with pytest.raises(MisuseError, match="first argument is the run"):
+        with pytest.raises(MisuseError, match="first argument must be the run"):
             fit(run.trial, trainer, module)
         with pytest.raises(MisuseError, match="Trainer after the run, not Net"):
             fit(run, module, trainer)

@@ -84,7 +84,10 @@ def test_a_checkpoint_restores_and_exports(tmp_path):
     for model in bare, transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "best"):
         assert exactly(dict(model.state_dict())) == exactly(hugging.outcome(trainer)[1])
     assert "lightning.fit" in cli("export", experiment.path, tmp_path / "a.ckpt", code=2).err
-    assert "takes the model" in cli("export", experiment.path, tmp_path, "--key", "x", code=2).err
+    assert (
+        "can hold only the model"
+        in cli("export", experiment.path, tmp_path, "--key", "x", code=2).err
+    )
 
 
 def test_the_tokenizer_is_stored_once_and_exports(tmp_path):

@@ -18,7 +18,8 @@ class TrainerUnfitError(MisuseError, LostStateError):
 
 def never_logged(monitor: str, logged: Iterable[str], why: str = "") -> MisuseError:
     return MisuseError(
-        f"monitor={monitor!r} is not logged{why}. The metrics that are: {sorted(logged)}."
+        f"monitor={monitor!r} is not logged{why}. Choose one of the metrics that are logged: "
+        f"{sorted(logged)}."
     )
 
 
@@ -42,8 +43,8 @@ class Stepper:
     def __init__(self, run: Run, key: str, ignore: Iterable[str]) -> None:
         if not isinstance(run, Run):
             raise MisuseError(
-                "The first argument is the run, as in objective(trial, run) or `with trial.run() "
-                f"as run`, not a {type(run).__name__}."
+                "The first argument must be the run, as in objective(trial, run) or `with "
+                f"trial.run() as run`, not a {type(run).__name__}."
             )
         self.run = run
         self.saved: dict[str, Any] = run.saved_state().get(key, {})

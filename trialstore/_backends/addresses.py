@@ -20,7 +20,10 @@ def absolute(path: Address) -> str:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise MisuseError(f"Expected a path, not {path!r}.")
     if in_bucket(path):
-        raise MisuseError("Expected a path on this machine, not an address in a bucket.")
+        raise MisuseError(
+            "Expected a path on this machine, not an address in a bucket. Use a local file, and "
+            "copy it to or from the bucket yourself."
+        )
     text = os.fspath(path)
     if scheme := _SCHEME.match(text):
         raise MisuseError(

@@ -48,7 +48,7 @@ class _Memory:
 
     def __init__(self, format: str) -> None:
         if format not in ("dict", "bytes"):
-            raise MisuseError(f"format is 'dict' or 'bytes', not {format!r}.")
+            raise MisuseError(f"format must be 'dict' or 'bytes', not {format!r}.")
         self.keeps_snapshots = format == "dict"
         self.label = f"<memory {next(_numbers)}>"
         self.root: dict[str, Any] = {}
@@ -71,7 +71,10 @@ class _MemoryLease(Lease):
 
     def check(self, what: str) -> None:
         if not self._folder.is_held(self.token):
-            raise OwnershipLostError(f"Cannot change {what}: this process lost its claim.")
+            raise OwnershipLostError(
+                f"Cannot change {what}: this process lost its claim. Another run took over, or "
+                "the trial was deleted."
+            )
 
     def close(self) -> None:
         self._folder.revoke(self.token)

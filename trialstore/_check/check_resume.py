@@ -44,7 +44,7 @@ def check_resume(
     check_objective(objective)
     steps = check_count(steps, "steps", 2)
     if params is not None and not isinstance(params, Mapping):
-        raise MisuseError(f"params is a dict such as {{'lr': 0.01}}, not {params!r}.")
+        raise MisuseError(f"params must be a dict such as {{'lr': 0.01}}, not {params!r}.")
     with (
         tempfile.TemporaryDirectory(prefix="trialstore-check-") as folder,
         closing(Processes(objective)) as processes,
@@ -67,7 +67,10 @@ def check_resume(
             first = train(given, cuts_loops)
         _check_trained(first)
         if unused := sorted(map(str, given.keys() - first.params.keys())):
-            warn(f"params has {unused}, which the objective did not suggest in {steps} steps.")
+            warn(
+                f"params has {unused}, which the objective did not suggest in {steps} steps. "
+                "Check the names, or raise steps."
+            )
         second = train(first.params, cuts_loops)
         _check_trained(second)
         return compare(first, second, train(first.params, cuts_loops, pauses=True))
@@ -79,5 +82,5 @@ def _check_trained(straight: Training) -> None:
     if len(straight.steps) < 2:
         raise MisuseError(
             f"The objective trained {len(straight.steps)} steps of trialstore.loop or run.steps, "
-            "and there is nothing to resume with fewer than 2."
+            "and a check needs 2 or more. Put its training in such a loop."
         )

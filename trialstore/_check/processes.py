@@ -65,7 +65,10 @@ class Processes:
             answer = pickle.loads(pipe.recv_bytes()) if pipe.poll() else None
         if not isinstance(answer, Training):
             how = children.end(process, _PATIENCE) if answer is None else f"exit code {answer}"
-            raise TrialStoreError(f"The objective's process ended with {how}.")
+            raise TrialStoreError(
+                f"The objective's process ended with {how}. Run the objective by itself to find "
+                "out why."
+            )
         self._servers.reverse()
         if not self._forks:
             process.join(_PATIENCE)  # so that its memory, on a device too, is free for the next
@@ -88,8 +91,8 @@ def _pickled(value: Any) -> bytes:
         return bytes(cloudpickle.dumps(value))
     except Exception as error:
         raise MisuseError(
-            f"The objective and params are pickled for fresh processes, but: {error}. Open such "
-            "things inside the objective."
+            "The objective and params must be pickled for fresh processes, and that failed: "
+            f"{error}. Make what can't be pickled inside the objective."
         ) from error
 
 

@@ -178,7 +178,10 @@ def _checkpoint(path: str, step: int | None) -> tuple[Checkpoint, str]:
     choice = locate(path).to_change().checkpoint(step)
     step = states.step_of(choice.file)
     if choice.trial is None or step is None:
-        raise MisuseError(f"{choice.label} is not a checkpoint, so it has no pin.")
+        raise MisuseError(
+            f"{choice.label} is not a checkpoint, so it has no pin. Name a checkpoint's file, or "
+            "a trial's folder."
+        )
     return Checkpoint(Trial(choice.trial), step, None), choice.label
 
 
@@ -321,7 +324,7 @@ def export(
     target = _target(out.rstrip(os.sep) or out, *endings)
     is_for_trainer = is_folder or out.lower().endswith(".ckpt")
     if is_for_trainer and key not in (None, "model"):
-        raise MisuseError(f"{out} takes the model. Export {key} to a .pt file.")
+        raise MisuseError(f"{out} can hold only the model. Export {key} to a .pt file.")
     with output.progress("Exporting"):
         choice = location.checkpoint(step)
         from trialstore._cli import exporting

@@ -107,7 +107,8 @@ def write(state: Any, target: str) -> list[str]:
         plain = _for_torch(state, (), changes)
         if plain is _LEFT_OUT:
             raise MisuseError(
-                f"Cannot export a {type(state).__name__}: torch.load would refuse it."
+                f"Cannot export a {type(state).__name__}: torch.load would refuse it. Load it in "
+                "Python, and save the parts that you need."
             )
         with atomic.replacing(target) as fd, open(fd, "wb", closefd=False) as file:
             try:
@@ -307,7 +308,10 @@ def write_pretrained(state: Any, label: str, folder: str) -> list[str]:
     # The names come from a file, so they must not choose where to write.
     paths = {name: pathlib.Path(folder, name) for name in (*files, *weights)}
     if any(pathlib.Path(name).is_absolute() or ".." in pathlib.Path(name).parts for name in paths):
-        raise MisuseError(f"{label} names files that lie outside a pretrained model's folder.")
+        raise MisuseError(
+            f"{label} names files that lie outside a pretrained model's folder. Export it to a "
+            ".safetensors file instead."
+        )
     for path in paths.values():
         path.parent.mkdir(parents=True, exist_ok=True)
     model = state["model"]

@@ -67,7 +67,10 @@ class Location:
     def to_change(self) -> Location:
         """Return itself, if a command may write here. None goes beyond the PATH it was given."""
         if self.level == "copy":
-            raise MisuseError(f"{self.label} is in no experiment, so nothing collects it.")
+            raise MisuseError(
+                f"{self.label} is in no experiment, so nothing collects it. Delete it yourself if "
+                "you no longer need it."
+            )
         if not self.is_exact:
             raise MisuseError(
                 f"To change the {self.level} {self.folder.label}, name that folder itself."
@@ -89,7 +92,9 @@ class Location:
             alone = scan.scan_trial(trial)
             found = ExperimentScan(trial.experiment, (), [alone] if alone else [])
         if not found.trials:
-            raise StateNotFoundError(f"{self.folder.label} holds no trial.")
+            raise StateNotFoundError(
+                f"{self.folder.label} holds no trial. Name a folder in which a trial has run."
+            )
         return found
 
     def experiments(self) -> list[ExperimentScan]:
@@ -138,7 +143,10 @@ class Location:
 def kept_step(trial: TrialDir, steps: list[int], step: int | None) -> int:
     """Return `step`, or else the newest, if the trial has that checkpoint."""
     if not steps:
-        raise StateNotFoundError(f"{trial.folder.label} has no checkpoints.")
+        raise StateNotFoundError(
+            f"{trial.folder.label} has no checkpoints. It has saved none yet, or they were "
+            "collected or removed."
+        )
     if step is not None and step not in steps:
         label = trial.folder.label
         kept = output.number(steps)
@@ -182,7 +190,10 @@ def locate(given: str) -> Location:
         raise StateNotFoundError(f"{given} does not exist.")
     if not found.is_folder:
         if not named.name.endswith(states.SUFFIX):
-            raise MisuseError(f"{given} is neither a folder of a store nor a {states.SUFFIX} file.")
+            raise MisuseError(
+                f"{given} is neither a folder of a store nor a {states.SUFFIX} file. Name one of "
+                "those."
+            )
         folder = named.parent()
         root = addresses.root_of(folder)
         in_trial = _level_of(folder, root) == "trial"
@@ -191,7 +202,10 @@ def locate(given: str) -> Location:
     folder = named
     while (level := _level_of(folder, root)) is None:
         if root is None:
-            raise MisuseError(f"{given} is not a store's root, nor a folder in one.")
+            raise MisuseError(
+                f"{given} is not a store's root, nor a folder in one. Name the folder that you "
+                "gave to Store, or one inside it."
+            )
         folder = folder.parent()
     return Location(level, folder, root, is_exact=folder is named)
 

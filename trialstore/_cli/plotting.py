@@ -38,10 +38,14 @@ _COLORS = {
 def write(location: Location, target: str) -> None:
     experiments = [experiment for experiment in location.experiments() if experiment.trials]
     if not experiments:
-        raise MisuseError(f"{location.folder.label} holds no trials to plot.")
+        raise MisuseError(
+            f"{location.folder.label} holds no trials to plot. Name an experiment in which a "
+            "trial has run."
+        )
     if len(experiments) > _MOST_ROWS:
         raise MisuseError(
-            f"{location.folder.label} holds {len(experiments)} experiments. Name a task, or one."
+            f"{location.folder.label} holds {len(experiments)} experiments. Name a task, or one "
+            "experiment."
         )
     with rc_context({"font.size": 10, "axes.spines.top": False, "axes.spines.right": False}):
         figure = draw(experiments)

@@ -257,7 +257,9 @@ def say(result: Verification) -> None:
         output.say(output.plain(finding.reason if named else f"{finding.path}: {finding.reason}"))
     checked = output.count(result.checked_files, "file")
     if result.damaged:
-        output.say("Restore them from a copy. A resume mends a trial's own, or sets them aside.")
+        output.say(
+            "Restore them from a copy. A resume mends a trial's own files, or sets them aside."
+        )
         output.say(f"Damaged: {len(result.damaged)} of {checked}.")
     else:
         output.say(f"No damage in {checked}.")

@@ -30,8 +30,9 @@ def check_device(device: Device) -> torch.device:
         torch.zeros(1, device=resolved)
     except Exception as error:  # torch raises a different type for each kind of device
         raise DeviceUnavailableError(
-            f"The device {str(device)!r} is not available here ({_first_line(error)}). "
-            f"This machine has {torch.cuda.device_count()} CUDA devices."
+            f"The device {str(device)!r} is not available here ({_first_line(error)}). This "
+            f"machine has {torch.cuda.device_count()} CUDA devices. Choose a device that it has, "
+            "such as the CPU."
         ) from error
     return resolved
 

@@ -142,8 +142,10 @@ class _Encoder:
             for depth, ancestor in enumerate(ids):
                 if ancestor in ids[:depth]:
                     del self._path[depth:]
-                    raise self._refuse("it contains itself")
-            raise self._refuse(f"it is nested more than {header.MAX_DEPTH} levels deep")
+                    raise self._refuse(
+                        "it contains itself. Leave out the reference that leads back"
+                    )
+            raise self._refuse(f"it is nested more than {header.MAX_DEPTH} levels deep. Flatten it")
         nodes: list[Any] = []
         path = self._path
         node = self.node
@@ -258,7 +260,10 @@ class _Encoder:
         if value.is_nested:
             raise self._refuse("a nested tensor can't be stored. Save its unbind()")
         if value.is_meta:
-            raise self._refuse("a tensor on the meta device has no values")
+            raise self._refuse(
+                "a tensor on the meta device has no values. Move it to a real device, or leave "
+                "it out"
+            )
         if value.layout is not torch.strided:
             node = self._sparse(value.detach())
         elif value.is_quantized:
@@ -286,7 +291,9 @@ class _Encoder:
         stride = value.stride()
         # A view of freed memory lies at its offset from address 0.
         if address == value.storage_offset() * dtype.itemsize and value.numel():
-            raise self._refuse("this tensor's memory has been freed")
+            raise self._refuse(
+                "this tensor's memory has been freed. Save it while it has its values"
+            )
         memory: Any = address, dtype, value.shape
         if tensors.is_flat(value) and (code := tensors.CODES.get(dtype)):
             first = self._by_memory.get(address)

@@ -124,7 +124,8 @@ class Experiment:
         if best is None:
             raise StateNotFoundError(
                 f"{self._dir.folder.label} has no best yet: no kept checkpoint has a value from "
-                "trial.report or run.report, or is the last of a complete trial."
+                "trial.report or run.report, and no complete trial has kept its last one. Report "
+                "a value in the loop, or let a trial finish."
             )
         return Checkpoint(Trial(TrialDir(self._dir, best.trial)), best.step, best.value)
 

@@ -189,7 +189,9 @@ class Trial:
         try:
             _with_step(self._dir, step, lambda step: self._dir.fork(step, child.id, values))
         except FileExistsError:
-            raise MisuseError(f"Cannot fork to {child.folder.label}: it exists.") from None
+            raise MisuseError(
+                f"Cannot fork to {child.folder.label}: it exists. Choose another id."
+            ) from None
         return Trial(child)
 
     def enqueue(self) -> None:

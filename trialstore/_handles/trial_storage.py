@@ -39,7 +39,9 @@ class TrialStorage(FolderStorage):
     def _target(self, name: Name) -> str:
         file = file_name(name)
         if self._is_checkpoint(file):
-            raise MisuseError(f"{name!r} is a checkpoint's name, which only a run may write.")
+            raise MisuseError(
+                f"{name!r} is a checkpoint's name, which only a run may write. Choose another name."
+            )
         return file
 
     @contextmanager
@@ -109,5 +111,7 @@ class _TrialMeta(BaseMetaStorage):
         with self._trial.editing_user_data() as data:
             yield data
             if KEY in data:
-                raise MisuseError(f"The key {KEY!r} is reserved in a trial's metadata.")
+                raise MisuseError(
+                    f"The key {KEY!r} is reserved in a trial's metadata. Use another key."
+                )
             data.update(plain_json(data))

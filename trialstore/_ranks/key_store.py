@@ -48,7 +48,7 @@ class KeyStore:
                 return future.result()
         raise RankError(
             f"The process group's store is lost ({self._fault}), so rank 0 or the launcher has "
-            "ended or hangs."
+            "ended or hangs. Start the job again to resume."
         )
 
     def _serve(self) -> None:

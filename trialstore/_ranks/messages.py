@@ -203,7 +203,10 @@ class Ranks:
     def _dead(self, ranks: Iterable[int]) -> RankError | None:
         for rank in ranks:
             if (holder := self._job.holders[rank]) is not None and holder.is_running is False:
-                return RankError(f"Rank {rank}, {holder}, has died.")
+                return RankError(
+                    f"Rank {rank}, {holder}, has died. Its output may say why. Start the job "
+                    "again to resume."
+                )
         return None
 
     def wait(

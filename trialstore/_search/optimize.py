@@ -120,7 +120,7 @@ def optimize(
     retried = _retried(retry_failed, experiment)
     step_seconds = math.inf if step_timeout is None else parse_duration(step_timeout)
     if step_seconds <= 0:
-        raise MisuseError(f"step_timeout is a time above 0, or None, not {step_timeout!r}.")
+        raise MisuseError(f"step_timeout must be a time above 0, or None, not {step_timeout!r}.")
     deadline = math.inf if timeout is None else time.monotonic() + parse_duration(timeout)
     n_trials = None if n_trials is None else check_count(n_trials, "n_trials", 0)
     step_budget = None if step_budget is None else check_count(step_budget, "step_budget", 0)
@@ -131,16 +131,16 @@ def optimize(
     seed = None if seed is None else check_count(seed, "seed", 0)
     if scheduler is not None and not isinstance(scheduler, Scheduler):
         raise MisuseError(
-            f"scheduler is a trialstore.Scheduler, such as ASHA(), not {scheduler!r}."
+            f"scheduler must be a trialstore.Scheduler, such as ASHA(), not {scheduler!r}."
         )
     if devices is not None and (not isinstance(devices, list | tuple | range) or not devices):
-        raise MisuseError(f"devices is a list such as ['cuda:0', 'cuda:1'], not {devices!r}.")
+        raise MisuseError(f"devices must be a list such as ['cuda:0', 'cuda:1'], not {devices!r}.")
     catch = tuple(catch) if isinstance(catch, Iterable) else (catch,)
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in catch):
         raise MisuseError(f"catch takes exception classes, not {catch!r}.")
     callbacks = tuple(callbacks) if isinstance(callbacks, Iterable) else callbacks or ()
     if not isinstance(callbacks, tuple) or not all(map(callable, callbacks)):
-        raise MisuseError(f"callbacks is a list of functions, not {callbacks!r}.")
+        raise MisuseError(f"callbacks must be a list of functions, not {callbacks!r}.")
     devices = devices or ["cpu"]
     if distributed:
         ranks.check(directory, n_jobs, step_timeout)
@@ -191,14 +191,19 @@ def _retried(given: Any, experiment: Experiment) -> bool | Collection[str]:
         check_name(each, "trial's id") for each in ([given] if isinstance(given, str) else given)
     }
     if unknown := ids.difference(trial.id for trial in experiment.trials()):
-        raise MisuseError(f"retry_failed names trial {min(unknown)}, and there is no such trial.")
+        raise MisuseError(
+            f"retry_failed names trial {min(unknown)}, and there is no such trial. "
+            "experiment.trials() lists those that exist."
+        )
     return ids
 
 
 def _executor_for(search: Search, n_jobs: Any) -> executors.Executor:
     """Choose how the workers are run, by `n_jobs` and joblib's backend."""
     if isinstance(n_jobs, bool) or not hasattr(n_jobs, "__index__") or n_jobs == 0:
-        raise MisuseError(f"n_jobs is a number of workers, or -1 for one per core, not {n_jobs!r}.")
+        raise MisuseError(
+            f"n_jobs must be a number of workers, or -1 for one per core, not {n_jobs!r}."
+        )
     backend = joblib.parallel.get_active_backend()[0]
     is_local = type(backend).__name__ in ("LokyBackend", "MultiprocessingBackend")
     shares_memory = getattr(backend, "supports_sharedmem", False)
@@ -273,7 +278,8 @@ class _Call:
         if report is not None and not report.budget_met:
             warn(
                 f"{label} holds {format_size(report.remaining_bytes)}, over max_bytes: what is "
-                "left is its best, pinned, running, or not checkpoints."
+                "left is its best checkpoint, pinned or running ones, and files that are not "
+                "checkpoints. Raise max_bytes, or unpin or delete some of those."
             )
 
     def _under_the_guard(self, action: Callable[[], object]) -> None:

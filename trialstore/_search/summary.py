@@ -45,10 +45,14 @@ def summary_study(experiment: Experiment, *, step: int | None = None) -> optuna.
     records = current_records(directory)
     directions: list[Any] = list(settings.directions)
     if step is not None and len(directions) > 1:
-        raise MisuseError("step= compares reported values, but this search has several objectives.")
+        raise MisuseError(
+            "step= compares reported values, but this search has several objectives. Leave out "
+            "step."
+        )
     if wrong := [t for t, r in records.items() if r.result and len(r.result) > len(directions)]:
         raise MisuseError(
-            f"Trial {wrong[0]} has several values, whose directions only your own study knows."
+            f"Trial {wrong[0]} has several values, whose directions only your own study knows. "
+            "Use that study instead of a summary."
         )
     study = optuna.create_study(
         study_name=f"{experiment.task}/{experiment.name}", directions=directions

@@ -147,7 +147,7 @@ class BaseStorage(ABC):
     def read(self, name: Name, mode: str = "r") -> Any:
         """The entry's text, or with ``mode="rb"`` its bytes."""
         if mode not in ("r", "rt", "rb"):
-            raise MisuseError(f"read's mode is 'r' or 'rb', not {mode!r}.")
+            raise MisuseError(f"read's mode must be 'r' or 'rb', not {mode!r}.")
         data = self._read_bytes(name)
         try:
             return data if mode == "rb" else data.decode()
@@ -157,7 +157,7 @@ class BaseStorage(ABC):
     def open(self, name: Name, mode: str = "r") -> IO[Any]:
         """A file object. What is written appears whole on close, and not at all after an error."""
         if mode not in [kind + form for kind in "rwa" for form in ("", "t", "b")]:
-            raise MisuseError(f"open's mode is r, w or a, with or without b, not {mode!r}.")
+            raise MisuseError(f"open's mode must be r, w or a, with or without b, not {mode!r}.")
         if mode[0] == "r":
             data = self.read(name, mode)
             return io.BytesIO(data) if "b" in mode else io.StringIO(data)

@@ -93,7 +93,10 @@ class Claim:
 
         def begin(record: Record) -> None:
             if settled and settled.created and record.search is None:  # no lock keeps a user out
-                raise StateNotFoundError(f"Trial {trial.folder.label} has just been deleted.")
+                raise StateNotFoundError(
+                    f"Trial {trial.folder.label} has just been deleted. Run it again to start it "
+                    "afresh."
+                )
             record.begin_run(self.lease.token, supervisor)
             record.search = search or record.search
             record.runs = provenance.extended(record.runs, running, record.progress.step)

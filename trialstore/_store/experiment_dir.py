@@ -159,7 +159,8 @@ class ExperimentDir:
             if new.direction and recorded.direction and new.directions != recorded.directions:
                 raise MisuseError(
                     f"{self.folder.label} is set to {recorded.direction}, and can't change to "
-                    f"{new.direction}: that chose its checkpoints. Use a new experiment."
+                    f"{new.direction}, because the direction chose which checkpoints were kept. "
+                    "Use a new experiment."
                 )
             return replace(recorded, **given)
 
@@ -179,10 +180,10 @@ class ExperimentDir:
         settings, were_lost = self.transact(record)
         if were_lost:
             warn(
-                f"{self.bookkeeping.label}/{SETTINGS} was lost, and is made anew with keep_last="
-                f"{settings.keep_last} and keep_best={settings.keep_best}. Optuna's trials so far "
-                f"no longer lead to their folders: delete {JOURNAL} beside it, or use a new study, "
-                "and the next search fills that from the trials."
+                f"{self.bookkeeping.label}/{SETTINGS} was lost, and is made anew with "
+                f"keep_last={settings.keep_last} and keep_best={settings.keep_best}. Optuna's "
+                f"trials so far no longer lead to their folders: delete {JOURNAL} beside it, or "
+                "use a new study, and the next search fills the study from the trials."
             )
         return settings
 

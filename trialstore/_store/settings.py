@@ -80,8 +80,8 @@ def _checked_direction(given: Any) -> str | tuple[str, ...]:
     names = tuple(each.name.lower() if isinstance(each, Enum) else each for each in several)
     if not names or any(name not in ("minimize", "maximize") for name in names):
         raise MisuseError(
-            f"direction is 'minimize' or 'maximize', not {given!r:.100}. Several objectives take "
-            "a list of those."
+            f"direction must be 'minimize' or 'maximize', not {given!r:.100}. Several objectives "
+            "take a list of those."
         )
     names = tuple(map(str, names))  # NumPy has a string of its own
     return names[0] if len(names) == 1 else names

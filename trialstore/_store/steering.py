@@ -64,7 +64,7 @@ def _distributions(trial: TrialDir, record: Record) -> Mapping[str, str]:
 def forks_params(parent: TrialDir, changed: Mapping[str, Any]) -> dict[str, Any]:
     """A fork's parameters: its parent's, and those `changed`. A mistake is refused here, early."""
     if not isinstance(changed, Mapping):
-        raise MisuseError(f"params is a dict of values by their names, not {changed!r}.")
+        raise MisuseError(f"params must be a dict of values by their names, not {changed!r}.")
     record = parent.current()
     changed = meta.plain_json(changed, what="params")
     spaces = _distributions(parent, record) if changed else {}
@@ -229,7 +229,7 @@ def tombstones_of(
         return []
     except (CorruptStateError, *documents.MALFORMED) as error:
         raise CorruptStateError(
-            f"{label} is damaged. Delete it; that trial then no longer counts toward n_trials."
+            f"{label} is damaged. Delete it. That trial then no longer counts toward n_trials."
         ) from error
     return [each for each in found if living is None or each.created != living.created]
 

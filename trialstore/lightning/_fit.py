@@ -140,7 +140,10 @@ class _Fitting:
     def _start(self, on_train_start: Method) -> None:
         on_train_start()
         if getattr(self._trainer, "val_check_batch", 0) is None:
-            warn("val_check_interval is a time, so no two runs validate alike or resume exactly.")
+            warn(
+                "val_check_interval is a time, so no two runs validate alike or resume exactly. "
+                "Give it in batches, or as a share of the epoch."
+            )
         if not self._stepper.saved:
             self._outputs.save()
         with self._state.restoring(self._patches) as machinery:

@@ -55,7 +55,8 @@ class Loaders:
         elif trainer.reload_dataloaders_every_n_epochs:
             warn(
                 f"The fit loop of Lightning {pl.__version__} has no {absent[0]}, so a resume with "
-                "reload_dataloaders_every_n_epochs is not exact."
+                "reload_dataloaders_every_n_epochs is not exact. Install a release that "
+                "trialstore's manual names."
             )
 
     def _all(self) -> dict[str, Any]:
@@ -157,7 +158,8 @@ class Loaders:
                 self._warned.add(name)
                 warn(
                     f"{name} has persistent_workers=True. Its workers' random state can't be "
-                    "saved, so a resume is not exact if they draw from it."
+                    "saved, so a resume is not exact if they draw from it. Set "
+                    "persistent_workers=False."
                 )
         self._sources.follow(self._data_sets())
         if tracked != self._tracked:

@@ -57,7 +57,10 @@ class Outputs:
 
     def _go_on_with(self, logger: Any, version: Any) -> None:
         if missing(logger, "_version", "_experiment", "_fs"):
-            warn(f"In this release of Lightning, each resume starts a new {type(logger).__name__}.")
+            warn(
+                f"In this release of Lightning, each resume starts a new {type(logger).__name__}. "
+                "Install a release that trialstore's manual names."
+            )
             return
         logger._version = version
         logger._experiment = None

@@ -88,7 +88,8 @@ def check_attached(pl: Any, trainer: Any) -> None:
         if isinstance(callback, pl.callbacks.ModelPruning):
             warn(
                 "ModelPruning changes the module's structure as it trains, so a trial that has "
-                "pruned a layer can't be resumed."
+                "pruned a layer can't be resumed. Take it out of the callbacks, and prune the "
+                "model after the search."
             )
 
 

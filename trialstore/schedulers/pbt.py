@@ -38,7 +38,7 @@ class PBT(Scheduler):
         check_count(self.interval, "interval", 1)
         names = (self.mutate,) if isinstance(self.mutate, str) else self.mutate
         if not isinstance(names, list | tuple | set) or not all(isinstance(n, str) for n in names):
-            raise MisuseError(f"mutate is a list of parameters' names, not {self.mutate!r}.")
+            raise MisuseError(f"mutate must be a list of parameters' names, not {self.mutate!r}.")
         object.__setattr__(self, "mutate", tuple(sorted(names)))
 
     def rungs(self) -> Iterator[int]:
@@ -86,7 +86,8 @@ class PBT(Scheduler):
         known = {name for trial in search.trials for name in trial.distributions}
         if unknown := [name for name in self.mutate if name not in known]:
             raise MisuseError(
-                f"PBT is to mutate {unknown}, but the trials have only {sorted(known)} to mutate."
+                f"PBT is to mutate {unknown}, but the trials have only {sorted(known)} to mutate. "
+                "Check the names in mutate."
             )
         return {
             name: perturb(parent.params[name], parent.distributions[name], chance)

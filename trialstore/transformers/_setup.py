@@ -54,12 +54,18 @@ def check(trainer: Any, train_arguments: dict[str, Any]) -> None:
     if args.dataloader_persistent_workers:
         warn(
             "With dataloader_persistent_workers=True, the workers' random state can't be saved, "
-            "so a resume is not exact."
+            "so a resume is not exact. Set it to False."
         )
     if args.dataloader_num_workers and not getattr(args, "dataloader_in_order", True):
-        warn("With dataloader_in_order=False, no two runs see the same order of batches.")
+        warn(
+            "With dataloader_in_order=False, no two runs see the same order of batches. Set it "
+            "to True for exact resumes."
+        )
     if "layerwise" in args.optim or "lomo" in args.optim:
-        warn(f"optim={args.optim.value!r} keeps its state out of reach, so a resume is not exact.")
+        warn(
+            f"optim={args.optim.value!r} keeps its state out of reach, so a resume is not exact. "
+            "Choose another optimizer."
+        )
 
 
 def use_workers_device(run: Run, trainer: Any) -> None:
@@ -78,7 +84,9 @@ def use_workers_device(run: Run, trainer: Any) -> None:
     if args.world_size > 1:
         raise wrong_device(device, first, "A rank takes the GPU of its number: leave out devices.")
     if missing(trainer, "args._setup_devices", "args._n_gpu", "_train_batch_size"):
-        raise wrong_device(device, first, "Start one process for each GPU's CUDA_VISIBLE_DEVICES.")
+        raise wrong_device(
+            device, first, "Start one process for each GPU, each with its own CUDA_VISIBLE_DEVICES."
+        )
     # A subclass may have more modules than the model, such as a loss or a reference model.
     for module in {each for each in vars(trainer).values() if isinstance(each, torch.nn.Module)}:
         _move(module, device)

@@ -276,7 +276,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[int]:
     if old is not None and stat.S_ISDIR(old.st_mode):
         raise error_at(errno.EISDIR, target)
     if old is not None and not stat.S_ISREG(old.st_mode):
-        raise MisuseError(f"Cannot write {target} atomically: it is not a regular file.")
+        raise MisuseError(
+            f"Cannot write {target} atomically: it is not a regular file. Choose another path."
+        )
     with Protected(), publishing(target) as fd:
         if old is not None:
             with suppress(OSError):

@@ -35,7 +35,7 @@ def read(root: Folder) -> dict[str, Any] | None:
                 raise CorruptStateError(f"{label} is damaged: its locks or lease are not valid.")
     except CorruptStateError as error:
         raise CorruptStateError(
-            f"{error} Stop all workers and delete it; it is made anew."
+            f"{error} Stop all workers and delete it, and it will be made anew."
         ) from None
     return marker
 
@@ -58,12 +58,14 @@ def settle_locks(
 ) -> float:
     """Record the caller's choice, and return the seconds that a lease lasts: 0 for native locks."""
     if locks not in (None, "native", "soft"):
-        raise MisuseError(f"locks is 'native', 'soft' or None, not {locks!r}.")
+        raise MisuseError(f"locks must be 'native', 'soft' or None, not {locks!r}.")
     seconds = None if lease is None else parse_duration(lease)
     if seconds is not None and (
         not _SHORTEST_LEASE <= seconds <= _LONGEST_LEASE or locks == "native"
     ):
-        raise MisuseError("lease is for soft locks, and is at least 0.1 seconds, and at most 1e9.")
+        raise MisuseError(
+            "lease is for soft locks only, and must be at least 0.1 seconds and at most 1e9."
+        )
     locks = "soft" if seconds else locks
 
     def record(fence: Fence) -> dict[str, Any]:

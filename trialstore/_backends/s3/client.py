@@ -131,7 +131,7 @@ def _encryption() -> dict[str, str]:
     cipher = {name.lower(): name for name in _CIPHERS}.get(given.lower() or "aws:kms")
     if cipher is None:
         raise MisuseError(
-            f"TRIALSTORE_S3_ENCRYPTION is one of {', '.join(_CIPHERS)}, not {given!r:.100}."
+            f"TRIALSTORE_S3_ENCRYPTION must be one of {', '.join(_CIPHERS)}, not {given!r:.100}."
         )
     if not key:
         return {"ServerSideEncryption": cipher}
@@ -149,7 +149,7 @@ def _payer() -> dict[str, str]:
         return {"RequestPayer": "requester"}
     if given.lower() in ("", "0", "false", "no"):
         return {}
-    raise MisuseError(f"TRIALSTORE_S3_REQUESTER_PAYS is 1 or 0, not {given!r:.100}.")
+    raise MisuseError(f"TRIALSTORE_S3_REQUESTER_PAYS must be 1 or 0, not {given!r:.100}.")
 
 
 class _Connection:
@@ -284,7 +284,9 @@ class Bucket:
             waited = time.monotonic() - min(began, since)
             if tries >= _LEAST_TRIES and (waited > self.patience or not connection.has_answered):
                 why = f"{connection.endpoint} failed {tries} times ({fault.description})"
-                raise fault.final or BucketError(errno.EIO, f"{what}: {why}.")
+                raise fault.final or BucketError(
+                    errno.EIO, f"{what}: {why}. Check the network and the endpoint, and try again."
+                )
             time.sleep(jitter(0.5, 1) * min(0.02 * 2 ** min(tries, 10), _LONGEST_PAUSE))
 
     def _try(self, connection: _Connection, operation: str, arguments: dict[str, Any]) -> Any:
@@ -398,7 +400,9 @@ def _fault_of(error: Exception, what: str, bucket: str) -> _Fault:
         return _fault_of_answer(error.response, what, bucket)
     # http.client raises a plain ValueError for this, and its text holds the secret.
     if isinstance(error, exceptions.HTTPClientError) and type(error.kwargs["error"]) is ValueError:
-        return _bad_credentials(f"{what}: the credentials hold a line break.")
+        return _bad_credentials(
+            f"{what}: the credentials hold a line break. Remove it from the key or the token."
+        )
     if isinstance(error, exceptions.SSLError):
         return _Fault(plain(str(error.kwargs["error"])))
     if isinstance(error, exceptions.CredentialRetrievalError):
@@ -413,7 +417,9 @@ def _fault_of(error: Exception, what: str, bucket: str) -> _Fault:
         )
         return missing._replace(may_pass_by_itself=True)  # a role's service may have been busy
     if isinstance(error, exceptions.ParamValidationError):
-        raise MisuseError(f"{what}: {bucket!r} is not a bucket's name.") from None
+        raise MisuseError(
+            f"{what}: {bucket!r} is not a bucket's name. Write s3://bucket/prefix."
+        ) from None
     if isinstance(error, UnicodeEncodeError):
         raise MisuseError(f"{plain(what)}: a name in a bucket must be UTF-8.") from None
     if isinstance(error, exceptions.BotoCoreError):
@@ -435,7 +441,10 @@ def _fault_of_answer(response: Any, what: str, bucket: str) -> _Fault:
     if status >= 500 or status in (408, 409, 429) or code in _TRANSIENT:
         return _Fault(said)
     if code in _UNKNOWN_KEYS:
-        return _bad_credentials(f"{what}: the credentials are not accepted ({code}).")
+        return _bad_credentials(
+            f"{what}: the credentials are not accepted ({code}). Check the keys, and renew them "
+            "if they have expired."
+        )
     if code == "400":  # the answer to a HEAD has no body, in which to say that a token has expired
         return _Fault(said, BucketError(errno.EIO, f"{what}: {said}."), may_pass_by_itself=False)
     raise _refusal(status, code, f"{what}: ", said, bucket) from None
@@ -453,9 +462,10 @@ def _refusal(status: int, code: str, what: str, said: str, bucket: str) -> Excep
     if status in (401, 403):
         return BucketAccessError(
             errno.EACCES,
-            f"{what}it is refused ({said}). It takes s3:ListBucket and s3:GetObject, and to write "
-            "s3:PutObject and s3:DeleteObject. A bucket may also demand TRIALSTORE_S3_ENCRYPTION, "
-            "TRIALSTORE_S3_KMS_KEY and the right to use that key, or TRIALSTORE_S3_REQUESTER_PAYS.",
+            f"{what}it is refused ({said}). Reading takes s3:ListBucket and s3:GetObject. Writing "
+            "also takes s3:PutObject and s3:DeleteObject. A bucket may also demand "
+            "TRIALSTORE_S3_ENCRYPTION, TRIALSTORE_S3_KMS_KEY and the right to use that key, or "
+            "TRIALSTORE_S3_REQUESTER_PAYS.",
         )
     if status not in _EXPECTED:
         return BucketError(errno.EIO, f"{what}{said}.")

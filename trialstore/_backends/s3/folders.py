@@ -251,8 +251,8 @@ class PlainFolder(_BucketFolder):
     def check_root(self) -> None:
         if self.stat(MARKER) is None:
             raise MisuseError(
-                f"There is no store at {self.label} for this process. Workers must share the "
-                "bucket, and so its endpoint."
+                f"There is no store at {self.label} for this process. Give every worker the same "
+                "bucket and the same endpoint."
             )
 
     def names(self) -> list[str]:
@@ -359,7 +359,10 @@ def _parse(text: str) -> tuple[str, Parts]:
             "AWS_ENDPOINT_URL."
         )
     if bucket.endswith("--x-s3"):
-        raise MisuseError(f"{bucket} is a directory bucket, which can't list a log in order.")
+        raise MisuseError(
+            f"{bucket} is a directory bucket, which can't list a log in order. Use a general "
+            "purpose bucket."
+        )
     if ".." in parts or not rest.isprintable() or len(rest.encode()) > _LONGEST_PREFIX:
         raise MisuseError(
             f"Cannot use {text!r:.200}: a prefix is printable text of at most {_LONGEST_PREFIX} "
@@ -394,7 +397,7 @@ def _lease_of(bucket: Bucket, root: Parts) -> float | None:
             "file. Download it, and bring it to another prefix with trialstore copy."
         )
     if locks != _LOCKS or lease is None or not _SHORTEST_LEASE <= lease <= _LONGEST_LEASE:
-        raise CorruptStateError(f"{label} is damaged. Delete it; it is made anew.")
+        raise CorruptStateError(f"{label} is damaged. Delete it, and it will be made anew.")
     return lease
 
 
@@ -428,7 +431,7 @@ def open_root(address: str, locks: str | None, lease: Duration | None) -> Folder
         raise MisuseError(f"A bucket's locks are always soft, so leave out locks={locks!r}.")
     seconds = None if lease is None else parse_duration(lease)
     if seconds is not None and not _SHORTEST_LEASE <= seconds <= _LONGEST_LEASE:
-        raise MisuseError("In a bucket, lease is at least 1 second, and at most 1e9.")
+        raise MisuseError("In a bucket, lease must be at least 1 second and at most 1e9.")
     name, root = _parse(address)
     bucket = _site(name, root).bucket
     recorded = _lease_of(bucket, root)

@@ -305,7 +305,11 @@ class Log:
         if (etag := self._bucket.create(self._key(number), data)) is not None:
             return data, etag
         if (found := self._bucket.get(self._key(number))) is None:
-            raise BucketError(errno.EIO, f"{self._label(number)} exists, but can't be read.")
+            raise BucketError(
+                errno.EIO,
+                f"{self._label(number)} exists, but can't be read. Check the server and the right "
+                "to read, and try again.",
+            )
         return found
 
     def _check_whole(self) -> None:

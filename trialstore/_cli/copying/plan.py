@@ -80,7 +80,7 @@ def fingerprint(folder: Folder, path: str) -> Hashable:
 def _in_the_way(label: str) -> MisuseError:
     return MisuseError(
         f"{label} exists, and is not a copy of the source as it is now. Nothing was copied. "
-        "Choose another target, or delete that."
+        "Choose another target, or delete this one."
     )
 
 
@@ -189,8 +189,8 @@ class CopyPlan:
         theirs = (new.read_settings() or old.settings()).direction
         if None not in (ours, theirs) and ours != theirs:
             raise MisuseError(
-                f"Cannot copy {source.label} to {new.folder.label}: the one is set to {ours} and "
-                f"the other to {theirs}."
+                f"Cannot copy {source.label} to {new.folder.label}: the source is set to {ours} "
+                f"and the target to {theirs}. Choose another target."
             )
         self._trial(self._begin(old, new), source, target)
 
@@ -249,14 +249,14 @@ def target_for(source: Location, given: str) -> Folder:
     own = _climb(source.folder, _LEVELS.index(source.level))[1]
     named = addresses.find(given)
     if (found := named.resolve().stat()) is not None and not found.is_folder:
-        raise MisuseError(f"Cannot copy to {named.label}: it is a file.")
+        raise MisuseError(f"Cannot copy to {named.label}: it is a file. Name a folder.")
     if (root := addresses.root_of(named)) is not None:
         names = named.label.removeprefix(root.label).strip("/").split("/")
         names = [name for name in names if name]
         if len(names) > len(own):
             raise MisuseError(
                 f"Cannot copy {source.label} to {named.label}: a {source.level} does not lie that "
-                f"deep in the root {root.label}."
+                f"deep in the root {root.label}. Name a folder higher up."
             )
     else:
         # With no root to go by, a name in its old place shows that the rest are meant too.
@@ -267,7 +267,7 @@ def target_for(source: Location, given: str) -> Folder:
     names = [check_name(name, "folder's name") for name in (*names, *own[len(names) :])]
     label = "/".join((root.resolve().label, *names))
     if f"{label}/".startswith(f"{source.folder.resolve().label}/"):
-        raise MisuseError(f"Cannot copy {source.label} into itself.")
+        raise MisuseError(f"Cannot copy {source.label} into itself. Choose a target outside it.")
     target = addresses.open_root(root.label, None, None, workers_in)
     for name in names:
         target = target.child(name)

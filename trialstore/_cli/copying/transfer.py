@@ -135,7 +135,10 @@ class Transfer:
                 "run the copy again."
             )
         reason = damage[0].reason.replace(copy.label, trial.target.label)
-        raise CorruptStateError(f"The source is sound, but its copy is not: {reason}")
+        raise CorruptStateError(
+            f"The source is sound, but its copy is not: {reason} Check the target's storage, and "
+            "run the copy again."
+        )
 
 
 def _shared_files(experiment: Folder) -> dict[Hashable, str]:
@@ -159,7 +162,10 @@ def _create(experiment: ExperimentDir, name: str, content: bytes) -> None:
 
     experiment.transact(write)
     if folder.read(name) != content:
-        raise MisuseError(f"{folder.label}/{name} was made by another process during the copy.")
+        raise MisuseError(
+            f"{folder.label}/{name} was made by another process during the copy. Stop that "
+            "process, or choose another target."
+        )
 
 
 def _changed(label: str) -> TrialBusyError:

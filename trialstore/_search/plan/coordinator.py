@@ -118,7 +118,10 @@ class Coordinator:
         if TrialDir(self._experiment, trial).can_go_on(record):
             self._index.amend(trial, _make_interrupted)
         else:
-            warn(f"Trial {trial} is not retried: its last checkpoint was collected or removed.")
+            warn(
+                f"Trial {trial} is not retried: its last checkpoint was collected or removed. To "
+                "train it from the start, use study.enqueue_trial(trial.params)."
+            )
 
     def _waits_for_a_call(self, record: Record) -> bool:
         """Whether it paused itself, or another scheduler left it where this one has no rung."""

@@ -187,7 +187,7 @@ class NoSchedule(Schedule):
 
 def _checked_params(params: Any, spaces: Mapping[str, BaseDistribution]) -> dict[str, Any]:
     if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
-        raise MisuseError(f"params is a dict of values by their names, not {params!r}.")
+        raise MisuseError(f"params must be a dict of values by their names, not {params!r}.")
     checked = {}
     for name, value in params.items():
         try:

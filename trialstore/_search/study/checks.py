@@ -17,21 +17,27 @@ def check_study(study: optuna.Study, experiment: ExperimentDir, has_scheduler: b
         raise MisuseError(f"Expected an optuna.Study, not {study!r}.")
     # Optuna takes anything here, and would fail a trial over it later.
     if not isinstance(study.sampler, optuna.samplers.BaseSampler):
-        raise MisuseError(f"The study's sampler, {study.sampler!r}, is not an Optuna sampler.")
+        raise MisuseError(
+            f"The study's sampler, {study.sampler!r}, is not an Optuna sampler. Pass an instance, "
+            "such as TPESampler()."
+        )
     if not isinstance(study.pruner, optuna.pruners.BasePruner):
         raise MisuseError(
             f"The study's pruner, {study.pruner!r}, is not an Optuna pruner. A scheduler goes to "
             "optimize, as scheduler=."
         )
     if has_scheduler and len(study.directions) > 1:
-        raise MisuseError("A scheduler ranks trials by one value, but this study has several.")
+        raise MisuseError(
+            "A scheduler ranks trials by one value, but this study has several. Leave out "
+            "scheduler, or use a study with one direction."
+        )
     own = tuple(direction.name.lower() for direction in study.directions)
     recorded = experiment.fix_direction(own[0]).directions
     # With one direction, an experiment may rank what is reported beside a study's several.
     if recorded != own and not len(recorded) == 1 < len(own):
         raise MisuseError(
             f"The study is set to {', '.join(own)}, but {experiment.folder.label} is set to "
-            f"{', '.join(recorded)}."
+            f"{', '.join(recorded)}. Give the study that direction, or use a new experiment."
         )
 
 

@@ -79,8 +79,8 @@ def pack(search: Search) -> bytes:
             raise
         except Exception as error:
             raise MisuseError(
-                f"{what} pickled for the workers, but: {error}. Open such things where they are "
-                "used, or use n_jobs=1."
+                f"{what} pickled for the workers, and that failed: {error}. Make what can't be "
+                "pickled where it is used, or use n_jobs=1."
             ) from error
         return file.getvalue()
 
@@ -220,8 +220,9 @@ class _Replacing(ABC):
         self._fruitless_deaths = 0 if changed else self._fruitless_deaths + 1
         if self._fruitless_deaths >= _MOST_FRUITLESS_DEATHS:
             raise TrialStoreError(
-                f"{self._fruitless_deaths} workers in a row died before they took up a trial. "
-                f"The last: {how}."
+                f"{self._fruitless_deaths} workers in a row died before they took up a trial. How "
+                f"the last one ended: {how}. Look at the workers' output, or use n_jobs=1 to see "
+                "the error."
             )
 
 

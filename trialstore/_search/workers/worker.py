@@ -149,7 +149,7 @@ class Search:
             return check_device(self.devices[spec.index % len(self.devices)])
         except DeviceUnavailableError as error:
             if spec.follows_a_fault:
-                raise DeviceGoneError(f"A new process finds the device bad too. {error}") from error
+                raise DeviceGoneError(f"The device fails in a new process too. {error}") from error
             raise
 
 
@@ -247,7 +247,10 @@ class Worker:
         """Return only if the error is the trial's own, and `catch` names it."""
         trial = attempt.trial_id
         if attempt.claimed.was_replaced and not isinstance(error, Interrupted):
-            lost = f"Trial {trial} was taken over while this worker was silent."
+            lost = (
+                f"Trial {trial} was taken over while this worker was silent. Another worker goes "
+                "on with it. If this happens often under soft locks, give Store a longer lease."
+            )
             raise OwnershipLostError(lost) from error
         record = attempt.record
         if record is not None and record.cause is Cause.DEVICE:
