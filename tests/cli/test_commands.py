@@ -207,11 +207,12 @@ def test_a_newer_format_is_refused_by_name(root, experiment):
 
 def test_only_export_and_plot_import_torch_numpy_or_optuna(root, experiment):
     script = """if True:
-        import sys
-        from trialstore._cli import main
+        import runpy, sys
+        root = sys.argv[1]
         for command in ("ls", "du", "show", "verify", "pin", "unpin", "gc --ttl 0"):
+            sys.argv[1:] = [*command.split(), root]
             try:
-                main([*command.split(), sys.argv[1]])
+                runpy.run_module("trialstore", run_name="__main__")
             except SystemExit as end:
                 assert end.code == 0
         assert not {"torch", "numpy", "optuna", "matplotlib"} & set(sys.modules)

@@ -18,7 +18,6 @@ from tests.helpers.stocked import (
     strand,
     train,
 )
-from trialstore._backends.posix import atomic
 from trialstore._gc import collect, scan
 from trialstore._gc.policy import Policy
 
@@ -184,18 +183,25 @@ def test_a_budget_spares_a_checkpoint_whose_fork_stays(experiment):
     assert names(report.removed) == ["other/1.state"]
 
 
-def test_a_staging_file_goes_only_once_its_writer_is_dead(tmp_path, on_disk):
+def test_a_staging_file_goes_only_once_its_writer_is_dead(tmp_path, on_disk, monkeypatch):
     trial = train(on_disk.trial("a"), [1])
     folders = [tmp_path, tmp_path / "task", on_disk.path, on_disk.path / ".trialstore", trial.path]
     folders += [on_disk.path / "never-saved", trial.path / "samples"]
-    with atomic.publishing(str(trial.path / "live.state")) as fd:
-        os.write(fd, b"alive")
+    publish = os.replace
+
+    def collect_and_publish(source, target):
+        monkeypatch.setattr(os, "replace", publish)
         (live,) = trial.path.glob("*.tmp")
         os.utime(live, (0, 0))
         stranded = set(strand(*folders)) - {live}
         removed = trialstore.Store(tmp_path).gc(ttl=0).removed
         assert {entry.path for entry in removed} == set(map(str, stranded))
         assert len(stranded) == len(folders) and list(tmp_path.rglob("*.tmp")) == [live]
+        publish(source, target)
+
+    monkeypatch.setattr(os, "replace", collect_and_publish)
+    trialstore.safe_write(trial.path / "live.state", b"alive")
+    assert os.replace is publish  # so the collection has run
     assert trial.storage.read("live") == "alive"
 
 

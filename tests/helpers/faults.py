@@ -1,7 +1,9 @@
 """Faults and counts at the file system's calls, which need no name from inside the package."""
 
+import itertools
 import json
 import os
+import threading
 from pathlib import Path
 
 
@@ -22,6 +24,23 @@ def before_each_record(action, set_attribute=setattr):
         replace(source, target)
 
     set_attribute(os, "replace", watched)
+
+
+def before_each_background_write(monkeypatch, action):
+    """Call ``action(number)`` before a thread other than the main one starts to write a file.
+
+    The numbers count from 1.
+    """
+    open_file = os.open
+    numbers = itertools.count(1)
+
+    def watched(path, flags, *arguments, **options):
+        is_staging = flags & os.O_EXCL and os.fspath(path).endswith(".tmp")
+        if is_staging and threading.current_thread() is not threading.main_thread():
+            action(next(numbers))
+        return open_file(path, flags, *arguments, **options)
+
+    monkeypatch.setattr(os, "open", watched)
 
 
 def calls_of(monkeypatch, *names):

@@ -1,29 +1,14 @@
 import errno
+import json
 import os
 import threading
-from concurrent.futures import wait
 from contextlib import nullcontext
 
 import pytest
 import torch
 
+from tests.helpers.faults import before_each_background_write
 from tests.helpers.training import Box, count, counted, experiment_at, kept
-from trialstore._store.claim import Claim
-
-
-@pytest.fixture
-def before_write(monkeypatch):
-    """Takes a function of the step, to call on the writer's thread before each checkpoint."""
-
-    def install(action):
-        def commit(claim, snapshot, **rest):
-            action(snapshot.info["step"])
-            real(claim, snapshot, **rest)
-
-        real = Claim.commit
-        monkeypatch.setattr(Claim, "commit", commit)
-
-    return install
 
 
 def test_background_saves_give_the_same_checkpoints(store):
@@ -33,13 +18,15 @@ def test_background_saves_give_the_same_checkpoints(store):
     assert [counted(trial, step) for step in kept(trial)] == kept(trial) == [2, 5, 6]
 
 
-def test_training_goes_on_during_a_write_and_does_not_reach_it(tmp_path, before_write):
+def test_training_goes_on_during_a_write_and_does_not_reach_it(tmp_path, monkeypatch):
     trial, trained_on, order = (
         experiment_at(tmp_path, background=True).trial(0),
         threading.Event(),
         [],
     )
-    before_write(lambda step: order.append((step, trained_on.wait(60))))
+    before_each_background_write(
+        monkeypatch, lambda step: order.append((step, trained_on.wait(60)))
+    )
     with trial.run() as run:
         run.track(box=(box := Box(torch.zeros(()))))
         for step in run.steps(3):
@@ -52,9 +39,13 @@ def test_training_goes_on_during_a_write_and_does_not_reach_it(tmp_path, before_
 
 
 @pytest.mark.parametrize("ending", ["complete", "paused", "break", "failed"])
-def test_every_ending_waits_for_the_write(tmp_path, before_write, ending):
+def test_every_ending_waits_for_the_write(tmp_path, monkeypatch, ending):
     trial, seen = experiment_at(tmp_path, background=True).trial(0), []
-    before_write(lambda step: seen.append(trial._dir.stored().status))
+
+    def note_status(step):
+        seen.append(json.loads((trial.path / "meta.json").read_text())["trialstore"]["status"])
+
+    before_each_background_write(monkeypatch, note_status)
     with pytest.raises(KeyError) if ending == "failed" else nullcontext(), trial.run() as run:
         for step in run.steps(2 if ending == "complete" else 3):
             if (step, ending) == (2, "paused"):
@@ -68,16 +59,16 @@ def test_every_ending_waits_for_the_write(tmp_path, before_write, ending):
 
 
 @pytest.mark.parametrize(("bad", "calls"), [(2, ["report"]), (3, [])])
-def test_a_failed_write_reaches_the_runs_next_call(tmp_path, before_write, bad, calls):
+def test_a_failed_write_reaches_the_runs_next_call(tmp_path, monkeypatch, bad, calls):
     def fail(step):
         if step == bad:
             raise OSError(errno.EIO, "the disk is failing")
 
     trial, raised_in = experiment_at(tmp_path, background=True).trial(0), []
-    before_write(fail)
+    before_each_background_write(monkeypatch, fail)
     with pytest.raises(OSError, match="failing"), trial.run() as run:
         for _ in run.steps(3):
-            wait(run._active._checkpointer._saves)
+            trial.checkpoints()  # which waits for the write
             raised_in.append("report")
             run.report(1)
             raised_in.pop()

@@ -359,14 +359,16 @@ def train_by_the_clock(trial, clock, steps, pause_at=None):
 def test_auto_saves_as_often_as_3_percent_of_the_time_allows(
     tmp_path, monkeypatch, auto, save_takes, saved
 ):
-    monkeypatch.setattr("trialstore._run.run.time", clock := Clock(save_takes))
+    clock = Clock(save_takes)
+    monkeypatch.setattr("time.monotonic", clock.monotonic)
     trial = experiment_at(tmp_path, save_every=auto, keep_last=99).trial(0)
     train_by_the_clock(trial, clock, 25)
     assert kept(trial) == saved
 
 
 def test_auto_saves_at_a_pause_and_remembers_the_cost_for_the_next_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("trialstore._run.run.time", clock := Clock(save_takes=5))
+    clock = Clock(save_takes=5)
+    monkeypatch.setattr("time.monotonic", clock.monotonic)
     experiment = experiment_at(tmp_path, save_every="auto", keep_last=99)
     train_by_the_clock(experiment.trial(0), clock, 9, pause_at=4)
     train_by_the_clock(experiment.trial(0), clock, 9)

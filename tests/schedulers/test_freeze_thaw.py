@@ -1,6 +1,7 @@
 import math
 import random
-from itertools import count, pairwise
+from dataclasses import replace
+from itertools import count, pairwise, takewhile
 
 import numpy as np
 import optuna
@@ -11,13 +12,13 @@ from optuna.distributions import FloatDistribution, distribution_to_json
 import trialstore
 from tests.helpers.processes import call
 from tests.helpers.searching import Logged, assert_agree, bowl, experiment_at, search, statuses
-from trialstore import FreezeThaw, MisuseError, Resume, Start
+from trialstore import FreezeThaw, MisuseError, Resume, SearchView, Start, TrialView
 from trialstore._search.plan.schedule import Schedule
 from trialstore._store.history import Progress
 from trialstore._store.record import Record, SearchState, Status
 from trialstore.schedulers import _curve_model
 
-UNIT = distribution_to_json(FloatDistribution(0, 1))
+UNIT = FloatDistribution(0, 1)
 
 
 def in_memory(direction="minimize"):
@@ -28,18 +29,42 @@ def thaw(objective, experiment, **options):
     return search(objective, experiment, scheduler=FreezeThaw(), seed=0, **options)
 
 
-def record(x, values, status=Status.PAUSED, last_step=50):
-    """A trial that has passed every rung before its last value."""
-    progress = Progress(len(values), dict(enumerate(values, 1)))
-    state = SearchState({"x": UNIT}, cleared=max(0, len(values) - 1))
-    return Record(status, progress=progress, last_step=last_step, params={"x": x}, search=state)
+def trial_at(x, values, status="paused", last_step=50):
+    """The view of a trial that has passed every rung before its last value."""
+    history = dict(enumerate(values, 1))
+    rungs = takewhile(lambda rung: rung in history, FreezeThaw().rungs())
+    rung_values = {rung: history[rung] for rung in rungs}
+    step = len(values)
+    return TrialView(
+        id="",
+        status=status,
+        step=step,
+        last_step=last_step,
+        params={"x": x},
+        distributions={"x": UNIT},
+        history=history,
+        value=history.get(step),
+        rung_values=rung_values,
+        waits_at=step if status == "paused" and step in rung_values else None,
+        passed=max(0, step - 1),
+        forked_at=0,
+    )
 
 
-def view_of(records, can_start=True, order=list):
-    standings = Schedule(FreezeThaw(), 1, 0).standings
-    for number, each in order(list(enumerate(records))):
-        standings.observe(str(number), each)
-    return standings.view(can_start, None)
+def view_of(trials):
+    """A search of those trials, whose ids are their positions."""
+    trials = [replace(trial, id=str(number)) for number, trial in enumerate(trials)]
+    reached = {}
+    waiting = {}
+    for rung in sorted({rung for trial in trials for rung in trial.rung_values}):
+        there = [trial for trial in trials if rung in trial.rung_values]
+        reached[rung] = sorted(there, key=lambda trial: trial.rung_values[rung])
+        if ranking := [trial for trial in reached[rung] if trial.waits_at == rung]:
+            waiting[rung] = ranking
+    running = [trial for trial in trials if trial.status == "running"]
+    return SearchView(
+        trials, running, reached, waiting, can_start=True, steps_left=None, sign=1, seed="0"
+    )
 
 
 @pytest.mark.filterwarnings("ignore:Choices for a categorical")
@@ -65,9 +90,9 @@ def test_it_thaws_a_slow_starter_like_those_that_did_well():
     def curve(x, steps):  # the lower x, the worse the start and the better the end
         return [1 - x / 4 + (x - 1) * math.log(step) / 3 for step in range(1, steps + 1)]
 
-    records = [record(x, curve(x, 12)) for x in (0.3, 0.5, 0.6, 0.8, 1)]
-    records += [record(x, curve(x, 1)) for x in (0.9, 0.15, 0.7)]
-    prospects = FreezeThaw().prospects(view_of(records))
+    trials = [trial_at(x, curve(x, 12)) for x in (0.3, 0.5, 0.6, 0.8, 1)]
+    trials += [trial_at(x, curve(x, 1)) for x in (0.9, 0.15, 0.7)]
+    prospects = FreezeThaw().prospects(view_of(trials))
     assert [trial for trial in prospects if trial in "567"] == ["6", "7", "5"]
 
 
@@ -167,17 +192,29 @@ def test_it_never_pauses_a_trial_to_resume_it_next_nor_draws_a_trials_random_num
 
 
 def test_a_decision_follows_from_the_records_alone():
-    records = [record(x, [(x - 0.3) ** 2]) for x in np.linspace(0, 1, 25).tolist()]
-    first = FreezeThaw().decide(view_of(records))
+    points = list(enumerate(np.linspace(0, 1, 25).tolist()))
+
+    def decide_after_reading(points):
+        standings = Schedule(FreezeThaw(), 1, 0).standings
+        for number, x in points:
+            progress = Progress(1, {1: (x - 0.3) ** 2})
+            state = SearchState({"x": distribution_to_json(UNIT)})
+            record = Record(
+                Status.PAUSED, progress=progress, last_step=50, params={"x": x}, search=state
+            )
+            standings.observe(str(number), record)
+        return FreezeThaw().decide(standings.view(True, None))
+
+    first = decide_after_reading(points)
     _curve_model._fit.cache_clear()
-    assert FreezeThaw().decide(view_of(records, order=reversed)) == first is not None
+    assert decide_after_reading(reversed(points)) == first is not None
 
 
 def test_it_keeps_away_from_what_running_trials_are_about_to_show():
-    records = [record(x, [1] * 50, Status.COMPLETE) for x in [0, 0.02, 0.5, 0.52, 0.98, 1] * 4]
-    records.append(record(0.5, [1] * 50, Status.COMPLETE))  # every fourth proposal is random
-    first = FreezeThaw().decide(view_of(records)).params["x"]
-    second = FreezeThaw().decide(view_of([*records, record(first, [], Status.RUNNING)]))
+    trials = [trial_at(x, [1] * 50, "complete") for x in [0, 0.02, 0.5, 0.52, 0.98, 1] * 4]
+    trials.append(trial_at(0.5, [1] * 50, "complete"))  # every fourth proposal is random
+    first = FreezeThaw().decide(view_of(trials)).params["x"]
+    second = FreezeThaw().decide(view_of([*trials, trial_at(first, [], "running")]))
     assert abs(second.params["x"] - first) > 0.2
 
 
@@ -185,10 +222,10 @@ def test_the_model_stays_small_in_a_large_search(monkeypatch):
     sizes, cholesky = [], np.linalg.cholesky
     monkeypatch.setattr(np.linalg, "cholesky", lambda m: sizes.append(len(m)) or cholesky(m))
     points = np.random.default_rng(0).random(1500).tolist()
-    records = [record(x, [x + 0.2, x + 0.1]) for x in points]
-    records[700] = record(0.5, [0, -1])
-    assert isinstance(FreezeThaw().decide(view_of(records)), Start | Resume)
-    assert FreezeThaw().prospects(view_of(records))[0] == "700" and max(sizes) <= 500
+    trials = [trial_at(x, [x + 0.2, x + 0.1]) for x in points]
+    trials[700] = trial_at(0.5, [0, -1])
+    assert isinstance(FreezeThaw().decide(view_of(trials)), Start | Resume)
+    assert FreezeThaw().prospects(view_of(trials))[0] == "700" and max(sizes) <= 500
 
 
 def _search_and_die(folder):
@@ -257,18 +294,18 @@ def test_a_complete_trial_has_shown_its_end_however_early_that_came(last_step):
     def curve(x):  # low x ends at once with a fair value, and high x goes on to a better one
         return [0.5] if x < 0.5 else [0.6 / step for step in range(1, 9)]
 
-    records = [record(x, curve(x), Status.COMPLETE, last_step) for x in np.linspace(0, 1, 20)]
-    records += [record(0.2, [0.5], last_step=last_step), record(0.8, [0.6], last_step=last_step)]
-    assert FreezeThaw().prospects(view_of(records)) == ["21", "20"]
+    trials = [trial_at(x, curve(x), "complete", last_step) for x in np.linspace(0, 1, 20)]
+    trials += [trial_at(0.2, [0.5], last_step=last_step), trial_at(0.8, [0.6], last_step=last_step)]
+    assert FreezeThaw().prospects(view_of(trials)) == ["21", "20"]
 
 
 def test_steps_go_to_the_rung_that_has_had_the_fewest():
     points = np.linspace(0, 1, 21).tolist()
-    only_begun = [record(x, [1]) for x in points]
+    only_begun = [trial_at(x, [1]) for x in points]
     assert isinstance(FreezeThaw().decide(view_of(only_begun)), Resume)
 
-    far_on = [record(x, [1] * 32) for x in points]
-    far_on += [record(x, [1] * 50, Status.COMPLETE) for x in points]
+    far_on = [trial_at(x, [1] * 32) for x in points]
+    far_on += [trial_at(x, [1] * 50, "complete") for x in points]
     assert isinstance(FreezeThaw().decide(view_of(far_on)), Start)
 
 

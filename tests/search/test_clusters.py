@@ -28,7 +28,7 @@ def _on_dask(folder):
         local_directory=str(folder),
     )
     with cluster, Client(cluster) as client, joblib.parallel_config(backend="dask"):
-        client.run(exec, "import trialstore._search.workers.worker")  # or one might do all the work
+        client.run(exec, "from trialstore import optimize")  # or one might do all the work
         _stop_from_the_parent(folder / "stopped")
         _kill_a_worker(folder / "killed")
         search(_load_in_a_process, experiment := experiment_at(folder), n_trials=1)
