@@ -33,7 +33,13 @@ def _raise(text):
 def break_device(monkeypatch):
     def break_device():
         monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-        monkeypatch.setattr(torch.cuda, "synchronize", lambda: _raise("CUDA error: unknown error"))
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda gpu: 1)
+        monkeypatch.setattr(torch.cuda, "get_rng_state_all", list)
+        monkeypatch.setattr(
+            torch.cuda, "synchronize", lambda gpu: _raise("CUDA error: unknown error")
+        )
 
     return break_device
 
@@ -161,6 +167,7 @@ def test_a_worker_gives_its_gpu_memory_back_between_trials(tmp_path, monkeypatch
 
     def pretend_cuda_is_in_use(study, row):
         patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        patch.setattr(torch.cuda, "current_device", lambda: 0)
         patch.setattr(torch.cuda, "synchronize", patch.undo)
         patch.setattr(torch.cuda, "empty_cache", empty_cache)
 

@@ -12,7 +12,8 @@ from trialstore._store.record import TRANSITIONS, Outcome, Record, Status
 
 def test_the_diagram_in_the_manual_is_the_table_of_transitions():
     page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
-    drawn = set(re.findall(r"^    (\w+) --> (\w+)", page, re.M))
+    diagram = re.search(r"stateDiagram.*?```", page, re.S)[0]
+    drawn = set(re.findall(r"^    (\w+) --> (\w+)", diagram, re.M))
     assert drawn == {(old.value, new.value) for old in TRANSITIONS for new in TRANSITIONS[old]}
 
 
