@@ -5,6 +5,8 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 COMPAT ?= build/compat
 COMPAT_TESTS := -m pytest -q -n 2 --dist worksteal
 TRAINERS := tests/trainers tests/ranks/test_trainers.py
+# Nearly all of these start processes, or import a trainer, which takes as long.
+NOT_QUICK := tests/trainers tests/ranks tests/backends/s3 tests/test_torture.py tests/test_examples.py
 PYTHONS := 3.10 3.11 3.12 3.13 3.14
 
 .PHONY: demo test quick pythons gpu lint torture cluster bench compat
@@ -14,6 +16,9 @@ demo: $(VENV)/.demo
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+quick: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal --quick $(NOT_QUICK:%=--ignore=%)
 
 # The part that reads frames and bytecode, on each Python. micromamba fetches them from conda-forge.
 pythons: $(PYTHONS:%=build/python%/bin/pytest)
