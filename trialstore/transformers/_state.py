@@ -14,7 +14,7 @@ from trialstore import _leftovers
 from trialstore._adapters import data
 from trialstore._adapters.patience import Patience
 from trialstore._adapters.steps import Stepper
-from trialstore._adapters.tracking import Group, SubclassPart, by_name, is_librarys
+from trialstore._adapters.tracking import Group, SubclassPart, by_name, is_librarys, package_of
 from trialstore.transformers._export import describe_folder
 from trialstore.transformers._losses import LossSums
 
@@ -41,6 +41,12 @@ def _get(callback: Any) -> Any:
 def _put(callback: Any, attributes: dict[str, Any]) -> None:
     for name, value in attributes.items():
         setattr(callback, name, value)
+
+
+def _only_reports(callback: Any) -> bool:
+    """Whether it is a library's own that only shows or sends what it is told."""
+    is_known = package_of(type(callback)) in ("transformers", "sentence_transformers")
+    return is_known and not _get(callback)
 
 
 def _updated_by(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -114,9 +120,9 @@ class TransformersState:
             self._run.track(scaler=trainer.accelerator.scaler)
         if not is_librarys(type(trainer)):
             self._run.track(trainer=self._subclass.stand_in)
-        # The library's callbacks without a state only show or send what they are told.
-        reporters = [x for x in self._callbacks.values() if is_librarys(type(x)) and not _get(x)]
-        return [*reporters, *callbacks.machinery]
+        reporters = filter(_only_reports, self._callbacks.values())
+        # This copy of the arguments is for a model card, and may have a folder named for the time.
+        return [*reporters, *callbacks.machinery, "model.model_card_data.all_hyperparameters"]
 
     def _restore(self) -> None:
         trainer = self._trainer
