@@ -20,6 +20,7 @@ from tests.torture.harness import context, forked, move_to_host, prepare
 
 SERVERS = ["nfs"] if servers.IN_NFS_GUEST else ["glusterfs", "sshfs", "seaweedfs"]
 KILLS = 8
+PATIENCE = 600  # seconds, since the NFS guest is emulated, and slow
 
 globals().update({name: test for name, test in vars(contract).items() if name.startswith("test_")})
 
@@ -57,6 +58,8 @@ def together(function, views, count):
 
     with ExitStack() as stack:
         processes = [stack.enter_context(forked(work, index)) for index in range(count)]
+        for process in processes:
+            process.join(PATIENCE)
         assert [finish(process) for process in processes] == [0] * count
 
 
@@ -155,7 +158,7 @@ def test_a_search_on_two_hosts_loses_nothing_to_kills(server, views, tmp_path):
             kills += 1
             workers[host] = stack.enter_context(forked(work, host))
         for worker in workers:
-            worker.join(600)  # the NFS guest is emulated, and slow
+            worker.join(PATIENCE)
         assert [finish(worker) for worker in workers] == [0, 0]
     assert kills >= 4
     for view in views:

@@ -10,6 +10,7 @@ import fcntl
 import os
 import shutil
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import lru_cache
@@ -24,6 +25,7 @@ from trialstore._signals import Protected
 
 _STAGING_PREFIX = f"{OURS}-"
 _STAGING_SUFFIX = ".tmp"
+_LOOKS_AT_A_NEW_FOLDER = 100
 _WRITE_BACK_EVERY = 8 * BLOCK
 
 
@@ -74,9 +76,20 @@ def make_folder(path: str) -> None:
     except (FileExistsError, PermissionError) as error:  # sshfs says EPERM if it exists
         if isinstance(error, PermissionError) and mounts.stat(path) is None:
             raise
-        if not stat.S_ISDIR(mounts.retry(path, os.stat, path).st_mode):
+        if not stat.S_ISDIR(_stat_of_anothers_new(path).st_mode):
             raise error_at(errno.ENOTDIR, path) from None
     sync_folder(parent)
+
+
+def _stat_of_anothers_new(path: str) -> os.stat_result:
+    """Wait for what another has just made. GlusterFS says that a folder exists before it shows."""
+    for _ in range(_LOOKS_AT_A_NEW_FOLDER):
+        with suppress(FileNotFoundError):
+            return mounts.retry(path, os.stat, path)
+        if not mounts.is_remote(path):
+            break
+        time.sleep(0.05)
+    return os.stat(path)
 
 
 def write_all(fd: int, data: Bytes, offset: int) -> None:
