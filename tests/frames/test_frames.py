@@ -13,6 +13,7 @@ import pytest
 from trialstore._errors import LostStateError
 from trialstore._frames import bytecode, self_check, variables
 from trialstore._frames.loops import ForStatement, Left
+from trialstore._frames.resets import Resets
 
 
 class Probe:
@@ -201,18 +202,36 @@ def test_a_loop_whose_results_pile_up_out_of_reach_is_found(statement, collects)
     assert probe.collects is collects
 
 
-def test_what_a_function_starts_afresh_and_leaves_uninitialized():
-    def function(self, state, np):
-        self.best, self.stale = 0, 0
-        self.calls += 1
-        state["seen"] = 0
-        state["total"] += 1
+def test_what_a_function_starts_afresh():
+    class Objective:
+        def __init__(self):
+            self.calls, self.state, self.history, self.log = 0, {"total": 0}, [], []
+
+        def prepare(self):
+            self.best, self.stale = 0, 0
+            self.history.clear()
+
+        def __call__(self):
+            self.prepare()
+            self.calls += 1
+            self.state["seen"] = 0
+            self.state["total"] += 1
+            self.log.append(None)
+            return Resets([variables.Variables(sys._getframe())], lambda obj: True)
+
+    resets = (objective := Objective())()
+    assert [name for name in vars(objective) if resets.has(objective, name)] == ["best", "stale"]
+    assert [key for key in objective.state if resets.has(objective.state, key)] == ["seen"]
+    assert resets.objects == {id(objective.history)}
+
+
+def test_what_a_function_leaves_uninitialized():
+    def function(np):
         garbage = np.empty(3)
         zeros = np.zeros(3)
         return garbage, zeros
 
-    code = bytecode.read(function.__code__)
-    assert (code.started_afresh, code.uninitialized) == ({"best", "stale", "seen"}, {"garbage"})
+    assert bytecode.read(function.__code__).uninitialized == {"garbage"}
 
 
 def test_the_self_check_passes_and_refuses_a_python_that_it_misreads(monkeypatch):

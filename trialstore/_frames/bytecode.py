@@ -22,6 +22,7 @@ _NO_NEXT = (
     "JUMP_ABSOLUTE",
 )
 _JUMPS = frozenset(dis.hasjrel) | frozenset(dis.hasjabs)
+_KEEPING_THE_TOP = ("COPY", "DUP_TOP", "EXTENDED_ARG", "BINARY_SUBSCR", "NOP")
 _UNINITIALIZED = frozenset({"empty", "empty_like", "new_empty"})
 _READS_EVERY_VARIABLE = frozenset({"locals", "eval", "exec"})
 
@@ -32,6 +33,14 @@ class Access(NamedTuple):
     name: str
     is_store: bool
     is_global: bool
+
+
+class Mention(NamedTuple):
+    """One instruction's use of an expression such as ``self.state["best"]``."""
+
+    instruction: int
+    chain: tuple[str, ...]  # the variable, and then each attribute or key
+    is_store: bool
 
 
 def _accesses(instruction: dis.Instruction) -> list[Access]:
@@ -96,23 +105,43 @@ class Code:
         return frozenset(access.name for access in self._all_accesses() if not access.is_store)
 
     @cached_property
-    def started_afresh(self) -> frozenset[str]:
-        """The variables, attributes and constant keys that it sets before it reads them.
+    def outer_variables(self) -> frozenset[str]:
+        """Its globals, and the variables that it has from the functions around it."""
+        return self.globals.union(self._code.co_freevars)
 
-        ``self.best = inf`` starts one afresh, and ``self.calls += 1`` does not.
-        """
-        is_first_a_store: dict[str, bool] = {}
+    @cached_property
+    def mentions(self) -> list[Mention]:
+        """Each read or assignment of a variable, or of an attribute or a constant key in one."""
+        found = []
+        chain: tuple[str, ...] = ()
         for index, instruction in enumerate(self.instructions):
             name = instruction.argval
-            if instruction.opname.endswith(("_ATTR", "_METHOD")):
-                is_first_a_store.setdefault(name, instruction.opname == "STORE_ATTR")
-            elif instruction.opname == "LOAD_CONST" and isinstance(name, str):
-                is_key_set = self.instructions[index + 1].opname == "STORE_SUBSCR"
-                is_first_a_store.setdefault(name, is_key_set)
-            for access in self.accesses[index]:
-                if access.is_global or access.name in self._code.co_freevars:
-                    is_first_a_store.setdefault(access.name, access.is_store)
-        return frozenset(name for name, is_store in is_first_a_store.items() if is_store)
+            if self.accesses[index]:
+                found += [
+                    Mention(index, (each.name,), each.is_store) for each in self.accesses[index]
+                ]
+                chain = () if found[-1].is_store else found[-1].chain
+            elif chain and instruction.opname.endswith(("_ATTR", "_METHOD")):
+                is_store = instruction.opname == "STORE_ATTR"
+                found.append(Mention(index, (*chain, name), is_store))
+                chain = () if is_store else (*chain, name)
+            elif chain and instruction.opname == "LOAD_CONST" and isinstance(name, str):
+                following = self.instructions[index + 1]
+                found.append(Mention(index, (*chain, name), following.opname == "STORE_SUBSCR"))
+                is_read = following.opname == "BINARY_SUBSCR" or following.argrepr == "[]"
+                chain = (*chain, name) if is_read else ()
+            elif (
+                not instruction.opname.startswith(_KEEPING_THE_TOP) and instruction.argrepr != "[]"
+            ):
+                chain = ()
+        return found
+
+    def names_in_loop(self, index: int) -> set[str]:
+        """The variables in the body of the ``for`` at that instruction, or else all of them."""
+        if self.instructions[index].opname != "FOR_ITER":
+            return set(self.loaded)
+        end = self._offsets.index(self.instructions[index].argval)
+        return {access.name for accesses in self.accesses[index:end] for access in accesses}
 
     @cached_property
     def uninitialized(self) -> frozenset[str]:

@@ -18,8 +18,9 @@ _LETTING_GO = ("RETURN_", "END_FOR", "STORE_FAST", "DELETE_FAST")
 _SUSPENDED = ("YIELD_", "RESUME")
 _COLLECTING = ("LIST_APPEND", "SET_ADD", "MAP_ADD")
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
-# These iterators have a position of their own, and the second group only hands on.
+# These iterators have a position of their own.
 _COUNTING = ("enumerate", "zip", "zip_longest", "islice", "accumulate", "pairwise", "batched")
+_LISTING = frozenset({"list", "tuple", "sorted", "set"})
 _HANDING_ON = ("tqdm", "itertools", "iter", "track")
 
 
@@ -67,8 +68,8 @@ class ForStatement:
     def restarting_wrapper(self) -> str | None:
         """The name of an iterator around the loop that would count from the start again."""
         for frame in self._frames:
-            if id(frame) in self._starts:
-                wrapper = _wrapper_in(frame, self._starts[id(frame)])
+            if id(frame) in self._starts or variables.is_generator(frame):
+                wrapper = _wrapper_in(frame, bytecode.at(frame)[1])
                 if wrapper is not None:
                     return wrapper
         return None
@@ -83,6 +84,14 @@ class ForStatement:
             return last.f_code.co_name in _COMPREHENSIONS or _is_inlined_comprehension(code, index)
         names = _names_before(code, index)
         return "next" not in names and (self._has_expression or "map" in names)
+
+    def is_listed_ahead(self) -> bool:
+        """Whether a call such as ``list`` takes all the items at once, for later use."""
+        if not self._frames or id(self._frames[-1]) in self._starts:
+            return False
+        code, index = bytecode.at(self._frames[-1])
+        later = (each.opname for each in code.instructions[index:] if "CALL" not in each.opname)
+        return next(later) != "POP_TOP" and not _LISTING.isdisjoint(_names_before(code, index))
 
     def differs_from_running_out(self, lines_below: int) -> str | None:
         """Why the code would go another way if the loop ran out, in place of being left early.

@@ -11,9 +11,14 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
+from trialstore._frames import variables
 from trialstore._torch import rng
+from trialstore._torch.forks.rebasing import is_time
 from trialstore._torch.graph import fingerprints
 from trialstore._torch.graph.fingerprints import Fingerprint
+from trialstore._torch.graph.kinds import is_handles_module
 
 END: Any = object()  # in place of an item, when there are no more
 _RANDOM_DRAWS_KEPT = 16
@@ -44,8 +49,20 @@ class Items:
             self._random_draws.append((self._count, used))
         self._count += 1
         if not self._is_range:
-            self._last = fingerprints.of_item(item)
+            self._last = self._fingerprint(item)
         return item
+
+    def _fingerprint(self, item: Any) -> Fingerprint:
+        """A generator's own numbers count too, since they may follow from what was trained."""
+        frame = getattr(self.iterator, "gi_frame", None)
+        if frame is None or is_handles_module(variables.module_of(frame)):
+            return fingerprints.of_item(item)
+        numbers = [
+            np.array([value], np.float64)
+            for name, value in variables.Variables(frame).read().items()
+            if type(value) in (int, float) and abs(value) < 1e300 and not is_time(name, value)
+        ]
+        return fingerprints.of_item([item, numbers])
 
     def saved(self) -> dict[str, Any]:
         """What a checkpoint needs, for `skip`."""
@@ -53,8 +70,12 @@ class Items:
             return {}
         return {"last": tuple(self._last), "random_draws": dict(self._random_draws)}
 
-    def skip(self, count: int, saved: Mapping[str, Any]) -> bool:
-        """Draw `count` items. Returns whether the last of them is the one that was trained on."""
+    def skip(self, count: int, saved: Mapping[str, Any]) -> bool | None:
+        """Draw `count` items again.
+
+        Returns:
+            Whether the last of them is the one that was trained on, or None if there are fewer.
+        """
         random_draws = saved.get("random_draws", {})
         self._random_draws.extend(random_draws.items())
         item = END
@@ -62,9 +83,9 @@ class Items:
             rng.restore_host(random_draws.get(index, {}))
             item = next(self.iterator, END)
             if item is END:
-                break
+                return None
         self._count = count
-        if item is END or "last" not in saved:
+        if "last" not in saved:
             return True
-        self._last = fingerprints.of_item(item)
+        self._last = self._fingerprint(item)
         return Fingerprint(*saved["last"]).matches(self._last)

@@ -21,7 +21,7 @@ class Loop:
         length: How many steps it is expected to have, if that is known.
         items: What it goes through. None if a trainer drives it.
         statement: The code that takes those items.
-        may_collect: Whether a comprehension may take its items, and so get only this run's.
+        is_run_steps: Whether it is ``run.steps``, which gives only the steps that are left.
         ended: How it ended before its last item, if it did. Then no step follows.
         left_at: How many lines below its ``for`` a ``break`` or ``return`` left it.
         was_left_by_error: Whether an error left it, which the user's code then caught.
@@ -32,7 +32,7 @@ class Loop:
     length: int | None
     items: Items | None = None
     statement: ForStatement | None = None
-    may_collect: bool = False
+    is_run_steps: bool = False
     ended: Status | None = None
     left_at: int | None = None
     was_left_by_error: bool = False

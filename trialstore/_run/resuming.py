@@ -22,12 +22,14 @@ class Resumer:
         tracker: Tracker,
         checkpointer: Checkpointer,
         files: SavedFiles,
+        is_by_hand: bool,
     ) -> None:
         self._trial_id = trial_id
         self._past = past
         self._tracker = tracker
         self._checkpointer = checkpointer
         self._files = files
+        self._is_by_hand = is_by_hand
 
     def loop_at(self, index: int, step: int, length: int | None, has_items: bool) -> Loop:
         """The loop of that index as it starts, in a run that has reached `step`."""
@@ -91,6 +93,8 @@ class Resumer:
             return
         step = saved.info["step"]
         is_same = loop.items.skip(step - loop.first, saved.state[KEY].get("items", {}))
+        if is_same is None:
+            is_same = loop.length is not None  # the user has made the loop shorter
         if not is_same and self._checkpointer.has_same_ranks and not self._is_forks(saved):
             self._tracker.refuse(
                 f"The loop's iterable gave another item for step {step} than it did before the "
@@ -103,10 +107,13 @@ class Resumer:
         """Refuse code that would not go on as it would have without the resume."""
         statement = loop.statement
         assert statement is not None
-        if statement.collects_items() and not loop.may_collect:
+        # A run by hand that collects from `run.steps` has asked for this run's steps alone.
+        collects = statement.collects_items() and not (loop.is_run_steps and self._is_by_hand)
+        if collects or (statement.is_listed_ahead() and not loop.is_run_steps):
             self._tracker.refuse(
-                "The loop is inside a comprehension or a call such as sum(), which would lose what "
-                "the earlier steps gave it. Write a `for` statement, and collect in a variable."
+                "The loop is inside a comprehension or a call such as list(), which would lose "
+                "what the earlier steps gave it. Write a `for` statement, and collect in a "
+                "variable."
             )
         if loop.was_left_by_error:
             self._tracker.refuse(

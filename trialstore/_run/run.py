@@ -173,7 +173,14 @@ class ActiveRun:
         self.progress = checkpointer.resume()
         self.resumed = checkpointer.loaded is not None
         self.tracker.enter(checkpointer.loaded and checkpointer.loaded.state, self._hooks.seed)
-        self._resumer = Resumer(self._trial.id, past, self.tracker, checkpointer, self._files)
+        self._resumer = Resumer(
+            self._trial.id,
+            past,
+            self.tracker,
+            checkpointer,
+            self._files,
+            self._hooks.spares_idle_trials,
+        )
         self._has_several_loops = past.loops > 1
 
     def note_objective(self, objective: Any) -> None:
@@ -285,8 +292,7 @@ class ActiveRun:
         with self._deciding():
             self._settle_last_loop()
             loop = self._resumer.loop_at(self._next_index, self.step, length, frame is not None)
-            # By hand, `run.steps` is documented to give the steps from where the trial left off.
-            loop.may_collect = is_run_steps and self._hooks.spares_idle_trials
+            loop.is_run_steps = is_run_steps
             self._loop = loop
             self._ending = None
             self._phase = Phase.BETWEEN_STEPS
@@ -319,7 +325,7 @@ class ActiveRun:
         untouched = [each for each in ignore if not isinstance(each, str)]
         if loop.items:
             untouched.append(loop.items.iterator)
-        self.tracker.start(frames, names, untouched)
+        self.tracker.start(frames, names, untouched, is_later_loop=loop.index > 0)
 
     def _tell_length(self) -> None:
         is_known = not self._has_several_loops

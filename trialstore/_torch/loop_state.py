@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+import xxhash
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
@@ -20,8 +21,9 @@ from trialstore._torch.base.references import Scope
 from trialstore._torch.gradients import GradientWatch
 from trialstore._torch.graph import baseline as baselines
 from trialstore._torch.graph import kinds
-from trialstore._torch.graph.baseline import Baseline, Node, Program, Root
+from trialstore._torch.graph.baseline import Baseline, Node, Root
 from trialstore._torch.graph.fingerprints import Fingerprint, Groups
+from trialstore._torch.graph.preexisting import Program
 from trialstore._torch.graph.survey import Survey
 from trialstore._torch.objects import stateful
 from trialstore._torch.objects.settings import BuiltSettings
@@ -54,6 +56,7 @@ class LoopState:
 
     Attributes:
         baseline: What the objects held at the start.
+        gradients: Which gradients are spent.
         scope: The members by name, as of the start or the last capture.
     """
 
@@ -61,7 +64,7 @@ class LoopState:
         self.baseline = Baseline(roots, program)
         self._allow_pickle = allow_pickle
         self._members: dict[Node, Member] = {}
-        self._groups = Groups(lambda node: node.key in program.uninitialized)
+        self._groups = Groups(self.baseline)
         # A variable that is never read again can still give a module its name.
         self._first_names = [
             (name, self.baseline.nodes[id(value)])
@@ -72,10 +75,10 @@ class LoopState:
         named = self._name_members(self.baseline.members, None)
         self.scope = Scope({name: each.obj for name, each in named.items()})
         self.note_new_members()
-        self._gradients = GradientWatch(not program.codes or "zero_grad" in program.names)
+        self.gradients = GradientWatch(expects_dropping=not program.functions)  # as trainers do
 
     def close(self) -> None:
-        self._gradients.close()
+        self.gradients.close()
 
     def note_new_members(self) -> None:
         """Note how the members are now that the baseline has gained since the last call."""
@@ -146,10 +149,18 @@ class LoopState:
         self.note_new_members()
         return survey, state_of
 
-    def fingerprints(self, survey: Survey) -> dict[str, Fingerprint]:
-        """Of the data that the loop has only read, by name."""
-        found = self._groups.fingerprints(survey.unchanged)
-        return {survey.label_of(node): fingerprint for node, fingerprint in found.items()}
+    def fingerprints(self, survey: Survey) -> dict[str, tuple[str, Fingerprint]]:
+        """The name and fingerprint of the data that the loop has only read.
+
+        They are stored under a checksum of the address, since a dict's key may be a secret.
+        """
+        found = {}
+        for node, fingerprint in self._groups.fingerprints(survey.unchanged).items():
+            address = survey.address_of(node)
+            keys = [key for key in address[1:] if key != kinds.INSIDE]
+            checksum = xxhash.xxh3_64_hexdigest(repr(keys).encode(errors="replace"))
+            found[checksum] = baselines.label(address), fingerprint
+        return found
 
     def capture(self, run_state: dict[str, Any]) -> Captured:
         survey, state_of = self.survey()
@@ -201,23 +212,30 @@ class LoopState:
             "links": survey.links(run_state),
             "doubts": survey.doubts,
             "gradients": list(self._needed_gradients(survey)),
-            "data": {name: tuple(fingerprint) for name, fingerprint in fingerprints.items()},
+            "data": {key: tuple(fingerprint) for key, (_, fingerprint) in fingerprints.items()},
         }
         return {key: part for key, part in found.items() if part}
 
-    def _needed_gradients(self, survey: Survey) -> Iterator[tuple[Any, torch.Tensor | None]]:
+    def _needed_gradients(self, survey: Survey) -> Iterator[tuple[Any, Any, bool]]:
+        """Each one's parameter, the gradient, and whether the code is known to keep it."""
         objects = [*self.scope.objects.values(), *survey.describer.objects]
         groups = [g for obj in objects if isinstance(obj, Optimizer) for g in obj.param_groups]
         optimized = {id(parameter) for group in groups for parameter in group["params"]}
         for node in survey.reached:
             if node.kind is not kinds.Kind.TENSOR or node.is_shared or node.is_ignored:
                 continue
-            is_pending = node.obj.requires_grad and self._gradients.is_needed(node.obj)
+            is_pending = node.obj.requires_grad and self._is_pending(node.obj)
             if is_pending and (id(node.obj) in optimized or self._is_used_otherwise(node)):
-                yield ("old", survey.address_of(node)), node.obj.grad.detach()
+                reference = "old", survey.address_of(node)
+                yield reference, node.obj.grad.detach(), self.gradients.is_kept(node.obj)
         for obj in survey.describer.objects:
-            if isinstance(obj, torch.Tensor) and self._gradients.is_needed(obj):
-                yield survey.describer.reference_to(obj), obj.grad
+            if isinstance(obj, torch.Tensor) and self._is_pending(obj):
+                yield survey.describer.reference_to(obj), obj.grad, self.gradients.is_kept(obj)
+
+    def _is_pending(self, parameter: torch.Tensor) -> bool:
+        if "grad" in self.baseline.program.names:  # the code may look at a spent one
+            return parameter.is_leaf and parameter.grad is not None
+        return self.gradients.is_needed(parameter)
 
     def _is_used_otherwise(self, parameter: Node) -> bool:
         """Whether the code may use the gradient of a parameter that no optimizer has.
@@ -231,4 +249,4 @@ class LoopState:
         program = self.baseline.program
         if not _READING_GRADIENTS.isdisjoint(program.names):
             return True
-        return not _TRAINING.isdisjoint(program.names_after_the_loop())
+        return not _TRAINING.isdisjoint(program.names_after_the_loop)

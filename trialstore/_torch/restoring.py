@@ -16,10 +16,12 @@ from trialstore._torch import format_2, roots
 from trialstore._torch.base import references, sharding, trees
 from trialstore._torch.base.references import Scope
 from trialstore._torch.forks.rebasing import Rebaser
+from trialstore._torch.gradients import GradientWatch
 from trialstore._torch.graph import baseline as baselines
-from trialstore._torch.graph.baseline import TRACKED, Address, Baseline, Node, Program
+from trialstore._torch.graph.baseline import LOOPING, TRACKED, Address, Baseline, Node
 from trialstore._torch.graph.kinds import Kind
 from trialstore._torch.graph.patching import REBUILD, Finder, Gone, Patcher
+from trialstore._torch.graph.preexisting import Program
 from trialstore._torch.graph.rebuild import Missing
 from trialstore._torch.graph.survey import Loss
 from trialstore._torch.objects import in_place, modules, resharding, stateful
@@ -128,7 +130,7 @@ class Restoration:
         variables = self.state[KEY].get("variables", {})
         pairs = [(each["at"], each.get("data")) for each in variables.get("patches", ())]
         pairs += [
-            (at, saved) for (tag, at), saved in variables.get("gradients", ()) if tag == "old"
+            (at, saved) for (tag, at), saved, _ in variables.get("gradients", ()) if tag == "old"
         ]
         for address, saved in pairs:
             if isinstance(saved, torch.Tensor):
@@ -172,7 +174,9 @@ class Restoration:
         """
         variables = self.state[KEY].get("variables", {})
         device_for = self.scope.device_for
-        patcher = Patcher(self._baseline, self._finder, variables, device_for, rebaser)
+        patcher = self._patcher = Patcher(
+            self._baseline, self._finder, variables, device_for, rebaser
+        )
         patcher.apply()
         lose([*patcher.losses, *self._losses])
         if self._is_in_run:
@@ -180,7 +184,6 @@ class Restoration:
         self._load_members(states, rebaser)
         if self._is_in_run:
             self._load_run_state(states, run_state)
-            self._restore_gradients(patcher, variables.get("gradients", ()))
         patcher.relink(run_state)
         lose(patcher.unresolved_doubts())
 
@@ -271,17 +274,21 @@ class Restoration:
         run_state.clear()
         run_state.update(loaded)
 
-    def _restore_gradients(self, patcher: Patcher, saved: Any) -> None:
+    def restore_gradients(self, watch: GradientWatch) -> None:
+        """After `load`, give the parameters the gradients that are still to be used."""
         if self.is_from_earlier_release:
             return
+        saved = self.state[KEY]["variables"].get("gradients", ())
+        watch.expects_dropping = True  # or the checkpoint would have had them
         for node in self._baseline.nodes.values():
             if any(module.is_changed for module in node.modules) and node.obj.is_leaf:
                 node.obj.grad = None  # an earlier loop's, which this one has since spent
-        for reference, gradient in saved:
+        for reference, gradient, is_kept in saved:
             with suppress(Missing):
-                parameter = patcher.rebuilder.rebuild(reference, "")
+                parameter = self._patcher.rebuilder.rebuild(reference, "")
                 if parameter.shape == gradient.shape:
-                    parameter.grad = gradient.to(parameter.device, parameter.dtype)
+                    moved = gradient.to(parameter.device, parameter.dtype)
+                    watch.restore(parameter, moved, is_kept)
 
 
 def names_needed(state: Mapping[str, Any], names: Mapping[str, Any]) -> set[str]:
@@ -306,7 +313,7 @@ def outside_a_run(objects: dict[str, Any], state: dict[str, Any], origin: str) -
         if tag == "old":
             known[address] = baseline.nodes[id(obj)]
         else:
-            known[roots.LOOPING, name] = baseline.nodes[id(obj)]
+            known[LOOPING, name] = baseline.nodes[id(obj)]
     return Restoration(state, baseline, origin, known)
 
 
@@ -315,7 +322,7 @@ def saved_names(state: Mapping[str, Any]) -> list[str]:
     ours = state[KEY]
     patches = ours.get("variables", {}).get("patches", ())
     variables = [
-        patch["at"][1] for patch in patches if patch["at"][0] == roots.LOOPING and patch["at"][1:]
+        patch["at"][1] for patch in patches if patch["at"][0] == LOOPING and patch["at"][1:]
     ]
     names = [*state, *ours.get("members", ()), *ours.get("tracked", ()), *variables]
     return [name for name in dict.fromkeys(names) if not name.startswith(KEY)]

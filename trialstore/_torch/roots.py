@@ -6,13 +6,12 @@ from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import Any
 
-from trialstore._frames import bytecode, variables
+from trialstore._frames import variables
 from trialstore._frames.variables import Variables
 from trialstore._torch.graph import kinds
-from trialstore._torch.graph.baseline import TRACKED, Root
-from trialstore._torch.graph.preexisting import Preexisting
+from trialstore._torch.graph.baseline import LOOPING, TRACKED, Root
+from trialstore._torch.graph.preexisting import Preexisting, Program
 
-LOOPING = ""  # the name of the root that has the variables of the function that loops
 _GLOBALS = "<globals>"
 
 
@@ -33,18 +32,10 @@ def running(frames: Sequence[FrameType], preexisting: Preexisting) -> list[Varia
     ]
 
 
-def names_after_the_loop(functions: Sequence[Variables], preexisting: Preexisting) -> set[str]:
-    """The names in the code that follows the loop, and in the program's functions that it calls."""
-    codes = [bytecode.read(code) for code in preexisting.functions]
-    codes += [inner for function in functions for inner in function.code.inner()]
-    names = {name for each in functions for name in each.code.names_after(each.index)}
-    while called := [code for code in codes if code.name in names and not code.names <= names]:
-        names = names.union(*(code.names for code in called))
-    return names
-
-
-def of_functions(functions: Sequence[Variables], preexisting: Preexisting) -> list[Root]:
+def of_functions(program: Program) -> list[Root]:
     """A root for each of the running functions, and one for the globals that they name."""
+    functions = program.functions
+    preexisting = program.preexisting
     roots: list[Root] = []
     for function in functions:
         name = function.function.co_name if roots else LOOPING

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache, partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -20,9 +19,8 @@ from trialstore._torch.ddp import DdpWrappers
 from trialstore._torch.forks.overrides import Overrides
 from trialstore._torch.forks.pace import ForkPoint, Pace
 from trialstore._torch.forks.rebasing import Rebaser
-from trialstore._torch.graph.baseline import Program
 from trialstore._torch.graph.fingerprints import Fingerprint
-from trialstore._torch.graph.preexisting import Preexisting
+from trialstore._torch.graph.preexisting import Preexisting, Program
 from trialstore._torch.graph.survey import Loss
 from trialstore._torch.loop_state import LoopState
 from trialstore._torch.objects import settings, stateful, trained
@@ -98,37 +96,34 @@ class Tracker:
     # A loop's start
 
     def start(
-        self, frames: Sequence[FrameType], ignore: Sequence[str], untouched: Sequence[Any]
+        self,
+        frames: Sequence[FrameType],
+        ignore: Sequence[str],
+        untouched: Sequence[Any],
+        is_later_loop: bool,
     ) -> None:
         """Note how everything is as a loop starts, before any restore.
 
-        `frames` are those whose variables are kept, and `untouched` is as for `Program`.
+        `frames` are those whose variables are kept. The rest is as for `Program`.
         """
-        loop = self._watch(frames, ignore, untouched)
+        self.end_loop()
+        functions = roots.running(frames, self.preexisting)
+        untouched = [self.run_state, *untouched]
+        loop = self._watch(Program(self.preexisting, functions, ignore, untouched, is_later_loop))
         self._run_state_at_start = references.identities(self.run_state)
         self._built_run_state = settings.of_run_state(self.run_state)
         rng.note_cuda_seed(self._entry_rng)
         for message in advice.inexact_setups(loop.loaders(), loop.scope):
             self._say(message)
 
-    def _watch(
-        self, frames: Sequence[FrameType], ignore: Sequence[str], untouched: Sequence[Any]
-    ) -> LoopState:
-        self.end_loop()
-        functions = roots.running(frames, self.preexisting)
-        codes = [function.code for function in functions]
-        later = cache(partial(roots.names_after_the_loop, functions, self.preexisting))
-        program = Program(self.preexisting, codes, ignore, [self.run_state, *untouched], later)
-        all_roots = [
-            roots.of_tracked(self.objects),
-            *roots.of_functions(functions, self.preexisting),
-        ]
+    def _watch(self, program: Program) -> LoopState:
+        all_roots = [roots.of_tracked(self.objects), *roots.of_functions(program)]
         self._loop = LoopState(all_roots, program, self._allow_pickle)
         return self._loop
 
     def _watching(self) -> LoopState:
-        """Outside a loop, as for a post-mortem state, only the tracked objects are."""
-        return self._loop or self._watch((), (), ())
+        """Outside a loop, as for a post-mortem state, only the tracked objects are watched."""
+        return self._loop or self._watch(Program(self.preexisting, untouched=[self.run_state]))
 
     def start_ddp(self, saved: dict[str, Any] | None) -> None:
         """Before the restore, have DDP sum the gradients in the order that it did."""
@@ -168,6 +163,7 @@ class Tracker:
             self._paces = {name: (objects[name], pace) for name, pace in overrides.paces.items()}
             for name, problem in restoration.one_each(overrides.problems):
                 warn(f"In this fork of {restoration.origin}, {name} {problem}")
+        restoration.restore_gradients(self._watching().gradients)
         self._check_differences(restoration, is_fork=resume.fork is not None)
         if resume.compares_data:
             self._compare_data(restoration, resume.had_finished)
@@ -229,8 +225,8 @@ class Tracker:
         survey, _ = loop.survey(trusts_flags=True)
         names = [
             name
-            for name, now in loop.fingerprints(survey).items()
-            if name in saved and not Fingerprint(*saved[name]).matches(now)
+            for key, (name, now) in loop.fingerprints(survey).items()
+            if key in saved and not Fingerprint(*saved[key]).matches(now)
         ]
         if not names:
             return

@@ -71,22 +71,30 @@ class SavedFiles:
 
     def check(self, path: str) -> None:
         """Before ``torch.load`` reads the file."""
-        expected = self._checksums.get(_key(path))
-        if expected is None or path in self._written:
+        if path in self._written:
             return
-        self._written.add(path)  # it is read once, and our own reading is no load
-        with suppress(OSError):  # torch says that it is missing
+        expected = self._checksums.get(_key(path))
+        name = _key(path).partition("/")[2]
+        if not os.path.exists(path) and any(key.endswith(name) for key in self._checksums):
+            self._refuse(
+                f"{path} is not there, though this trial saved a file of that name before the "
+                "resume. Files are not rolled back. Save it in a folder that lasts and that is "
+                "named by trial.number, or keep the weights in a variable."
+            )
+        elif expected is not None and os.path.exists(path):
+            self._written.add(path)  # it is read once, and our own reading is no load
             if _checksum(path) != expected:
                 self._refuse(
-                    f"{path} is not the file that this trial saved: it has been replaced since, as "
-                    "by another trial or a later fold. Files are not rolled back, so put "
+                    f"{path} is not the file that this trial saved. Another trial, a later fold or "
+                    "the code before the loop has replaced it, and files are not rolled back. Put "
                     "trial.number and the fold in the file's name, or keep the weights in a "
                     "variable."
                 )
 
 
 def _key(path: str) -> str:
-    return xxhash.xxh3_64_hexdigest(os.fsencode(path))
+    """A checksum of the folder, and one of the name."""
+    return "/".join(xxhash.xxh3_64_hexdigest(os.fsencode(part)) for part in os.path.split(path))
 
 
 def _checksum(path: str) -> int:

@@ -58,7 +58,7 @@ class Rebaser:
         may as well be a sum or a best loss.
         """
         reached = number_in(value)
-        if then == now or reached is None or reached == now or _is_time(name, now):
+        if then == now or reached is None or reached == now or is_time(name, now):
             return value
         is_rate = then and any(math.isclose(now / then, ratio) for ratio in self.rate_ratios)
         if then and type(reached) is float and (is_attribute or is_rate):
@@ -90,7 +90,8 @@ class Rebaser:
                 )
 
 
-def _is_time(name: str, number: float) -> bool:
+def is_time(name: str, number: float) -> bool:
+    """Whether a variable seems to hold a reading of a clock, or a duration."""
     is_reading = any(
         abs(clock - number) < _LONGEST_SET_UP for clock in (time.time(), time.monotonic())
     )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import queue
+import re
+import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
@@ -15,12 +17,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ChainedScheduler, SequentialLR
 
 from trialstore._errors import MisuseError
-from trialstore._frames import bytecode
-from trialstore._torch.base import naming, trees
+from trialstore._torch.base import naming
 from trialstore._torch.forks import rebasing
 from trialstore._torch.graph import checksums, iterators, kinds, tables
 from trialstore._torch.graph.kinds import ABSENT, INSIDE, Contents, Kind
-from trialstore._torch.graph.preexisting import Preexisting
+from trialstore._torch.graph.preexisting import Program
 from trialstore._torch.objects import stateful
 
 # A root's name, and then a key for each step from there. A key is an attribute's name, an item's
@@ -28,7 +29,10 @@ from trialstore._torch.objects import stateful
 Address = tuple[Any, ...]
 
 TRACKED = "run.track"  # the name of the root that has the tracked objects
+LOOPING = ""  # and of the one that has the variables of the function that loops
+_WORDS = re.compile(r"[\w .-]*")
 _MANY_NUMBERS = 64  # a list of at least so many numbers is watched by its checksum alone
+SHORTEST_SECRET = 8
 _MANY_ROWS = 1000  # in a longer container, a tuple of values counts as one value
 # A tracked model may point to the trainer that drives it, which its adapter saves.
 _DRIVERS = frozenset({"lightning.pytorch", "pytorch_lightning", "transformers", "accelerate"})
@@ -57,42 +61,11 @@ class Root:
     shared: Collection[str] = ()
 
 
-@dataclass
-class Program:
-    """What is known of the code around a loop.
-
-    Attributes:
-        preexisting: The objects that are older than the run.
-        codes: The functions that are running, from the one that loops outward.
-        ignore: The names that the user gave to be ignored.
-        names_after_the_loop: Gives the names in the code that follows the loop.
-        untouched: Objects that are restored in another way, such as the loop's own iterator.
-    """
-
-    preexisting: Preexisting = field(default_factory=Preexisting)
-    codes: Sequence[bytecode.Code] = ()
-    ignore: Sequence[str] = ()
-    untouched: Sequence[Any] = ()
-    names_after_the_loop: Callable[[], set[str]] = set
-
-    @cached_property
-    def names(self) -> frozenset[str]:
-        """Every global and attribute that the program's own code names."""
-        return frozenset(self.preexisting.names).union(*(code.names for code in self.codes))
-
-    @cached_property
-    def started_afresh(self) -> frozenset[str]:
-        return frozenset().union(*(code.started_afresh for code in self.codes))
-
-    @cached_property
-    def uninitialized(self) -> frozenset[str]:
-        return frozenset().union(*(code.uninitialized for code in self.codes))
-
-
 class Node:
     """One object, and what it held as the loop began."""
 
     __slots__ = (
+        "_entry_lists",
         "checksum",
         "children",
         "held",
@@ -119,6 +92,7 @@ class Node:
         self.kind = kinds.kind_of(obj)
         self.held = Contents({})
         self.children: list[tuple[Any, Node]] = []
+        self._entry_lists: dict[str, list[Any]] | None = None
         self.checksum: Any = None  # of data that `held` does not show
         self.number: float | None = None  # for a tensor of one float, its value
         self.summary: Any = None  # its part of a fingerprint, once that has been worked out
@@ -150,6 +124,11 @@ class Node:
 
     def value_at(self, key: Any) -> Any:
         """What it held under `key`, or ABSENT."""
+        if isinstance(key, tuple) and len(key) == 2:
+            if self._entry_lists is None:
+                entries = self.held.entries or {}
+                self._entry_lists = {"key": list(entries), "value": list(entries.values())}
+            return value_in(Contents({}, items=self._entry_lists[key[0]]), key[1])
         return value_in(self.held, key)
 
 
@@ -194,8 +173,8 @@ def slots(held: Contents, from_the_end: bool = False) -> Iterator[tuple[Any, Any
 
 def label(address: Address) -> str:
     """An address as users write it in ``ignore``, such as ``agent.memory`` or ``models.0``."""
-    keys = [key[-1] if isinstance(key, tuple) else key for key in address[1:]]
-    return trees.label(*(key for key in keys if key != INSIDE))
+    keys = [str(key[-1] if isinstance(key, tuple) else key) for key in address[1:] if key != INSIDE]
+    return ".".join(key if _WORDS.fullmatch(key) else "*" for key in keys)  # no URL or the like
 
 
 def checksum(node: Node) -> Any:
@@ -236,7 +215,8 @@ class Baseline:
         self._ignored_slots: set[tuple[int, str]] = set()
         self._adopted: set[Node] = set()  # older than the run, but part of a tracked object
         self._added: dict[str, list[Node]] = {}  # by tracking in the loop, for each name
-        self._texts: dict[int, tuple[Node, Any]] | None = None
+        self._texts: dict[Any, tuple[Node, Any]] | None = None
+        self._settings: dict[int, tuple[Node, Any]] | None = None
         for name in program.ignore:
             self._ignore(name)
         self._settle(self._walk(self.roots[:1], self.roots[1:]))
@@ -249,21 +229,21 @@ class Baseline:
         # The order in a set or in an optimizer may differ between processes, so those come last.
         late: list[Node] = []
         for group in (*groups, late):
-            queue = deque(group)
-            while queue:
-                node = queue.popleft()
+            pending = deque(group)
+            while pending:
+                node = pending.popleft()
                 walked.append(node)
                 for child in self._look_into(node):
                     is_unordered = child.key == "param_groups" or isinstance(child.obj, set)
                     if is_unordered and group is not late:
                         late.append(child)
                     else:
-                        queue.append(child)
+                        pending.append(child)
         return walked
 
     def _look_into(self, node: Node) -> Iterator[Node]:
         """Note what an object holds, and yield the nodes that are new."""
-        if node.is_ignored or node.kind in (Kind.TENSOR, Kind.FIXED, Kind.HANDLE):
+        if node.is_ignored or node.kind in (Kind.FIXED, Kind.HANDLE):
             return
         if node.is_shared and id(node.obj) not in self._preexisting.looked_into:
             return
@@ -303,17 +283,29 @@ class Baseline:
             node.is_ignored = id(obj) in self._ignored_ids or self.is_ignored(parent, key)
             node.is_ignored |= is_in_tracked and _is_driver(obj)
         has_state = stateful.is_member(obj, node.is_tracked)
-        if id(obj) in self._preexisting.objects:
+        if self.program.shares(obj):
             is_part = is_in_tracked and (has_state or _is_part_of_state(parent))
             node.is_shared = not (node.is_tracked or is_part or parent in self._adopted)
             if not node.is_shared:
                 self._adopted.add(node)
         elif parent in self._adopted:
             self._adopted.add(node)
+        if (
+            node.kind is Kind.HANDLE
+            and isinstance(obj, queue.Queue)
+            and not self._has_threads(parent)
+        ):
+            node.kind = Kind.OBJECT  # it is only a container
+        node.is_ignored |= kinds.is_read_only_map(obj)
         node.is_watched = not node.is_shared
         is_inner_layer = node.kind is parent.kind is Kind.LAYER and not parent.is_shared
         node.is_member = has_state and not (node.is_shared or node.is_ignored or is_inner_layer)
         return node
+
+    def _has_threads(self, holder: Node) -> bool:
+        is_named = any("Thread" in name for name in self.program.names)
+        own = holder.held.attributes.values()
+        return is_named or any(isinstance(value, threading.Thread) for value in own)
 
     def _is_in_tracked(self, node: Node) -> bool:
         if not self.roots[0].children:
@@ -415,6 +407,7 @@ class Baseline:
             self.nodes.pop(id(node.obj), None)
         self.members = [node for node in self.members if node not in gone]
         self._texts = None
+        self._settings = None
 
     # What is left alone
 
@@ -455,37 +448,53 @@ class Baseline:
         if child is not None and not child.is_shared and child.kind is not Kind.FIXED:
             return True
         name = key[0] if isinstance(key, tuple) else key
-        return name in self.program.started_afresh or name in self._reset_by_methods(holder)
-
-    def _reset_by_methods(self, holder: Node) -> set[str]:
-        """The attributes that a method such as ``reset`` starts afresh, if the program calls it."""
-        called = frozenset().union(*(code.names for code in self.program.codes))
-        found: set[str] = set()
-        for base in type(holder.obj).__mro__:
-            for name in called.intersection(vars(base)):
-                code = getattr(vars(base)[name], "__code__", None)
-                if code is not None and name != "__init__":
-                    found |= bytecode.read(code).started_afresh
-        return found
+        return self.program.resets.has(holder.obj if holder.parent else None, name)
 
     def names(self, name: str) -> bool:
-        """Whether the program names a function, in its own code or in that of an object's class."""
+        """Whether the program names a function, in its own code or in code that it has."""
         if name in self.program.names:
             return True
-        classes = {base for node in self.nodes.values() for base in type(node.obj).__mro__}
-        methods = (method for kind in classes for method in vars(kind).values())
-        codes = (method.__code__ for method in methods if isinstance(method, FunctionType))
-        return any(name in code.co_names for code in codes)
+        objects = [node.obj for node in self.nodes.values()]
+        classes = {base for obj in objects for base in type(obj).__mro__}
+        objects += [method for kind in classes for method in vars(kind).values()]
+        codes = [obj.__code__ for obj in objects if isinstance(obj, FunctionType)]
+        return any(name in code.co_names for code in (*codes, *self._preexisting.functions))
 
     def find_text(self, text: Any) -> tuple[Node, Any] | None:
-        """An object that held this very string as the loop began, and the key that it had."""
+        """An object that held this string as the loop began, and the key that it had."""
         if self._texts is None:
             self._texts = {}
             for node in (*self.roots, *self.nodes.values()):
                 for key, value in slots(node.held, node.is_shared):
                     if kinds.kind_of(value) is Kind.TEXT:
-                        self._texts.setdefault(id(value), (node, key))
-        return self._texts.get(id(text))
+                        self._texts.setdefault(_text_key(value), (node, key))
+        return self._texts.get(_text_key(text))
+
+    def text_columns(self) -> dict[Any, Any]:
+        """The columns of the tables that may hold strings, by the checksums that they had."""
+        found = {}
+        for node in self.nodes.values():
+            if node.kind is Kind.TABLE and not node.is_ignored:
+                found.update(
+                    tables.texts_of(node.obj, node.checksum or tables.checksums_of(node.obj))
+                )
+        return found
+
+    def find_setting(self, number: float) -> tuple[Node, Any] | None:
+        """The variable, attribute or entry that had this very float, and the key for it."""
+        if self._settings is None:
+            self._settings = {}
+            for node in (*self.roots, *self.nodes.values()):
+                if len(node.held.entries or ()) < _MANY_ROWS and not node.is_member:
+                    for key, value in slots(node.held._replace(items=None)):
+                        if type(value) is float:
+                            self._settings.setdefault(id(value), (node, key))
+        return self._settings.get(id(number))
+
+
+def _text_key(text: Any) -> Any:
+    """A short word may equal another by chance, so it must be the very same object."""
+    return id(text) if isinstance(text, str) and len(text) < SHORTEST_SECRET else text
 
 
 def _are_values(items: Iterable[Any]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import marshal
 import pickle
 from collections.abc import Iterator
@@ -98,6 +99,8 @@ def of_opaque(obj: Any) -> int | None:
     """Of an object of a compiled class, by its pickle. None if it has none, or a large one."""
     if isinstance(obj, bytearray):
         return xxhash.xxh3_64_intdigest(obj)
+    if isinstance(obj, io.BytesIO) and not obj.closed:
+        return xxhash.xxh3_64_intdigest(obj.getvalue(), obj.tell())
     sink = _Sink()
     pickler = pickle.Pickler(sink, protocol=5)
     pickler.fast = True  # a memo would make the bytes depend on which objects are shared

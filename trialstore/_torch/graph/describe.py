@@ -11,14 +11,16 @@ import array
 import decimal
 import enum
 import functools
+import io
 import logging
+import os
 import pickle
 import re
 import sys
 import types
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -30,7 +32,7 @@ from trialstore._format import encode
 from trialstore._format.tree import FACTORIES
 from trialstore._torch.base import attributes, sharding
 from trialstore._torch.graph import checksums, kinds, tables
-from trialstore._torch.graph.baseline import Address, Baseline, Node
+from trialstore._torch.graph.baseline import SHORTEST_SECRET, Address, Baseline, Node
 from trialstore._torch.graph.kinds import Kind
 from trialstore._torch.objects import stateful
 
@@ -39,7 +41,10 @@ NO_POSITION = (
     "whose position can't be saved. Give it to trialstore.loop itself, or draw from a "
     "StatefulDataLoader in a generator function"
 )
+_SECRETS_NAME = re.compile("KEY|TOKEN|SECRET|PASS|AUTH|CREDENTIAL|UR[LI]|DSN", re.IGNORECASE)
 _MANY_FLOATS = 256  # so many are stored as an array, which is quicker than JSON
+# Their functions only compute, and torch's layers and schedulers keep them as attributes.
+_HARMLESS_MODULES = ("torch.nn.functional", "torch._C._nn", "torch.optim.swa_utils")
 _EMPTY_LAYER = vars(nn.Module())
 
 
@@ -56,7 +61,16 @@ def find_by_name(module: str, name: str) -> Any:
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = vars(found).get(part) if hasattr(found, "__dict__") else None
-    return found
+    return getattr(found, "__func__", found)  # of a static method
+
+
+def is_known(baseline: Baseline, module: str, name: str) -> bool:
+    """Whether a checkpoint may name that function or class, which the program will then call."""
+    if module in ("builtins", "collections") and name in FACTORIES:
+        return True
+    found = find_by_name(module, name)
+    is_harmless = module in _HARMLESS_MODULES and getattr(found, "__module__", None) == module
+    return is_harmless or baseline.names(name.rpartition(".")[2])
 
 
 class Describer:
@@ -140,9 +154,35 @@ class Describer:
         is_short = isinstance(text, str | bytes) and len(text) <= 1  # Python shares those
         found = None if is_short else self._baseline.find_text(text)
         if found is None:
-            return text
+            return text if is_short else self._secrets.get(text, text)
         holder, key = found
         return "old", (*self._address_of(holder), key)
+
+    @functools.cached_property
+    def _secrets(self) -> dict[Any, Any]:
+        """References to the strings outside the baseline: in the environment, or in a class."""
+        found: dict[Any, Any] = {
+            value: ("environment", name)
+            for name, value in os.environ.items()
+            if _SECRETS_NAME.search(name) and len(value) >= SHORTEST_SECRET
+        }
+        for kind in self._baseline.program.preexisting.classes:
+            for name, value in vars(kind).items():
+                if type(value) is str and len(value) >= SHORTEST_SECRET and name[:2] != "__":
+                    found[value] = "class attribute", (*class_name(kind), name)
+        return found
+
+    @functools.cached_property
+    def old_columns(self) -> Container[Any]:
+        return self._baseline.text_columns().keys()
+
+    def _attribute(self, value: Any) -> Any:
+        """A float that came from a setting says so, since a fork may have another there."""
+        found = self._baseline.find_setting(value) if type(value) is float else None
+        if found is None:
+            return self._refer(value)
+        holder, key = found
+        return "setting", ((*self._address_of(holder), key), value)
 
     def _items(self, items: Iterable[Any]) -> Any:
         items = list(items)
@@ -168,7 +208,7 @@ class Describer:
         held = kinds.contents(obj, Kind.OBJECT)
         if held.entries is not None:
             entry["keys"] = self._items(held.entries)
-            entry["values"] = self._items(held.entries.values())
+            entry["values"] = list(map(self._attribute, held.entries.values()))
         elif held.items is not None:
             entry["items"] = self._items(held.items)
         if isinstance(obj, deque):
@@ -180,7 +220,7 @@ class Describer:
             entry["has_keys_as_attributes"] = True
         elif own:
             entry["attributes"] = {
-                name: self._refer(value)
+                name: self._attribute(value)
                 for name, value in own.items()
                 if not _comes_by_itself(obj, name, value)
             }
@@ -219,6 +259,8 @@ class Describer:
         return base if base is not None and base.dtype == tensor.dtype else None
 
     def _array(self, array: Any) -> dict[str, Any]:
+        if type(array) is np.memmap:
+            return {"is": "value", "value": np.array(array)}
         if type(array) is not np.ndarray:
             raise Unsaveable(f"a new {type(array).__name__}, which is more than an array")
         if array.dtype == object:
@@ -237,7 +279,7 @@ class Describer:
         return {"is": "value", "value": array}
 
     def _table(self, table: Any) -> dict[str, Any]:
-        saved = tables.describe(table)
+        saved = tables.describe(table, self.old_columns)
         if saved is None:
             raise Unsaveable(f"a new {type(table).__name__} with values that are not plain data")
         return {"is": "table", "table": saved}
@@ -267,6 +309,8 @@ class Describer:
             return {"is": "member", "class": class_name(type(obj)), "name": obj.name}
         if type(obj) is weakref.ref:
             return {"is": "weakref", "target": self._refer(obj())}
+        if class_name(type(obj))[1] in ("Timestamp", "Timedelta"):  # pandas'
+            return {"is": "time", "class": type(obj).__name__, "text": obj.isoformat()}
         if isinstance(obj, re.Pattern):
             return {"is": "pattern", "parts": self._items([obj.pattern, int(obj.flags)])}
         return self._named(obj)
@@ -277,14 +321,17 @@ class Describer:
         if not callable(obj) or not isinstance(name, str):
             raise Unsaveable(f"a new {type(obj).__name__}, which can't be stored")
         module = getattr(obj, "__module__", None) or "numpy"  # a ufunc may have none
-        is_named = FACTORIES.get(name) is obj or self._baseline.names(name)
-        if not is_named or find_by_name(module, name) is not obj:
-            raise Unsaveable(f"the function {name}, and code is never stored")
+        if isinstance(obj, types.FunctionType | type):
+            name = obj.__qualname__
+        if find_by_name(module, name) is not obj or not is_known(self._baseline, module, name):
+            raise Unsaveable(f"the function {obj.__name__}, and code is never stored")
         return {"is": "named", "module": module, "name": name}
 
     def _opaque(self, obj: Any) -> dict[str, Any]:
         if type(obj) is bytearray:
             return {"is": "value", "value": obj}
+        if isinstance(obj, io.BytesIO | io.StringIO):
+            return {"is": "file", "contents": None if obj.closed else (obj.getvalue(), obj.tell())}
         if type(obj) is array.array:
             return {"is": "buffer", "code": obj.typecode, "bytes": obj.tobytes()}
         if type(obj) is decimal.Decimal:

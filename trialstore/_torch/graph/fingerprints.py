@@ -8,22 +8,26 @@ container or one module shares a fingerprint, which keeps a checkpoint's list of
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from pathlib import PurePath
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 
+from trialstore._frames import bytecode
 from trialstore._torch.graph import checksums, kinds, tables
-from trialstore._torch.graph.baseline import Node
+from trialstore._torch.graph.baseline import LOOPING, TRACKED, Baseline, Node
 from trialstore._torch.graph.kinds import Kind
 
 LONG_LIST = 10
 _LONG_DICT = 100  # a shorter one may be settings, with a time or a folder's name among them
 _TOLERANCE = 1e-5  # relative to the data's norm
 _HALF_TOLERANCE = 1e-2
+_EXACT = (int, str, bytes, np.integer, PurePath)
 _GOLDEN_ANGLE = 2.399963229728653
 _LARGEST_ARROW_TABLE = 1 << 26
 
@@ -126,7 +130,7 @@ def _of_values(values: Sequence[Any]) -> Fingerprint:
         else:
             flat = [value for each in chunk for value in (each if type(each) is tuple else [each])]
             floats = [value for value in flat if isinstance(value, float | np.floating)]
-            others = [value for value in flat if isinstance(value, int | str | np.integer)]
+            others = [value for value in flat if isinstance(value, _EXACT)]
             parts.append(_exact(others))
             parts.append(of_array(np.array(floats, np.float64)))
     return combine(parts)
@@ -144,7 +148,8 @@ def of_item(item: Any, depth: int = 4) -> Fingerprint:
     return _exact(item) if isinstance(item, int | str) else Fingerprint()
 
 
-def _summarize(node: Node) -> Fingerprint:
+def _summarize(node: Node, shared: Mapping[int, int]) -> Fingerprint:
+    """`shared` has the positions of shared rows, which is all that is known of them."""
     obj = node.obj
     if node.kind is Kind.TENSOR:
         return of_tensor(obj, node.checksum)
@@ -153,11 +158,14 @@ def _summarize(node: Node) -> Fingerprint:
     if node.kind is Kind.FIXED:
         return _of_arrow_table(obj)
     if node.held.items is not None:
-        return _of_values(node.held.items)
+        rows = [shared.get(id(child.obj)) for _, child in node.children if child.is_shared]
+        return combine([_of_values(node.held.items), _exact(rows)])
     if node.kind is Kind.ARRAY:
         return of_array(obj, node.checksum)
     if node.held.entries is not None:
         entries = node.held.entries
+        if set(map(type, entries)) == {str}:  # it may have been filled from a set
+            entries = {key: entries[key] for key in sorted(entries)}
         return combine([_of_values(list(entries)), _of_values(list(entries.values()))])
     return _of_values(obj if type(obj) is list else list(node.held.attributes.values()))
 
@@ -198,8 +206,8 @@ def _is_data(node: Node) -> bool:
 class Groups:
     """Knows, for the nodes of one baseline, which fingerprint each belongs to."""
 
-    def __init__(self, is_garbage: Callable[[Node], bool]) -> None:
-        self._is_garbage = is_garbage
+    def __init__(self, baseline: Baseline) -> None:
+        self._program = baseline.program
         self._heads: dict[Node, Node | None] = {}
         self._containers: dict[Node, Node | None] = {}
 
@@ -211,9 +219,26 @@ class Groups:
             self._containers[node] = outer or (node if _length(node) else None)
         return self._containers[node]
 
+    def _is_uninitialized(self, node: Node) -> bool:
+        if node.kind not in (Kind.TENSOR, Kind.ARRAY) or node.parent is None:
+            return False
+        initializers = [vars(base).get("__init__") for base in type(node.parent.obj).__mro__]
+        codes = [each.__code__ for each in initializers if isinstance(each, FunctionType)]
+        is_set_empty = any(node.key in bytecode.read(code).uninitialized for code in codes)
+        return (is_set_empty and not node.modules) or node.key in self._program.uninitialized
+
+    def _is_a_result(self, node: Node) -> bool:
+        """Whether it holds what earlier loops gave, such as times, and not this one's data."""
+        if not self._program.is_later_loop or not self._program.functions:
+            return False
+        root, variable, *_ = node.address
+        if root == TRACKED or (root == LOOPING and variable in self._program.names_in_the_loop):
+            return False
+        return node.kind not in (Kind.TENSOR, Kind.ARRAY) or "int" not in str(node.obj.dtype)
+
     def _head_of(self, node: Node) -> Node | None:
         container = self._container_of(node)
-        if self._is_garbage(node):
+        if self._is_uninitialized(node) or self._is_a_result(container or node):
             return None
         if container is None:
             return (node.modules or (node,))[0] if _is_data(node) else None
@@ -231,6 +256,6 @@ class Groups:
             if head is kinds.ABSENT:
                 head = self._heads[node] = self._head_of(node)
             if head is not None:
-                node.summary = node.summary or _summarize(node)
+                node.summary = node.summary or _summarize(node, self._program.preexisting.positions)
                 groups.setdefault(head, []).append(node.summary)
         return {head: combine(parts) for head, parts in groups.items()}

@@ -61,10 +61,12 @@ class Contents(NamedTuple):
 ABSENT: Any = object()  # in place of an attribute or an entry that is not there
 INSIDE = ""  # the attribute for the layer in a wrapper, and for the value in a closure's cell
 HOOKS = "hooks"  # a layer's hooks are its attributes "hooks.0", "hooks.1" and so on
+REQUIRES_GRAD = "requires_grad"  # a tensor has this attribute, and its number of HOOKS
 VALUES = (Kind.CONSTANT, Kind.TEXT)
 NUMBERS = frozenset({type(None), bool, int, float})
 SEQUENCES = (list, tuple, deque, set, frozenset)
 BUFFERS = (bytearray, array.array)
+IN_MEMORY_FILES = (io.BytesIO, io.StringIO)
 # A class whose instances are laid out as one of these keeps nothing out of sight.
 PLAIN_BASES = (object, dict, types.SimpleNamespace, *SEQUENCES)
 
@@ -103,7 +105,6 @@ _FIXED = (
     type,
     enum.Enum,
     random.SystemRandom,
-    np.memmap,
     np.ufunc,
     weakref.ReferenceType,
     *weakref.ProxyTypes,
@@ -119,7 +120,7 @@ _LAYERS_OWN = frozenset(vars(nn.Module()))
 _HOOK_TABLES = tuple(name for name in vars(nn.Module()) if name.endswith("_hooks"))
 # What their state dicts have, what a scheduler adds to its optimizer, and a loader's iterator.
 _UNSEEN: dict[type, frozenset[str]] = {
-    Optimizer: frozenset({"state", "defaults", "step", "_opt_called"}),
+    Optimizer: frozenset({"state", "step", "_opt_called"}),
     DataLoader: frozenset(
         {"_iterator", "next_iter_state", "_initial_iter_for_state_dict", "_num_yielded"}
         | {"dl_state_dict", "end_of_dataloader", "remainder"}  # accelerate's
@@ -183,6 +184,8 @@ def _classify(kind: type) -> Kind:
 def _kind_by_ancestry(kind: type) -> Kind:
     homes = [str(base.__module__) for base in kind.__mro__]
     names = {base.__name__ for base in kind.__mro__}
+    if kind in IN_MEMORY_FILES:
+        return Kind.OPAQUE
     if issubclass(kind, io.IOBase) or any(map(is_handles_module, homes)):
         return Kind.HANDLE
     if any(is_in(home, _FIXED_MODULES) for home in homes):
@@ -217,6 +220,8 @@ def contents(obj: Any, kind: Kind) -> Contents:
         if isinstance(obj, set | frozenset):
             return Contents(own, items=in_fixed_order(obj))
         return Contents(own, items=_items(obj) if isinstance(obj, SEQUENCES) else None)
+    if kind is Kind.TENSOR:
+        return Contents(_of_tensor(obj))
     if kind is Kind.CALLABLE:
         return Contents(_of_callable(obj))
     if kind is Kind.ARRAY and obj.dtype == object:
@@ -251,14 +256,30 @@ def in_fixed_order(items: Any) -> list[Any]:
 
 def _attributes(obj: Any) -> Mapping[str, Any]:
     own = attributes.of(obj)
+    if isinstance(obj, Optimizer) and type(obj).__module__.startswith("torch.distributed"):
+        return {"param_groups": own["param_groups"]}  # the rest depends on the ranks
     if isinstance(obj, Optimizer) and type(obj).__module__.startswith("torch."):
-        return {"param_groups": own["param_groups"]}  # the rest are caches
+        own = {name: value for name, value in own.items() if name[0] != "_"}  # those are caches
     if isinstance(obj, torch.amp.GradScaler):
         return {}  # between steps, its state dict has it all
     for kind, unseen in _UNSEEN.items():
         if isinstance(obj, kind):
             return {k: v for k, v in own.items() if k not in unseen and not k.endswith("_hooks")}
     return own
+
+
+def _of_tensor(tensor: torch.Tensor) -> dict[str, Any]:
+    """What the user may have hung on it. A private attribute is a library's note to itself."""
+    if type(tensor) not in (torch.Tensor, nn.Parameter):
+        return {}
+    found = {name: value for name, value in vars(tensor).items() if name[0] != "_"}
+    found[REQUIRES_GRAD] = tensor.requires_grad
+    found[HOOKS] = len(tensor._backward_hooks or ())
+    return found
+
+
+def is_read_only_map(obj: Any) -> bool:
+    return isinstance(obj, np.memmap) and not obj.flags.writeable
 
 
 def _of_layer(layer: nn.Module) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import torch
 from trialstore._torch.base import attributes, references
 from trialstore._torch.forks.rebasing import Rebaser, number_in
 from trialstore._torch.graph import baseline as baselines
-from trialstore._torch.graph import iterators, kinds, tables
+from trialstore._torch.graph import iterators, kinds
 from trialstore._torch.graph.baseline import Address, Baseline, Node
 from trialstore._torch.graph.kinds import ABSENT, INSIDE, Kind
 from trialstore._torch.graph.rebuild import Missing, Rebuilder, put_entries, put_items
@@ -73,8 +73,8 @@ class Finder:
         roots = sorted(self._baseline.roots, key=lambda root: root.key != address[0])
         if len(address) == 1 and roots[0].key == address[0]:
             return roots[0], ()
-        for root in roots if len(address) > 1 else []:
-            if root.value_at(address[1]) is not ABSENT:
+        for root in roots:
+            if len(address) > 1 and root.value_at(address[1]) is not ABSENT:
                 return root, address[1:]
         raise Gone(f"{baselines.label(address)}, which is not there before the loop")
 
@@ -118,7 +118,13 @@ class Patcher:
         rebaser: Rebaser | None = None,
     ) -> None:
         self.losses: list[Loss] = []
-        self.rebuilder = Rebuilder(saved.get("made", ()), baseline, finder.value_at, device_for)
+        self.rebuilder = Rebuilder(
+            saved.get("made", ()),
+            baseline,
+            finder.value_at,
+            device_for,
+            is_fork=rebaser is not None,
+        )
         self._baseline = baseline
         self._finder = finder
         self._saved = saved
@@ -162,7 +168,12 @@ class Patcher:
             then = patch["built"][None]
             data = self._rebaser.rebase(name, data, then, node.number, _is_attribute(node))
         node.is_changed = True
-        if not _fill(node, data):
+        if node.kind is Kind.TABLE:
+            try:
+                self.rebuilder.fill_table(node.obj, data)
+            except Missing as error:
+                self.losses.append(Loss(name, f"needs {error}"))
+        elif not _fill(node, data):
             kind = type(node.obj).__name__
             self.losses.append(Loss(name, f"is a {kind} that can't take what it was saved with"))
 
@@ -191,7 +202,13 @@ class Patcher:
                 node.obj.write({name: values[name] for name in values if name in node.obj.known})
             return
         for name, value in values.items():
-            if name in patch.get("buffers", ()):
+            if node.kind is Kind.TENSOR and name == kinds.REQUIRES_GRAD:
+                node.obj.requires_grad_(value)
+            elif node.kind is Kind.TENSOR and name == kinds.HOOKS:
+                if value != node.value_at(name):
+                    what = f"was changed in the loop to {value} hooks. {REBUILD}"
+                    self.losses.append(Loss(baselines.label((*patch["at"], name)), what))
+            elif name in patch.get("buffers", ()):
                 node.obj.register_buffer(name, value, persistent=False)
             else:
                 attributes.put(node.obj, name, value)
@@ -308,8 +325,6 @@ def _fill(node: Node, data: Any) -> bool:
             return False
         if live.flags.writeable:  # otherwise it is a view of one that has its own patch
             live[...] = data
-    elif node.kind is Kind.TABLE:
-        tables.rebuild(data, live)
     elif node.kind is Kind.ITERATOR:
         return iterators.advance(live, data)
     elif isinstance(live, bytearray):

@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import functools
 import gc
+import itertools
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from trialstore._frames import bytecode, variables
+from trialstore._frames.resets import RESETTING, Resets
 from trialstore._torch.graph import kinds
 from trialstore._torch.graph.kinds import Kind
 
@@ -35,6 +38,8 @@ class Preexisting:
     Attributes:
         objects: Those objects, by id.
         looked_into: The ids of those whose contents are in `objects` too.
+        positions: By id, where each object that is an item of a list or the like is in that.
+        classes: Those that are the program's own classes.
         functions: The code of those that are functions. Their closures are shared.
         globals: For each global that the code names, the namespace that it is in.
         names: Every global and attribute that the code names.
@@ -43,10 +48,13 @@ class Preexisting:
     def __init__(self) -> None:
         self.objects: dict[int, Any] = {}
         self.looked_into: set[int] = set()
+        self.positions: dict[int, int] = {}
+        self.classes: list[type] = []
         self.functions: set[types.CodeType] = set()
         self.globals: dict[str, dict[str, Any]] = {}
         self.names: set[str] = set()
         self._packages = {"__main__", "__mp_main__"}
+        self._containers: list[tuple[Any, ...]] = []  # so that no id is used again
         self._queue: deque[Any] = deque()
 
     def add_objective(self, objective: Any) -> None:
@@ -89,6 +97,8 @@ class Preexisting:
                 self._look_into(obj, kind)
 
     def _look_into(self, obj: Any, kind: Kind) -> None:
+        if type(obj) in (dict, *kinds.SEQUENCES):
+            self._note_positions(obj.values() if type(obj) is dict else obj)
         if isinstance(obj, (dict, *kinds.SEQUENCES)) and len(obj) > _LONGEST:
             return
         if len(self.objects) > _MOST_OBJECTS and kind is not Kind.LAYER:
@@ -108,10 +118,19 @@ class Preexisting:
         self._add(held.attributes.values())
         self._add(held.entries.values() if held.entries else held.items or ())
 
+    def _note_positions(self, items: Collection[Any]) -> None:
+        if len(items) <= _LONGEST or not kinds.is_value(next(iter(items))):
+            self.positions.update(zip(map(id, items), itertools.count()))
+            self._containers.append(tuple(items))
+
+    def has(self, obj: Any) -> bool:
+        return id(obj) in self.objects or id(obj) in self.positions
+
     def _add_class(self, kind: type) -> None:
         """Only the program's own classes are followed. A library's would lead through all of it."""
         if _package(kind.__module__) not in self._packages:
             return
+        self.classes.append(kind)
         for name, value in vars(kind).items():
             if callable(value) or not name.startswith("__"):
                 self._add([getattr(value, "__func__", value)])
@@ -134,3 +153,66 @@ class Preexisting:
     def _add_global(self, namespace: dict[str, Any], name: str) -> None:
         self.globals.setdefault(name, namespace)
         self._add([namespace.get(name)])
+
+
+@dataclass
+class Program:
+    """What is known of the code around a loop.
+
+    Attributes:
+        preexisting: The objects that are older than the run.
+        functions: The functions that are running, from the one that loops outward.
+        ignore: The names that the user gave to be ignored.
+        untouched: Objects that are restored in another way, such as the loop's own iterator.
+        is_later_loop: Whether another loop of the run came before.
+    """
+
+    preexisting: Preexisting = field(default_factory=Preexisting)
+    functions: Sequence[variables.Variables] = ()
+    ignore: Sequence[str] = ()
+    untouched: Sequence[Any] = ()
+    is_later_loop: bool = False
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        """Every global and attribute that the program's own code names."""
+        own = (function.code.names for function in self.functions)
+        return frozenset(self.preexisting.names).union(*own)
+
+    @functools.cached_property
+    def names_after_the_loop(self) -> set[str]:
+        """The names in the code that follows the loop, and in the functions that this calls."""
+        codes = [bytecode.read(code) for code in self.preexisting.functions]
+        codes += [inner for function in self.functions for inner in function.code.inner()]
+        names = {name for each in self.functions for name in each.code.names_after(each.index)}
+        while called := [code for code in codes if code.name in names and not code.names <= names]:
+            names = names.union(*(code.names for code in called))
+        return names
+
+    @functools.cached_property
+    def names_in_the_loop(self) -> set[str]:
+        """The variables that the loop's own body names."""
+        looping = self.functions[:1]
+        return {name for each in looping for name in each.code.names_in_loop(each.index)}
+
+    @functools.cached_property
+    def uninitialized(self) -> frozenset[str]:
+        """The variables and attributes that get the result of a call such as ``np.empty``."""
+        return frozenset().union(*(function.code.uninitialized for function in self.functions))
+
+    @functools.cached_property
+    def resets(self) -> Resets:
+        return Resets(self.functions, self.preexisting.has)
+
+    def shares(self, obj: Any) -> bool:
+        """Whether it is older than the run, and the code does not reset all of it."""
+        if not self.preexisting.has(obj):
+            return False
+        is_resettable = kinds.kind_of(obj) not in (
+            Kind.FIXED,
+            Kind.HANDLE,
+            Kind.LAYER,
+            Kind.CALLABLE,
+        )
+        may_be_reset = is_resettable and not RESETTING.isdisjoint(self.names)
+        return not (may_be_reset and id(obj) in self.resets.objects)

@@ -10,7 +10,9 @@ import array
 import decimal
 import functools
 import inspect
+import io
 import logging
+import os
 import random
 import re
 import sys
@@ -18,18 +20,19 @@ import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from trialstore._errors import LostStateError
-from trialstore._format.tree import FACTORIES
+from trialstore._errors import LostStateError, warn
 from trialstore._torch.base import attributes
 from trialstore._torch.graph import kinds, tables
 from trialstore._torch.graph.baseline import Address, Baseline
-from trialstore._torch.graph.describe import find_by_name
+from trialstore._torch.graph.describe import find_by_name, is_known
 from trialstore._torch.objects import stateful
 
 _NOT_YET: Any = object()
@@ -85,7 +88,11 @@ class Rebuilder:
         baseline: Baseline,
         value_at: Callable[[Address], Any],
         device_for: Callable[[str], torch.device],
+        is_fork: bool,
     ) -> None:
+        self._is_fork = is_fork
+        self._settings: dict[int, float] = {}  # by a float's id, what the parent had in its place
+        self._old_columns = baseline.text_columns()  # before any table is patched
         self._made = made
         self._baseline = baseline
         self._value_at = value_at
@@ -106,11 +113,16 @@ class Rebuilder:
         value = rebuild(described)
         # A key's hash may depend on its attributes, so dicts and sets get their keys last.
         fills = []
+        optimizers = []
         while self._unfilled:
             index = self._unfilled.popleft()
             fills.append(self._fill(self._objects[index], self._made[index]))
+            if isinstance(self._objects[index], Optimizer) and self._is_fork:
+                optimizers.append(self._objects[index])
         for fill in reversed(fills):
             fill()
+        for optimizer in optimizers:
+            self._fit_rate(optimizer)
         return value
 
     def _value(self, described: Any) -> Any:
@@ -119,6 +131,10 @@ class Rebuilder:
         tag, target = described
         if tag == "old":
             return self._value_at(target)
+        if tag == "setting":
+            return self._setting(*target)
+        if tag in ("environment", "class attribute"):
+            return self._text(target)
         if tag != "new":
             device = self._device_for(target) if target.startswith("cuda") else torch.device(target)
             return device if tag == "device" else str(device)
@@ -128,6 +144,58 @@ class Rebuilder:
             if entry["is"] in ("object", "objects"):
                 self._unfilled.append(target)
         return self._objects[target]
+
+    def _setting(self, address: Address, then: float) -> float:
+        """A fork gets its own value of the setting that a float came from."""
+        now = then
+        if self._is_fork:
+            with suppress(Missing):
+                now = self._value_at(address)
+        now = now if type(now) in (int, float) else then
+        self._settings[id(now)] = then
+        return now
+
+    def _text(self, source: Any) -> str:
+        if isinstance(source, str):
+            text = os.environ.get(source)
+        else:
+            text = vars(self._class({"class": source[:2]})).get(source[2])
+        if not isinstance(text, str):
+            raise Missing(f"{source if isinstance(source, str) else source[2]}, which is not set")
+        return text
+
+    def _fit_rate(self, optimizer: Optimizer) -> None:
+        """In a fork, scale a rate that has decayed since the parent's loop made the optimizer."""
+        now: Any = optimizer.defaults.get("lr")
+        then = self._settings.get(id(now))
+        if then is None:
+            warn(
+                f"In this fork, {self._name} has the settings that its parent's loop made it with. "
+                "Make it before the loop, or give it a rate that is in a variable there."
+            )
+        for group in optimizer.param_groups:
+            if then and id(group["lr"]) not in self._settings:
+                group["lr"] *= now / then
+
+    def _table(self, entry: dict[str, Any], live: Any = None) -> Any:
+        try:
+            return tables.rebuild(entry["table"], self._old_columns, live)
+        except KeyError:
+            raise Missing("a column of text that no table has before the loop") from None
+
+    def fill_table(self, live: Any, saved: dict[str, Any]) -> None:
+        """Make an old table the saved one. Raises `Missing`."""
+        self._table({"table": saved}, live)
+
+    def _file(self, entry: dict[str, Any]) -> Any:
+        contents, position = entry["contents"] or (b"", 0)
+        file = io.BytesIO(contents) if isinstance(contents, bytes) else io.StringIO(contents)
+        file.seek(position)
+        return file
+
+    def _time(self, entry: dict[str, Any]) -> Any:
+        name = "Timestamp" if entry["class"] == "Timestamp" else "Timedelta"
+        return self._class({"class": ("pandas", name)})(entry["text"])
 
     def _items(self, described: Any) -> list[Any]:
         if isinstance(described, np.ndarray):
@@ -262,8 +330,7 @@ class Rebuilder:
     def _named(self, entry: dict[str, Any]) -> Any:
         name = entry["name"]
         found = find_by_name(entry["module"], name)
-        is_named = FACTORIES.get(name) is found or self._baseline.names(name)
-        if found is None or not is_named:
+        if found is None or not is_known(self._baseline, entry["module"], name):
             raise Missing(f"the function {name}, which the program does not name")
         return found
 
@@ -291,7 +358,9 @@ _REBUILDERS: dict[str, Callable[[Rebuilder, dict[str, Any]], Any]] = {
     "member": Rebuilder._member,
     "weakref": Rebuilder._weakref,
     "value": lambda self, entry: entry["value"],
-    "table": lambda self, entry: tables.rebuild(entry["table"]),
+    "table": Rebuilder._table,
+    "file": Rebuilder._file,
+    "time": Rebuilder._time,
     "logger": lambda self, entry: logging.getLogger(entry["name"]),
     "buffer": lambda self, entry: array.array(entry["code"], entry["bytes"]),
     "decimal": lambda self, entry: decimal.Decimal(entry["text"]),

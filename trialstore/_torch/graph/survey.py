@@ -15,12 +15,14 @@ import functools
 import operator
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.optim import Optimizer
 
 from trialstore._format import encode
 from trialstore._torch.base import naming, sharding, trees
@@ -76,7 +78,7 @@ class Survey:
         self._state_of = state_of
         self._trusts_flags = trusts_flags
         self._queue = deque(baseline.roots)
-        self._changed: deque[tuple[Node, Contents]] = deque()
+        self._changed: deque[tuple[Node, Contents | None]] = deque()
         self._routes: dict[Node, tuple[Node, Any]] = {}
         self._replaced: set[tuple[Node, Any]] = set()  # the slots that hold something else now
         self._in_states: deque[Node] = deque()  # which only a member's own state leads to, so far
@@ -124,12 +126,13 @@ class Survey:
             return
         if node.kind is Kind.TENSOR:
             self._tensors.append(node)
-            return
-        is_unchanged = True
-        if node.checksum is not None:
+            if node.is_shared:
+                return
+        is_unchanged = node.kind is not Kind.TENSOR  # that is decided last
+        if node.checksum is not None and is_unchanged:
             is_unchanged = not self._has_other_data(node)
             if not is_unchanged:
-                self._changed.append((node, Contents({})))
+                self._changed.append((node, None))
         elif node.kind not in (Kind.FIXED, Kind.RANDOM):
             now = node.now()
             if node.is_member and node.kind is not Kind.LAYER:
@@ -157,16 +160,20 @@ class Survey:
         return node.is_changed
 
     def _note_replaced(self, node: Node, now: Contents) -> None:
-        present = set(map(id, now.items or ()))
+        entries = now.entries or {}
+        present = set(map(id, chain(now.items or (), entries, entries.values())))
         for key, child in node.children:
-            is_kept = id(child.obj) in present if isinstance(key, int) else None
-            if not (is_kept or baselines.value_in(now, key) is child.obj):
+            is_named = isinstance(key, str) or (isinstance(key, tuple) and len(key) == 1)
+            is_kept = (
+                baselines.value_in(now, key) is child.obj if is_named else id(child.obj) in present
+            )
+            if not is_kept:
                 self._replaced.add((node, key))
 
     def _note_state_slots(self, node: Node, now: Contents) -> None:
         """Note the attributes that a member's own state has, by their values or their names."""
         keys = self._state_keys[node] = {"param_groups"}
-        if type(node.obj).__module__.startswith("torch.optim") and len(now.attributes) == 1:
+        if isinstance(node.obj, Optimizer) and type(node.obj).__module__.startswith("torch."):
             return
         state = self._state_of(node)
         if not isinstance(state, dict):
@@ -193,7 +200,7 @@ class Survey:
                     module.is_changed = True
             else:
                 node.is_changed = True
-                self._add_patch(node, Contents({}))
+                self._add_patch(node, None)
         for node in self._tensors:
             is_saved = node.is_changed or any(module.is_changed for module in node.modules)
             if not (is_saved or node.is_shared):
@@ -251,9 +258,10 @@ class Survey:
 
     # Describing it
 
-    def _add_patch(self, node: Node, now: Contents) -> None:
+    def _add_patch(self, node: Node, now: Contents | None) -> None:
+        """Add the patch for what `node` holds `now`, or without that, for its data."""
         patch: Patch = {}
-        if node.checksum is not None or node.kind is Kind.TENSOR:
+        if now is None:
             self._add_data(node, patch)
         else:
             self._add_attributes(node, now.attributes, patch)
@@ -274,7 +282,9 @@ class Survey:
                 return
             data = iterators.place(obj)
         elif node.kind is Kind.TABLE:
-            data = tables.describe(obj, node.checksum)
+            data = tables.describe(obj, self.describer.old_columns)
+        elif isinstance(obj, kinds.IN_MEMORY_FILES) and obj.closed:
+            return
         elif type(obj) is list:
             self._add_items(node, obj, patch)
             return
@@ -310,6 +320,8 @@ class Survey:
         }
         if node.kind is Kind.LAYER:
             changed = self._without_parts(node, changed)
+        elif node.modules:
+            changed.pop(kinds.REQUIRES_GRAD, None)  # its module's extras have that
         for name, value in changed.items():
             if value is not ABSENT:
                 self._set(node, name, value, patch)
@@ -334,8 +346,8 @@ class Survey:
                 self._set(node, (key,), value, patch, described)
         expected = [key for key in then if key in now] + [key for key in now if key not in then]
         if not node.is_shared and not all(map(kinds.is_same, expected, now)):
-            places = {id(key): place for place, key in enumerate(expected)}
-            patch["order"] = [places.get(id(key)) or expected.index(key) for key in now]
+            places = {key: position for position, key in enumerate(expected)}
+            patch["order"] = [places[key] for key in now]
 
     def _set(
         self, node: Node, key: Any, value: Any, patch: Patch, described_key: Any = None
@@ -401,7 +413,7 @@ class Survey:
 
     def _count(self, node: Node, key: Any, data: Sequence[Any]) -> None:
         arrays = [each for each in data if isinstance(each, np.ndarray | torch.Tensor)]
-        if arrays and not isinstance(node.obj, nn.Parameter):
+        if arrays and not (key is None and isinstance(node.obj, nn.Parameter)):
             name = self.label_of(node) if key is None else self.label_of(node, key)
             self.sizes[name] += sum(_nbytes(each) for each in arrays)
 

@@ -6,7 +6,7 @@ There is no such object until the user has imported pandas, so this module never
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,19 +57,24 @@ def checksums_of(table: Any) -> tuple[Any, ...]:
     return names, *map(checksum, columns(table))
 
 
-def describe(table: Any, before: Sequence[Any] = ()) -> dict[str, Any] | None:
+def texts_of(table: Any, checksums: Sequence[Any]) -> dict[Any, Any]:
+    """Its columns that may hold strings, by their checksums. `checksums` is from `checksums_of`."""
+    pairs = zip(checksums[1:], columns(table), strict=False)
+    return {digest: column for digest, column in pairs if not is_numeric(column)}
+
+
+def describe(table: Any, old: Container[Any]) -> dict[str, Any] | None:
     """The table as plain data, or None if it has values that can't be stored.
 
-    `before` is what `checksums_of` gave as the loop began. A column that it has is only named.
+    A column whose checksum is in `old` was there as the loop began, and only that is stored.
     """
     names, *now = checksums_of(table)
-    unchanged = {digest: place for place, digest in enumerate(before[1:])}
     saved = {
         "names": names,
         "is_series": _is_series(table),
         "index_names": list(table.index.names),
         "columns": [
-            unchanged[digest] if digest in unchanged else _describe_column(column)
+            digest if digest in old else _describe_column(column)
             for column, digest in zip(columns(table), now, strict=True)
         ],
     }
@@ -87,7 +92,11 @@ def _describe_column(column: Any) -> dict[str, Any]:
             "categories": _describe_column(values.categories),
             "ordered": bool(values.ordered),
         }
-    values = [None if value is pandas.NA else value for value in column.tolist()]
+    values = [
+        None if value is pandas.NA or value is pandas.NaT else value for value in column.tolist()
+    ]
+    if isinstance(column.dtype, pandas.DatetimeTZDtype):
+        values = [value and str(value) for value in values]
     return {"values": values, "dtype": str(column.dtype)}
 
 
@@ -99,13 +108,16 @@ def _rebuild_column(saved: dict[str, Any]) -> Any:
     return pandas.Series(saved["values"], dtype=saved["dtype"])
 
 
-def rebuild(saved: dict[str, Any], live: Any = None) -> Any:
-    """The table that `describe` described. With `live`, that table becomes it."""
+def rebuild(saved: dict[str, Any], old: Mapping[Any, Any], live: Any = None) -> Any:
+    """The table that `describe` described. With `live`, that table becomes it.
+
+    Raises:
+        KeyError: A column is not among the `old` ones.
+    """
     pandas = _pandas()
-    old = [] if live is None else columns(live)
     labels, *values = (
         pandas.Series(old[each]).reset_index(drop=True)
-        if isinstance(each, int)
+        if isinstance(each, tuple)
         else pandas.Series(_rebuild_column(each))
         for each in saved["columns"]
     )
