@@ -2,8 +2,10 @@
 
 import functools
 import itertools
+import os
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import optuna
@@ -91,10 +93,13 @@ def _unseeded():
     return np.random.default_rng()
 
 
+ROWS = list(X)
 OTHER_DATA = {
     "floats": lambda: torch.from_numpy(_unseeded().permutation(X.numpy())),
     "indices": lambda: _unseeded().permutation(50).tolist(),
     "names": lambda: [f"{index}.png" for index in _unseeded().permutation(50)],
+    "paths": lambda: [Path(f"{index}.png") for index in _unseeded().permutation(50)],
+    "shared rows": lambda: [ROWS[index] for index in _unseeded().permutation(50)],
     "pairs": lambda: [(f"{index}.png", 0) for index in _unseeded().permutation(2000)],
     "rows": lambda: [{"text": str(index)} for index in _unseeded().permutation(50)],
     "frame": lambda: pd.DataFrame({"x": range(50)}).sample(frac=0.5, random_state=_unseeded()),
@@ -132,6 +137,19 @@ def test_rounding_a_time_and_a_read_only_memory_map_are_no_other_data(tmp_path):
     entries = []
     by_hand(train)
     assert len(entries) == 3
+
+
+def test_the_times_of_earlier_folds_are_no_other_data():
+    def train(pause):
+        rows = []
+        for _fold in range(12):
+            began = time.time()
+            for _ in loop(range(1)):
+                pause()
+            rows.append({"seconds": time.time() - began})
+        return len(rows)
+
+    assert by_hand(train) == 12
 
 
 def test_a_fork_is_not_compared_and_a_finished_trial_only_warns(trial):
@@ -321,6 +339,26 @@ def test_no_copy_of_an_unchanged_string_reaches_the_disk(tmp_path):
     stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert experiment.trial(0).value == 1
     assert b"made-up-secret" not in stored and b"private text" not in stored
+
+
+class Settings:
+    token = "-".join(["made", "up", "token"])
+
+
+def test_no_secret_of_the_environment_or_a_class_reaches_the_disk(tmp_path, monkeypatch):
+    def train(pause):
+        settings = Settings()
+        by_address = {"postgres://user:made-up-password@db": torch.ones(3)}
+        rows = []
+        for _ in loop(range(2)):
+            pause()
+            rows.append([os.environ["API_KEY"], settings.token, len(by_address)])
+        return rows
+
+    monkeypatch.setenv("API_KEY", "made-up-key")
+    rows = by_hand(train, trial=trialstore.Store(tmp_path).experiment("t", "e").trial(0))
+    assert rows == [["made-up-key", "made-up-token", 1]] * 2
+    assert not any(b"made-up" in path.read_bytes() for path in tmp_path.rglob("*.state"))
 
 
 SPY = """

@@ -6,7 +6,9 @@ import dataclasses
 import enum
 import functools
 import heapq
+import io
 import itertools
+import queue
 import random
 from array import array
 from types import SimpleNamespace
@@ -421,6 +423,79 @@ def a_variable_that_only_a_handler_reads(pause):
                 raise KeyError
     except KeyError:
         return best
+
+
+@case
+def gradients_that_are_zeroed_every_third_step(pause):
+    model, optimizer = built()
+    for step in loop(range(5)):
+        pause()
+        nn.functional.mse_loss(model(X), Y).backward()
+        optimizer.step()
+        if step % 3 == 2:
+            optimizer.zero_grad()
+    return model.state_dict()
+
+
+@case
+def a_head_that_rests_on_gradients_zeroed_in_place(pause):
+    heads = nn.ModuleList([nn.Linear(6, 1), nn.Linear(6, 1)])
+    optimizer = torch.optim.Adam(heads.parameters(), 0.05)
+    for step in loop(range(4)):
+        optimizer.zero_grad(set_to_none=False)
+        nn.functional.mse_loss(heads[step % 2](X), Y).backward()
+        optimizer.step()
+        pause()
+    return heads.state_dict()
+
+
+@case
+def spent_gradients_that_the_next_step_reads(pause):
+    model, optimizer = built()
+    norms = []
+    for step in loop(range(4)):
+        pause()
+        if step:
+            norms.append(model[0].weight.grad.norm().item())
+        one_epoch(model, optimizer)
+    return norms
+
+
+@case
+def attributes_of_an_optimizer_and_of_a_parameter(pause):
+    model, optimizer = built()
+    optimizer.updates = 0
+    weight = model[0].weight
+    weight.average = weight.detach().clone()
+    for _ in loop(range(3)):
+        pause()
+        one_epoch(model, optimizer)
+        optimizer.updates += 1
+        weight.average.lerp_(weight.detach(), 0.5)
+    return optimizer.updates, weight.average
+
+
+@case
+def files_in_memory_and_a_queue(pause):
+    log = io.StringIO()
+    best = None
+    ranking = queue.PriorityQueue()
+    for step in loop(range(3)):
+        pause()
+        print(step, file=log)
+        ranking.put(-step)
+        if step == 1:
+            best = io.BytesIO(b"weights")
+    return log.getvalue(), best.getvalue(), ranking.qsize(), ranking.get()
+
+
+@case
+def a_layer_that_holds_one_of_torchs_functions(pause):
+    copies = []
+    for _ in loop(range(2)):
+        pause()
+        copies.append(nn.TransformerEncoderLayer(6, 1, 4).eval())
+    return [layer(X[:2]).detach() for layer in copies]
 
 
 @pytest.mark.filterwarnings("ignore:.*set_vital.*", "ignore::FutureWarning")

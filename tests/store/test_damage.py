@@ -174,7 +174,9 @@ def test_a_search_ignores_stray_files_and_leaves_them(tmp_path, locks):
     search(FrozenBackbone(), experiment, n_trials=3, scheduler=trialstore.ASHA())
     folders = [tmp_path, *(path for path in tmp_path.rglob("*") if path.is_dir())]
     names = (".DS_Store", ".nfs0001", "notes.txt", "._step-000009.state", "plots/loss.png")
-    strays = [folder / name for folder in folders if "free-" not in folder.name for name in names]
+    # What lies in a free soft lock moves with it.
+    folders = [each for each in folders if not any("free-" in part for part in each.parts)]
+    strays = [folder / name for folder in folders for name in names]
     for path in strays:
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")

@@ -55,7 +55,7 @@ class Resets:
         depth: int,
         is_set_up: bool,
     ) -> None:
-        is_setattrs_target = False
+        previous = None
         for index, (first, *keys), is_store in code.mentions:
             is_before_loop = is_set_up and index < self._positions.get(code, index + 1)
             holder: Any = None
@@ -67,9 +67,9 @@ class Resets:
             if holder is not _UNKNOWN and (keys or first in code.outer_variables):
                 target = (id(holder) if keys else None, name)
                 self._is_first_a_store.setdefault(target, is_store)
-            if is_setattrs_target and is_before_loop:
+            if is_before_loop and _gets_new_attributes(code, index, previous):
                 self.objects.add(id(value))
-            is_setattrs_target = not keys and first == "setattr"
+            previous = None if keys else first
             # In the loop, `update` adds to what other trials have left.
             is_adding = name == "update" and not (is_before_loop and isinstance(holder, dict))
             if keys and name in RESETTING and not is_adding:
@@ -97,6 +97,18 @@ class Resets:
         if is_method and function.__code__.co_argcount:
             variables[function.__code__.co_varnames[0]] = owner
         self._read(code, variables, function.__globals__, depth, is_set_up)
+
+
+def _gets_new_attributes(code: bytecode.Code, index: int, previous: str | None) -> bool:
+    """Whether the mention is the x of ``setattr(x)``, ``vars(x).update`` or ``x.__dict__.update``.
+
+    `previous` is the name that was mentioned before it.
+    """
+    following = code.instructions[index + 1 : index + 4]
+    names = [each.argval for each in following if each.opname.endswith(("_ATTR", "_METHOD"))]
+    if previous == "vars":
+        return names[:1] == ["update"]
+    return previous == "setattr" or names[:2] == ["__dict__", "update"]
 
 
 def _look_up(holder: Any, key: str) -> Any:

@@ -205,6 +205,11 @@ class ActiveRun:
         return self.progress.between(0, self._replayed_to).value
 
     @property
+    def is_replaying(self) -> bool:
+        """Whether the loop in which the checkpoint was saved is still to come."""
+        return self._checkpointer.loaded is not None
+
+    @property
     def is_in_loop(self) -> bool:
         return self._phase in (Phase.BETWEEN_STEPS, Phase.IN_STEP)
 

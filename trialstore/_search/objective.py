@@ -80,6 +80,11 @@ def offer_value(run: Run, value: Any) -> None:
     run._active.offer_value(float(value))  # noqa: SLF001
 
 
+def is_replaying(run: Run) -> bool:
+    """Whether the objective is in code that it had run before the checkpoint that it resumes."""
+    return run._active.is_replaying  # noqa: SLF001
+
+
 class ObjectiveCode(NamedTuple):
     """Which code an objective is."""
 

@@ -19,18 +19,19 @@ class _Use(NamedTuple):
 
     gradient: weakref.ref[torch.Tensor]
     version: int
-    is_dropped: bool | None  # whether the code drops such gradients, once it has shown that
 
 
 class GradientWatch:
     """Watches the optimizers' steps, from when it is made until `close`.
 
     Attributes:
-        expects_dropping: Whether a gradient counts as spent before the code has shown anything.
+        drops: Whether the code is taken to drop a gradient after a step with it.
+        keeps: Whether it has been seen to step twice with one gradient. Then none is spent.
     """
 
-    def __init__(self, expects_dropping: bool) -> None:
-        self.expects_dropping = expects_dropping
+    def __init__(self, drops: bool) -> None:
+        self.drops = drops
+        self.keeps = False
         self._uses: dict[int, _Use] = {}
         self._hook = register_optimizer_step_post_hook(self._note_step)
 
@@ -44,36 +45,31 @@ class GradientWatch:
 
     def _note_use(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         last = self._uses.get(id(parameter))
-        is_dropped: bool | None
-        if last is None:
-            is_dropped = self.expects_dropping or None
-        elif last.gradient() is not gradient:
-            is_dropped = last.is_dropped is not False
-        elif last.version == gradient._version:  # a wrapper and its inner optimizer both step
-            is_dropped = last.is_dropped
-        else:
-            is_dropped = False
-        self._uses[id(parameter)] = _Use(weakref.ref(gradient), gradient._version, is_dropped)
+        if last is not None and last.gradient() is not gradient:
+            self.drops = True
+        elif last is not None and last.version != gradient._version:  # or else a wrapper stepped
+            self.keeps = True
+        self._uses[id(parameter)] = _Use(weakref.ref(gradient), gradient._version)
 
-    def restore(self, parameter: torch.Tensor, gradient: torch.Tensor, is_kept: bool) -> None:
+    def restore(self, parameter: torch.Tensor, gradient: torch.Tensor, was_used: bool) -> None:
         """Give a parameter its saved gradient, and go on watching what the code does with it."""
         parameter.grad = gradient
-        self._uses[id(parameter)] = _Use(weakref.ref(gradient), -1, False if is_kept else None)
+        if was_used:
+            self._uses[id(parameter)] = _Use(weakref.ref(gradient), -1)
 
-    def is_kept(self, parameter: torch.Tensor) -> bool:
-        """Whether the code has been seen to step twice with one gradient of this parameter."""
+    def was_used(self, parameter: torch.Tensor) -> bool:
+        """Whether an optimizer has stepped with the tensor that is now the gradient."""
         last = self._uses.get(id(parameter))
-        return last is not None and last.is_dropped is False
+        return last is not None and last.gradient() is parameter.grad
 
     def is_needed(self, parameter: torch.Tensor) -> bool:
         """Whether the parameter has a gradient that may still be used."""
         gradient = parameter.grad if parameter.is_leaf else None
         if gradient is None:
             return False
-        last = self._uses.get(id(parameter))
-        if last is None or not last.is_dropped:
+        if self.keeps or not self.drops or not self.was_used(parameter):
             return True
-        return last.gradient() is not gradient or last.version != gradient._version
+        return self._uses[id(parameter)].version != gradient._version
 
     def close(self) -> None:
         self._hook.remove()

@@ -75,7 +75,7 @@ class LoopState:
         named = self._name_members(self.baseline.members, None)
         self.scope = Scope({name: each.obj for name, each in named.items()})
         self.note_new_members()
-        self.gradients = GradientWatch(expects_dropping=not program.functions)  # as trainers do
+        self.gradients = GradientWatch(drops=not program.functions)  # as trainers do
 
     def close(self) -> None:
         self.gradients.close()
@@ -212,12 +212,13 @@ class LoopState:
             "links": survey.links(run_state),
             "doubts": survey.doubts,
             "gradients": list(self._needed_gradients(survey)),
+            "keeps_gradients": self.gradients.keeps,
             "data": {key: tuple(fingerprint) for key, (_, fingerprint) in fingerprints.items()},
         }
         return {key: part for key, part in found.items() if part}
 
     def _needed_gradients(self, survey: Survey) -> Iterator[tuple[Any, Any, bool]]:
-        """Each one's parameter, the gradient, and whether the code is known to keep it."""
+        """Each one's parameter, the gradient, and whether an optimizer has stepped with it."""
         objects = [*self.scope.objects.values(), *survey.describer.objects]
         groups = [g for obj in objects if isinstance(obj, Optimizer) for g in obj.param_groups]
         optimized = {id(parameter) for group in groups for parameter in group["params"]}
@@ -227,10 +228,10 @@ class LoopState:
             is_pending = node.obj.requires_grad and self._is_pending(node.obj)
             if is_pending and (id(node.obj) in optimized or self._is_used_otherwise(node)):
                 reference = "old", survey.address_of(node)
-                yield reference, node.obj.grad.detach(), self.gradients.is_kept(node.obj)
+                yield reference, node.obj.grad.detach(), self.gradients.was_used(node.obj)
         for obj in survey.describer.objects:
             if isinstance(obj, torch.Tensor) and self._is_pending(obj):
-                yield survey.describer.reference_to(obj), obj.grad, self.gradients.is_kept(obj)
+                yield survey.describer.reference_to(obj), obj.grad, self.gradients.was_used(obj)
 
     def _is_pending(self, parameter: torch.Tensor) -> bool:
         if "grad" in self.baseline.program.names:  # the code may look at a spent one

@@ -279,16 +279,17 @@ class Restoration:
         if self.is_from_earlier_release:
             return
         saved = self.state[KEY]["variables"].get("gradients", ())
-        watch.expects_dropping = True  # or the checkpoint would have had them
+        watch.drops = True  # or the checkpoint would have had them
+        watch.keeps = self.state[KEY]["variables"].get("keeps_gradients", False)
         for node in self._baseline.nodes.values():
             if any(module.is_changed for module in node.modules) and node.obj.is_leaf:
                 node.obj.grad = None  # an earlier loop's, which this one has since spent
-        for reference, gradient, is_kept in saved:
+        for reference, gradient, was_used in saved:
             with suppress(Missing):
                 parameter = self._patcher.rebuilder.rebuild(reference, "")
                 if parameter.shape == gradient.shape:
                     moved = gradient.to(parameter.device, parameter.dtype)
-                    watch.restore(parameter, moved, is_kept)
+                    watch.restore(parameter, moved, was_used)
 
 
 def names_needed(state: Mapping[str, Any], names: Mapping[str, Any]) -> set[str]:

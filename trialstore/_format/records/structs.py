@@ -29,6 +29,7 @@ class Told(Struct, frozen=True):
     highest: int = 0
     stride: int = 0
     constraints: tuple[str, ...] = ()
+    attributes: tuple[str, ...] = ()  # the user attributes that it has set more than once
 
 
 class SearchState(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""What a trial tells Optuna as it trains: values by step, and constraints.
+"""What a trial tells Optuna as it trains: values by step, constraints and user attributes.
 
 Optuna keeps the first value of a step and of a constraint, and a row outlives any number of
 attempts. So each checkpoint notes what had been told by then. At a resume that much stands, as if
@@ -11,6 +11,7 @@ import copy
 import math
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 import optuna
 from msgspec.structs import replace
@@ -77,6 +78,7 @@ class Reports:
         self._kept_steps: set[int] = set()  # of the values that earlier attempts told
         self._kept_constraints: set[str] = set()
         self._new_constraints: set[str] = set()
+        self._new_attributes: set[str] = set()
         self._copied_steps: set[int] = set()  # of the values that came from the run's history
         self._copied_up_to = 0
 
@@ -145,6 +147,20 @@ class Reports:
         self._new_constraints.add(key)
         if not is_replayed and key not in self._told.constraints:
             self._told = replace(self._told, constraints=(*self._told.constraints, str(key)))
+
+    def set_user_attr(self, key: str, value: Any, is_replayed: bool) -> None:
+        """Carry out ``trial.set_user_attr(key, value)``.
+
+        Code that a resume runs again does not undo what the code after it had set.
+        """
+        is_set = key in optuna_private.snapshot_of(self._asked).user_attrs
+        was_overwritten = is_set and key in self._told.attributes
+        if is_replayed and was_overwritten:
+            return
+        self._asked.set_user_attr(key, value)
+        if key in self._new_attributes and key not in self._told.attributes:
+            self._told = replace(self._told, attributes=(*self._told.attributes, str(key)))
+        self._new_attributes.add(key)
 
     def _is_replayed(self, run_step: int) -> bool:
         """Whether this is code before the first step, which every attempt runs again."""

@@ -38,6 +38,8 @@ class Listener(Protocol):
 
     def set_constraint(self, key: str, value: float) -> None: ...
 
+    def set_user_attr(self, key: str, value: Any) -> None: ...
+
     def should_prune(self) -> bool: ...
 
 
@@ -83,6 +85,9 @@ class ObjectiveTrial(optuna.Trial):
 
     def should_prune(self) -> bool:
         return self._listener.should_prune()
+
+    def set_user_attr(self, key: str, value: Any) -> None:
+        self._listener.set_user_attr(key, value)
 
     if hasattr(optuna.Trial, "set_constraint"):  # from Optuna 5
 

@@ -18,7 +18,7 @@ from optuna.storages import BaseStorage
 from trialstore._errors import MisuseError
 from trialstore._handles.trial import Run, Trial
 from trialstore._run.hooks import Hooks
-from trialstore._search.objective import Objective, call_objective, offer_value
+from trialstore._search.objective import Objective, call_objective, is_replaying, offer_value
 from trialstore._search.plan.coordinator import Coordinator, Taken
 from trialstore._search.plan.schedule import SchedulerFault
 from trialstore._search.study import optuna_private, params
@@ -185,6 +185,9 @@ class Attempt(Hooks):
 
     def set_constraint(self, key: str, value: float) -> None:
         self._reports.set_constraint(key, value, self._open_run("set_constraint").step)
+
+    def set_user_attr(self, key: str, value: Any) -> None:
+        self._reports.set_user_attr(key, value, self._run is not None and is_replaying(self._run))
 
     def _open_run(self, call: str) -> Run:
         if self._run is None:

@@ -229,7 +229,7 @@ class Groups:
 
     def _is_a_result(self, node: Node) -> bool:
         """Whether it holds what earlier loops gave, such as times, and not this one's data."""
-        if not self._program.is_later_loop or not self._program.functions:
+        if not self._program.is_later_loop or not self._program.functions or node.parent is None:
             return False
         root, variable, *_ = node.address
         if root == TRACKED or (root == LOOPING and variable in self._program.names_in_the_loop):

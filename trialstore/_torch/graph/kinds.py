@@ -270,7 +270,7 @@ def _attributes(obj: Any) -> Mapping[str, Any]:
 
 def _of_tensor(tensor: torch.Tensor) -> dict[str, Any]:
     """What the user may have hung on it. A private attribute is a library's note to itself."""
-    if type(tensor) not in (torch.Tensor, nn.Parameter):
+    if type(tensor) not in (torch.Tensor, nn.Parameter) and not nn.parameter.is_lazy(tensor):
         return {}
     found = {name: value for name, value in vars(tensor).items() if name[0] != "_"}
     found[REQUIRES_GRAD] = tensor.requires_grad

@@ -1,0 +1,149 @@
+"""An object that is older than the trial is its own if the objective starts it afresh."""
+
+import argparse
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import trialstore
+from tests.helpers.looping import INF, X, build, one_epoch, paused, plain
+
+MAKERS = []
+
+
+def maker(make_objective):
+    MAKERS.append(make_objective)
+    return make_objective
+
+
+def losses_of(trial, on_loss):
+    model, optimizer = build(trial)
+    for epoch in trialstore.loop(range(4)):
+        loss = one_epoch(model, optimizer)
+        trial.report(loss, epoch)
+        on_loss(loss)
+
+
+@maker
+def attributes_set_by_a_method():
+    class Objective:
+        def reset(self):
+            self.best = INF
+            self.epochs = 0
+
+        def __call__(self, trial):
+            self.reset()
+            model, optimizer = build(trial)
+            for epoch in trialstore.loop(range(4)):
+                self.epochs += 1
+                self.best = min(self.best, one_epoch(model, optimizer))
+                trial.report(self.best, epoch)
+            return self.best + self.epochs
+
+    return Objective()
+
+
+@maker
+def a_cleared_list():
+    history = []
+
+    def objective(trial):
+        history.clear()
+        losses_of(trial, history.append)
+        return sum(history)
+
+    return objective
+
+
+@maker
+def a_zeroed_array():
+    totals = np.zeros(1)
+
+    def objective(trial):
+        totals.fill(0)
+        losses_of(trial, lambda loss: np.add(totals, loss, out=totals))
+        return totals.item()
+
+    return objective
+
+
+@maker
+def generators_seeded_again():
+    noise = random.Random()
+    order = torch.Generator()
+    loader = DataLoader(X, 32, shuffle=True, generator=order)
+
+    def objective(trial):
+        build(trial)
+        noise.seed(1)
+        order.manual_seed(0)
+        total = 0.0
+        for epoch in trialstore.loop(range(4)):
+            total += noise.random() + next(iter(loader)).sum().item()
+            trial.report(total, epoch)
+        return total
+
+    return objective
+
+
+@maker
+def arguments_updated_with_the_parameters():
+    args = argparse.Namespace(lr=0)
+
+    def objective(trial):
+        build(trial)
+        vars(args).update(trial.params)
+        for epoch in trialstore.loop(range(4)):
+            args.lr /= 2
+            trial.report(args.lr, epoch)
+        return args.lr
+
+    return objective
+
+
+@maker
+def a_search_wide_best_beside_the_trials_own():
+    class Objective:
+        def __init__(self):
+            self.best = INF
+            self.seen = []
+
+        def __call__(self, trial):
+            model, optimizer = build(trial)
+            own = SimpleNamespace()
+            own.best = INF
+            for epoch in trialstore.loop(range(4)):
+                loss = one_epoch(model, optimizer)
+                trial.report(loss, epoch)
+                own.best = min(own.best, loss)
+                self.seen.append(loss)
+                if loss < self.best:
+                    self.best = loss
+            return own.best + (self.best - min(self.seen))
+
+    return Objective()
+
+
+@maker
+def a_user_attribute_set_before_the_loop_and_in_it():
+    def objective(trial):
+        model, optimizer = build(trial)
+        trial.set_user_attr("second loss", INF)
+        for epoch in trialstore.loop(range(4)):
+            loss = one_epoch(model, optimizer)
+            trial.report(loss, epoch)
+            if epoch == 1:
+                trial.set_user_attr("second loss", loss)
+        return trial.user_attrs["second loss"]
+
+    return objective
+
+
+@pytest.mark.parametrize("make_objective", MAKERS, ids=lambda make: make.__name__)
+def test_a_pause_changes_nothing(make_objective, tmp_path):
+    rates = (0.05, 0.01)
+    assert paused(make_objective(), tmp_path, rates) == plain(make_objective(), rates)
