@@ -11,6 +11,8 @@ from trialstore._store.record import Outcome
 
 
 class _Meaning(NamedTuple):
+    """What one way of ending a loop means for the run."""
+
     text: str
     is_step_whole: bool  # the step under way counts as trained
     may_loop_again: bool

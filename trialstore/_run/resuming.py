@@ -9,7 +9,7 @@ from trialstore._run.loop import Loop
 from trialstore._run.owner import Past
 from trialstore._store.record import Status
 from trialstore._torch.forks.pace import ForkPoint
-from trialstore._torch.tracker import Resume, Tracker
+from trialstore._torch.tracker import Resumption, Tracker
 
 
 class Resumer:
@@ -72,7 +72,7 @@ class Resumer:
             fork = ForkPoint(info["step"] - loop.first, Loop.from_info(info).length, loop.length)
         compares_data = self._checkpointer.has_same_ranks and not self._is_forks(saved)
         self._tracker.restore(
-            restoration, Resume(info["built"], fork, self._had_finished, compares_data)
+            restoration, Resumption(info["built"], fork, self._had_finished, compares_data)
         )
         self._files.restore(restoration.state[KEY].get("files", {}))
 

@@ -81,7 +81,10 @@ def _number(value: Any, what: str) -> float:
             return float(value.detach() if isinstance(value, torch.Tensor) else value)
     except (TypeError, ValueError, RuntimeError):
         pass
-    raise MisuseError(f"run.report takes single numbers, but {what} is {value!r}.")
+    raise MisuseError(
+        f"run.report takes single numbers, but {what} is {value!r}. Reduce it to one number "
+        "first, as with mean()."
+    )
 
 
 class ActiveRun:
@@ -639,7 +642,7 @@ class ActiveRun:
         if self._loop is None and self.tracker.objects and error is None:
             warn(
                 f"Trial {self._trial.id} tracked objects but never looped over run.steps(n), so "
-                "nothing was restored or saved."
+                "nothing was restored or saved. Put the training in that loop."
             )
 
     @property

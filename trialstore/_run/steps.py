@@ -99,7 +99,10 @@ class Steps(Generic[T]):
 
     def __next__(self) -> T:
         if self._left_at is not None:
-            raise MisuseError(f"The loop was left at step {self._left_at}, and can't go on.")
+            raise MisuseError(
+                f"The loop was left at step {self._left_at}, and can't go on. To train further, "
+                "make a new loop."
+            )
         if self._is_used_up:
             raise StopIteration
         if self._run is None and (self._plain is not None or self._free_run() is None):

@@ -58,8 +58,9 @@ def check_objective(objective: Any) -> None:
             signature.bind(*arguments)
     except TypeError as error:
         raise MisuseError(
-            "The objective is called as objective(trial) or objective(trial, run), which "
-            f"{objective!r} can't be: {error}. Give it other arguments with functools.partial."
+            "The objective is called as objective(trial) or objective(trial, run), but "
+            f"{objective!r} takes neither: {error}. Give it other arguments with "
+            "functools.partial."
         ) from None
 
 

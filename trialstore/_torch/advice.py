@@ -16,13 +16,17 @@ def inexact_setups(loaders: Mapping[str, DataLoader[Any]], scope: Scope) -> Iter
         if loader.persistent_workers:
             yield (
                 f"{name} has persistent_workers=True. Its workers' random state can't be saved, "
-                "so a resumed trial will differ from an uninterrupted one."
+                "so a resumed trial will differ from an uninterrupted one. Set "
+                "persistent_workers=False."
             )
     for name, obj in scope.objects.items():
         if isinstance(obj, torch.nn.Module) and scope.devices:
             yield from _unsaved_generators(name, obj)
     if torch.backends.cudnn.benchmark and rng.uses_cuda():
-        yield "With cudnn.benchmark on, each process may pick other kernels, so resumes can differ."
+        yield (
+            "With cudnn.benchmark on, each process may pick other kernels, so resumes can "
+            "differ. Turn it off for exact resumes."
+        )
 
 
 def _unsaved_generators(name: str, module: torch.nn.Module) -> Iterator[str]:

@@ -127,9 +127,10 @@ class DdpWrappers:
         is_sparse = any(getattr(layer, "sparse", False) is True for layer in wrapper.modules())
         if saved and (wrapper.static_graph or is_sparse):
             warn(
-                f"With {'sparse gradients' if is_sparse else 'static_graph=True'} on three or more "
-                "ranks, DistributedDataParallel sums its first iterations in another order, so "
-                "this resume can differ in the last bits."
+                f"With {'sparse gradients' if is_sparse else 'static_graph=True'} on three or "
+                "more ranks, DistributedDataParallel sums its first iterations in another order, "
+                "so this resume can differ in the last bits. For an exact resume, turn that "
+                "option off."
             )
         elif saved and set(saved) == parameters.keys():
             order.update(dict.fromkeys(saved))

@@ -30,7 +30,7 @@ from trialstore._torch.restoring import Restoration
 _MUCH_STATE = 256 << 20
 
 
-class Resume(NamedTuple):
+class Resumption(NamedTuple):
     """How a saved state is being resumed."""
 
     built: Mapping[str, BuiltSettings]  # the settings that its objects were built with
@@ -145,7 +145,7 @@ class Tracker:
         """Match a checkpoint's state with the loop's objects. `origin` names the checkpoint."""
         return Restoration(saved, self._watching().baseline, origin)
 
-    def restore(self, restoration: Restoration, resume: Resume) -> None:
+    def restore(self, restoration: Restoration, resume: Resumption) -> None:
         """Restore the variables and the members, then ``run.state``, and last the RNGs."""
         ours = restoration.state[KEY]
         self._check_names(restoration)
@@ -185,7 +185,10 @@ class Tracker:
         for name, obj in self.objects.items():
             is_new = name not in tracked_then and id(obj) not in restored
             if is_new and stateful.is_member(obj, is_tracked=True):
-                warn(f"{name} is tracked but is not in {origin}, so it starts as it was built.")
+                warn(
+                    f"{name} is tracked but is not in {origin}, so it starts as it was built. If "
+                    "it had another name then, track it under that name."
+                )
         loop = self._watching()
         fresh = [node for node in loop.baseline.members if id(node.obj) not in restored]
         has_untrained_module = any(node.is_changed and not node.is_tracked for node in fresh)

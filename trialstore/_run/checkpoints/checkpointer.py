@@ -61,8 +61,8 @@ class SavedLoop(NamedTuple):
 def warn_if_other_ranks(loaded: states.Loaded, then: int, now: int) -> None:
     if then != now:
         warn(
-            f"Step {loaded.info['step']} was saved by {then} ranks and is resumed by {now}, "
-            "so this resume is not exact."
+            f"Step {loaded.info['step']} was saved by {then} ranks and is resumed by {now}, so "
+            "this resume is not exact. For an exact one, use as many ranks as before."
         )
 
 

@@ -106,7 +106,10 @@ class JointCheckpointer(Checkpointer):
         """Damage that any rank finds is raised on rank 0, which then falls back to another step."""
         if raises:
             if self._trial.folder.in_memory:
-                raise MisuseError("Ranks can't resume from an in-memory store: each has its own.")
+                raise MisuseError(
+                    "Ranks can't resume from an in-memory store: each has its own. Use a folder "
+                    "or a bucket that they all see."
+                )
             self._ranks.lead(lambda: step)
         damage = self.loaded = self._own = None
         try:
@@ -224,7 +227,10 @@ class JointCheckpointer(Checkpointer):
         sharded = self._planned[1]
         if self._trial.folder.in_memory:
             if sharded:
-                raise UnsupportedStateError("Sharded state needs a store that all ranks share.")
+                raise UnsupportedStateError(
+                    "Sharded state needs a store that all ranks share, and an in-memory one is "
+                    "not shared. Use a folder or a bucket."
+                )
             if self._claim is not None:
                 self._commit_alone(self._claim, capture, progress, info)
             return

@@ -13,6 +13,8 @@ from trialstore._torch.base.sharding import Layout
 
 
 class Chunk(NamedTuple):
+    """What one rank has of a sharded tensor, as it tells the others."""
+
     dtype: str
     layout: Layout
     digest: Any  # of its values, if another rank may have the same region

@@ -115,9 +115,9 @@ class ObjectiveTrial(optuna.Trial):
             if type(old) is kind and all(getattr(old, key) == fixed[key] for key in fixed):
                 raise
             raise SearchSpaceError(
-                f"This search space has {name!r} as {old}, and Optuna lets no parameter change its "
-                "choices, its kind or its log within a study. No trial is harmed. Change it back, "
-                "give it a new name, or start a new experiment."
+                f"This search space has {name!r} as {old}, and Optuna lets no parameter change "
+                "its choices, its kind or its log within a study. No trial is harmed. Change the "
+                "parameter back, give it a new name, or start a new experiment."
             ) from error
 
     def suggest_float(self, name: str, *args: Any, **kwargs: Any) -> float:

@@ -89,6 +89,8 @@ class Scope:
         found = []
 
         class Probe(pickle.Pickler):
+            """A pickler that only notes which named objects it meets."""
+
             def persistent_id(self, obj: Any) -> int | None:
                 if id(obj) in names:
                     found.append(names[id(obj)])

@@ -74,7 +74,10 @@ class Layout(NamedTuple):
 
 
 class Layouts:
-    """Working one out takes as long as saving a small tensor, and most are alike."""
+    """A cache of DTensors' layouts.
+
+    Working one out takes as long as saving a small tensor, and most are alike.
+    """
 
     def __init__(self) -> None:
         self._known: dict[Any, Layout] = {}

@@ -204,7 +204,7 @@ def _is_data(node: Node) -> bool:
 
 
 class Groups:
-    """Knows, for the nodes of one baseline, which fingerprint each belongs to."""
+    """The nodes of one baseline, grouped by the fingerprint that each belongs to."""
 
     def __init__(self, baseline: Baseline) -> None:
         self._program = baseline.program

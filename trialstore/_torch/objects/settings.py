@@ -186,7 +186,7 @@ def keep_saved(
                 warn(
                     f"{name}'s function has {path.removeprefix(KEYWORD)}={new[name][path]}, and "
                     f"had {old[name][path]} at {origin}. A function is not saved, so the schedule "
-                    "changes here."
+                    "changes here. To keep the schedule, give it the old value."
                 )
     if changes:
         listed = "; ".join(f"{name}'s {change}" for change, name in changes.items())
