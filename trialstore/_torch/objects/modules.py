@@ -84,10 +84,17 @@ def restore(
             if isinstance(tensor, torch.Tensor)
             and isinstance(saved := state.get(key), torch.Tensor)
             and saved.dtype != tensor.dtype
+            and not _casts_itself(names, key)
         }
 
     # Loading may have given a tensor its saved dtype.
     return cast(own) and cast(names.bare(module.state_dict()))
+
+
+def _casts_itself(names: Names, key: str) -> bool:
+    """Whether it is the bias of a quantized layer, which takes its input's dtype at each call."""
+    path, _, name = key.rpartition(".")
+    return name == "bias" and type(names.layers.get(path)).__module__.startswith("bitsandbytes.")
 
 
 def _load(module: nn.Module, state: Mapping[str, Any]) -> None:
