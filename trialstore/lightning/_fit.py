@@ -58,11 +58,11 @@ def fit(
     _setup.check(pl, trainer, fit_arguments)
     _setup.use_workers_device(pl, run, trainer)
     with stepper, Patches() as patches:
-        _Fitting(pl, stepper, trainer, monitor, patches).run(module, fit_arguments)
+        _FitCall(pl, stepper, trainer, monitor, patches).run(module, fit_arguments)
     run.unwind()
 
 
-class _Fitting:
+class _FitCall:
     """One call of ``Trainer.fit``, with the hooks that take it from step to step."""
 
     def __init__(
