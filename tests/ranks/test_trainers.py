@@ -31,7 +31,7 @@ def _lightning(root):
             "callbacks": lambda: [pl.callbacks.EarlyStopping("mae", min_delta=9, patience=1)],
         },
     }.items():
-        options = {"devices": size, "strategy": "ddp", "max_epochs": 3}
+        options = {"devices": size, "strategy": "ddp", "max_epochs": 3, "default_root_dir": root}
         expected = lit.plain(**options, **more())[0]
         dist.barrier()
         trial, verdicts = experiment_at(root).trial(name), 0
@@ -40,6 +40,7 @@ def _lightning(root):
         assert verdicts == trial.step == expected.current_epoch > 1
         assert_same(trainer.lightning_module.state_dict(), expected.lightning_module.state_dict())
     assert len(list((root / "logs").glob("*/*"))) == 2  # the plain training's, and the trial's
+    assert list(root.rglob("*.ckpt")) == []
 
 
 def _transformers(root):

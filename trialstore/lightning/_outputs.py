@@ -14,6 +14,7 @@ from typing import Any
 from trialstore._adapters.patches import missing
 from trialstore._adapters.steps import Stepper
 from trialstore._errors import warn
+from trialstore._format.encode import is_plain
 
 
 def is_about_outputs(pl: Any, callback: Any) -> bool:
@@ -25,7 +26,8 @@ def _is_default_checkpoint(pl: Any, callback: Any) -> bool:
     """Whether a callback is like the one that Lightning adds, which copies every epoch."""
     if type(callback) is not pl.callbacks.ModelCheckpoint:
         return False
-    options = vars(pl.callbacks.ModelCheckpoint())
+    # Its file system is no option, and differs from the next one's just after a fork.
+    options = {k: v for k, v in vars(pl.callbacks.ModelCheckpoint()).items() if is_plain(v)}
     return all(getattr(callback, name) == default for name, default in options.items())
 
 
