@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from trialstore.schedulers.pbt import PBT
     from trialstore.schedulers.views import SearchView, TrialView
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 StateStorage = FileStateStorage
 

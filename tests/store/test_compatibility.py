@@ -1,5 +1,6 @@
 """A store of each released format, as git keeps it: without hard links or empty folders."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -17,7 +18,7 @@ from tests.helpers.stocked import cli_json, contents, kept
 FIXTURES = Path(make_store.__file__).parent
 
 
-@pytest.fixture(params=["store-1", "store-2", "store-2-bucket"])
+@pytest.fixture(params=["store-1", "store-2", "store-2-bucket", "store-3", "store-3-bucket"])
 def root(request, tmp_path):
     if request.param.endswith("bucket"):
         return make_store.upload(FIXTURES / request.param)
@@ -42,7 +43,7 @@ def check_checkpoint(checkpoint, weight):
     assert state["trialstore"]["state"] == {"draws": draws}
 
 
-def test_everything_in_it_reads_as_it_was_written(root, store):
+def test_everything_in_it_reads_as_it_was_written(root, store, request):
     before = all_of(root)
     (experiment,) = [each for each in store.experiments() if each.task == "task"]
     assert (experiment.direction, store.experiment("task", "search").name) == ("minimize", "search")
@@ -64,7 +65,8 @@ def test_everything_in_it_reads_as_it_was_written(root, store):
     assert "ZeroDivisionError" in failed.traceback
     assert failed.storage.load("exception")["optimizer"]["param_groups"][0]["lr"] == 3
     study = trialstore.open_study(experiment)
-    assert [link.state.name for link in study.trials] == ["PRUNED", "COMPLETE", "PRUNED", "RUNNING"]
+    paused_as = "RUNNING" if "store-3" in request.node.name else "PRUNED"
+    assert [row.state.name for row in study.trials] == [paused_as, "COMPLETE", paused_as, "RUNNING"]
     assert (experiment.trial(study.best_trial), study.best_value) == (experiment.best().trial, -20)
     assert cli_json("verify", root)["ok"]
     assert all_of(root) == before
@@ -98,7 +100,7 @@ def test_its_fork_goes_on_with_a_rate_of_its_own(store):
     check_checkpoint(trial.checkpoints()[-1], -10)
 
 
-@pytest.mark.parametrize("root", ["store-1", "store-2"], indirect=True)
+@pytest.mark.parametrize("root", ["store-1", "store-2", "store-3"], indirect=True)
 @pytest.mark.parametrize("rewritten", [False, True], ids=["released", "present"])
 def test_a_record_with_its_keys_in_another_order_is_the_same_record(store, rewritten):
     def described():
@@ -116,7 +118,9 @@ def test_a_record_with_its_keys_in_another_order_is_the_same_record(store, rewri
 
 
 @pytest.mark.filterwarnings("ignore:Choices for a categorical")
-@pytest.mark.parametrize("root", ["store-2", "store-2-bucket"], indirect=True)
+@pytest.mark.parametrize(
+    "root", ["store-2", "store-2-bucket", "store-3", "store-3-bucket"], indirect=True
+)
 def test_segments_deletions_tuples_and_several_objectives_go_on(store):
     (orphan,), steps = store.experiment("more", "long").trials(), range(1, make_store.LONG + 2)
     assert make_store.count_on(orphan, steps[-1]) == sum(steps)
@@ -125,32 +129,49 @@ def test_segments_deletions_tuples_and_several_objectives_go_on(store):
     two = store.experiment("more", "two")
     assert two.direction == ["minimize", "maximize"]
     assert [(trial.id, trial.params) for trial in two.trials()] == [("1", {"sizes": (3, 4)})]
-    assert [trial.values for trial in trialstore.open_study(two).trials] == [None, [3, 4]]
-    trialstore.optimize(make_store.two_objectives, two, n_trials=3, progress=False)
+    study = trialstore.optimize(make_store.two_objectives, two, n_trials=3, progress=False)
+    assert [row.state.name for row in study.trials] == ["PRUNED", "COMPLETE", "COMPLETE"]
+    assert study.trials[1].values == [3, 4]
     assert [trial.status for trial in two.trials()] == ["complete", "complete"]
+
+
+@pytest.mark.parametrize("root", ["store-3", "store-3-bucket"], indirect=True)
+def test_a_loops_variables_go_on_in_its_second_fold(store):
+    experiment = store.experiment("more", "folds")
+    assert (experiment.trial(0).status, experiment.trial(0).step) == ("paused", 5)
+    torch.manual_seed(0)
+    expected = make_store.two_folds(experiment.trial("straight"))
+    assert make_store.two_folds(experiment.trial(0)) == expected
+
+
+@pytest.mark.parametrize("root", ["store-3", "store-3-bucket"], indirect=True)
+def test_constraints_and_the_objectives_own_steps_are_kept(store):
+    experiment = store.experiment("more", "constrained")
+    assert experiment.best().trial.params == {"size": 4}
+    curves = [row.intermediate_values for row in trialstore.open_study(experiment).trials]
+    assert curves == [{0: -9, 10: -9}, {0: -4, 10: -4}]
 
 
 def _go_on_with_two_ranks(roots):
     steps = make_ranks.STEPS + 2
     for root in roots:
         assert make_ranks.train(root, steps)["total"] == make_ranks.total(dist.get_rank(), steps)
-    for kind in make_ranks.KINDS:
-        make_ranks.train_sharded(roots[-1], kind, 3)
+    for root, kind in itertools.product(roots[1:], make_ranks.KINDS):
+        make_ranks.train_sharded(root, kind, 3)
 
 
 def test_runs_of_two_ranks_load_whole_and_go_on_with_each_ranks_own_state(tmp_path):
     def check_sharded(steps):
-        for kind in make_ranks.KINDS:
-            state = trialstore.Store(roots[-1]).experiment("task", "sharded").trial(kind).load()
+        for root, kind in itertools.product(roots[1:], make_ranks.KINDS):
+            state = trialstore.Store(root).experiment("task", "sharded").trial(kind).load()
             assert torch.equal(state["model"]["weight"], make_ranks.weight(steps))
             moments = [
                 each["momentum_buffer"].tolist() for each in state["optimizer"]["state"].values()
             ]
             assert moments == [[[steps] * 2] * 3, [steps] * 3]
 
-    roots = [
-        shutil.copytree(FIXTURES / n, tmp_path / n) for n in ("store-1-ranks", "store-2-ranks")
-    ]
+    names = "store-1-ranks", "store-2-ranks", "store-3-ranks"  # format 1 had no sharded models
+    roots = [shutil.copytree(FIXTURES / name, tmp_path / name) for name in names]
     check_sharded(2)
     assert ranks.launch(2, tmp_path, _go_on_with_two_ranks, roots) == [0, 0]
     check_sharded(3)

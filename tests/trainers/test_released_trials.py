@@ -15,8 +15,8 @@ pytestmark = pytest.mark.filterwarnings("ignore", "error::trialstore.TrialStoreW
 
 
 @pytest.fixture
-def experiment(tmp_path):
-    fixture = Path(make_trainers.__file__).with_name("store-2-trainers")
+def experiment(request, tmp_path):
+    fixture = Path(make_trainers.__file__).with_name(getattr(request, "param", "store-2-trainers"))
     root = shutil.copytree(fixture, tmp_path / "root")
     return trialstore.Store(root).experiment("task", "trainers")
 
@@ -34,6 +34,7 @@ def test_a_paused_trial_resumes(name, experiment, tmp_path):
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("experiment", ["store-2-trainers", "store-3-trainers"], indirect=True)
 def test_both_export(experiment, tmp_path):
     cli("export", experiment.trial("lightning").path, tmp_path / "a.ckpt")
     cli("export", experiment.trial("transformers").path, tmp_path / "a")
