@@ -1,4 +1,4 @@
-"""ASHA on scikit-learn's handwritten digits. Kill it at any moment and run it again.
+"""A search on scikit-learn's handwritten digits. Kill it at any moment and run it again.
 
 Its argument is the store's root: a folder, by default "runs", or s3://bucket/prefix.
 """
@@ -67,7 +67,12 @@ def main(root="runs", n_trials=81):
     )
     before = sum(trial.step for trial in experiment.trials())
     trialstore.optimize(
-        objective, experiment, n_trials=n_trials, n_jobs=2, scheduler=trialstore.ASHA(), seed=0
+        objective,
+        experiment,
+        n_trials=n_trials,
+        n_jobs=2,
+        scheduler=trialstore.FreezeThaw(),
+        seed=0,
     )
 
     best = experiment.best()
@@ -78,7 +83,7 @@ def main(root="runs", n_trials=81):
     print(f"Best trial: {best.trial.id} at step {best.step}, with {params}")
     print(f"Validation accuracy: {best.value:.4f}")
     print(f"Held-out accuracy, from the reloaded checkpoint: {accuracy(model, held_out):.4f}")
-    print(f"Steps trained: {steps}, {steps - before} of them now; {n_trials * EPOCHS} without ASHA")
+    print(f"Steps trained: {steps} of a possible {n_trials * EPOCHS}, {steps - before} of them now")
     print(f"Space used: {experiment.usage().disk_bytes / 2**20:.1f} MiB in {root}")
 
 

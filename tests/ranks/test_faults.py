@@ -171,18 +171,23 @@ def test_an_error_that_leaves_the_others_in_a_collective_ends_the_job(tmp_path):
 
 
 def _example(folder, dies_at):
-    example, report = import_module("examples.sharded"), trialstore.Run.report
+    example = import_module("examples.sharded")
+    train = example.objective
 
-    def reporting(run, value):
-        report(run, value)
-        if (dist.get_rank(), run.step) == (1, dies_at):
+    def report(value, epoch):
+        if epoch + 1 == dies_at:
             _die()
+
+    def objective(trial, run):
+        if dist.get_rank() == 1:
+            trial.report = report
+        return train(trial, run)
 
     os.chdir(folder)
     example.training = torch.utils.data.Subset(example.training, range(256))
     with (
         mock.patch.object(dist, "init_process_group"),
-        mock.patch.object(trialstore.Run, "report", reporting),
+        mock.patch.object(example, "objective", objective),
     ):
         example.main()
 

@@ -252,14 +252,14 @@ def test_a_workers_error_reaches_the_caller_after_its_siblings_have_saved(tmp_pa
 
 def test_killing_the_demo_costs_a_step_per_worker_and_a_third_run_trains_nothing(tmp_path):
     demo = (
-        "import sys, trialstore\n"
+        "import sys, types\n"
         "from examples import digits\n"
         "def objective(trial, run, train=digits.objective):\n"
-        "    def noting(value):\n"
+        "    def noting(value, epoch):\n"
         "        with open(LOG, 'a') as log: print(run.trial.id, run.step, 0, file=log)\n"
-        "        type(run).report(run, value)\n"
-        "    run.report = noting\n"
-        "    return train(trial, run)\n"
+        "        trial.report(value, epoch)\n"
+        "    calls = dict(suggest_int=trial.suggest_int, suggest_float=trial.suggest_float)\n"
+        "    return train(types.SimpleNamespace(report=noting, **calls))\n"
         "LOG, digits.objective = sys.argv[2], objective\n"
         "digits.main(sys.argv[1], n_trials=9)\n"
     )
@@ -277,7 +277,8 @@ def test_killing_the_demo_costs_a_step_per_worker_and_a_third_run_trains_nothing
     experiment = trialstore.Store(tmp_path / "runs").experiment("digits", "mlp")
     assert len(experiment.trials()) == 9
     assert_agree(experiment, trialstore.open_study(experiment))
-    search(lambda trial, run: pytest.fail("it ran"), experiment, n_trials=9, scheduler=ASHA())
+    scheduler = trialstore.FreezeThaw()
+    search(lambda trial, run: pytest.fail("it ran"), experiment, n_trials=9, scheduler=scheduler)
 
 
 def test_threads_can_share_an_in_memory_store_and_study():
