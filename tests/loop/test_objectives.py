@@ -202,6 +202,23 @@ def test_the_model_is_in_the_checkpoint_under_its_variables_name(tmp_path):
     assert score(model) == value
 
 
+def test_a_model_that_each_step_builds_anew_is_saved_for_export(tmp_path):
+    def objective(trial):
+        losses = []
+        for fold in trialstore.loop(range(3)):
+            model, optimizer = build(trial)
+            losses.append(one_epoch(model, optimizer))
+            trial.report(losses[-1], fold)
+        return losses[-1]
+
+    results = paused(objective, tmp_path)
+    assert results == plain(objective)
+    model, _ = build(optuna.trial.FixedTrial({"lr": 0.05}))
+    trial = trialstore.Store(tmp_path / "runs").experiment("task", "paused").trial(0)
+    trial.checkpoints()[-1].restore(model=model)
+    assert score(model) == results[0.05]
+
+
 def test_outside_a_run_it_is_an_ordinary_loop():
     assert list(trialstore.loop("abc")) == ["a", "b", "c"]
 

@@ -6,7 +6,7 @@ name. The rest is under the key "trialstore", as docs/format.md describes.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -62,6 +62,7 @@ class LoopState:
 
     def __init__(self, roots: Sequence[Root], program: Program, allow_pickle: bool) -> None:
         self.baseline = Baseline(roots, program)
+        self._roots = roots
         self._allow_pickle = allow_pickle
         self._members: dict[Node, Member] = {}
         self._groups = Groups(self.baseline)
@@ -189,8 +190,25 @@ class LoopState:
                 (states if is_top_level else ours["inner"])[name] = state
             if is_saved and member.built:
                 built[name] = member.built
+        if not any(isinstance(named[name].obj, nn.Module) for name in states):
+            unused = self._states_of_unused_models(named)
+            states |= unused
+            ours["members"] |= dict.fromkeys(unused, ("unused", None))
         ours["variables"] = self._variables(survey, run_state)
         return Captured(states, ours, built, survey)
+
+    def _states_of_unused_models(self, taken: Container[str]) -> dict[str, Any]:
+        """The models that a step built and no later code uses, as when each fold is one step.
+
+        A resume never restores them, but without them the trial would have nothing to export.
+        """
+        found = {}
+        for root in self._roots:
+            for name, value in root.read_all().items():
+                is_new = id(value) not in self.baseline.nodes and name not in taken and name != KEY
+                if is_new and issubclass(type(value), nn.Module) and _is_trainable(value):
+                    found[name] = self._state_of_made(name, value)
+        return found
 
     def _is_saved(self, node: Node, survey: Survey) -> bool:
         """A module that has not changed is data, and a loader between epochs has no position."""
@@ -251,3 +269,7 @@ class LoopState:
         if not _READING_GRADIENTS.isdisjoint(program.names):
             return True
         return not _TRAINING.isdisjoint(program.names_after_the_loop)
+
+
+def _is_trainable(module: nn.Module) -> bool:
+    return any(each.requires_grad for each in module.parameters())
