@@ -24,6 +24,7 @@ def transformer(size, device="cpu"):
     for parameter in model.parameters():
         parameter.grad = torch.randn_like(parameter)
     optimizer.step()
+    optimizer.zero_grad()  # or a checkpoint would hold the gradients too
     return model, optimizer
 
 
