@@ -110,6 +110,23 @@ def test_a_save_that_arrives_late_does_not_undo_a_later_one(address, proxy, faul
     assert not faults and trialstore.load(file) == 2
 
 
+@pytest.mark.parametrize("take_away", [lambda s: s.remove("a"), lambda s: s.rename("a", "b")])
+def test_a_deletion_that_arrives_late_does_not_remove_a_later_save(address, proxy, take_away):
+    def rule(request):
+        is_its_deletion = request.command == "DELETE" and "/a.state" in request.path
+        (faults.pop() if faults and is_its_deletion else proxies.pass_on)(request)
+
+    storage = trialstore.FileStateStorage(address)
+    storage.save("a", 1)
+    faults = [proxies.delay]
+    proxy.rule = rule
+    take_away(storage)
+    assert not faults and "a" not in storage.names()
+    storage.save("a", 2)
+    proxy.deliver_delayed()
+    assert storage.load("a") == 2
+
+
 def test_a_load_of_a_folder_says_what_it_is(address):
     trialstore.save(1, f"{address}/model/a.state")
     with pytest.raises(IsADirectoryError, match=r"such as s3://.*/model/a\.state"):

@@ -323,3 +323,36 @@ def test_listing_costs_few_requests_and_a_backbone_is_uploaded_once(address, pro
     for trial in experiment.trials():
         trial.delete()
     assert buckets.keys(address, "/blobs/") == []
+
+
+def _edit_through(endpoint, folder):
+    os.environ["AWS_ENDPOINT_URL"] = endpoint
+    with pytest.raises(trialstore.OwnershipLostError):
+        trialstore.FileMetaStorage(folder).save({"frozen": True})
+
+
+@pytest.mark.parametrize("frozen_at", ["HEAD", "PUT"])
+def test_a_frozen_editor_outside_an_experiment_undoes_no_later_edit(address, proxy, frozen_at):
+    def rule(request):
+        is_about_the_file = request.path.endswith("/meta.json")
+        if is_about_the_file and request.command == frozen_at and has_read.is_set():
+            proxy.rule = proxies.pass_on
+            os.kill(editor.pid, signal.SIGSTOP)
+            is_frozen.set()
+            may_wake.wait()
+        if is_about_the_file and request.command == "GET":
+            has_read.set()
+        proxies.pass_on(request)
+
+    has_read, is_frozen, may_wake = (threading.Event() for _ in range(3))
+    trialstore.Store(address, lease=1)
+    meta = trialstore.FileMetaStorage(f"{address}/notes")
+    meta.save({"first": True})
+    proxy.rule = rule
+    with child(_edit_through, proxy.endpoint, f"{address}/notes") as editor:
+        wait_until(is_frozen.is_set)
+        meta.save({"later": True})
+        os.kill(editor.pid, signal.SIGCONT)
+        may_wake.set()
+        assert finish(editor) == 0
+    assert meta.load() == {"first": True, "later": True}

@@ -20,6 +20,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from trialstore._backends import traffic
+from trialstore._backends.s3 import short_lived
 from trialstore._errors import BucketAccessError, BucketError, MisuseError, plain
 from trialstore._signals import Protected
 
@@ -115,11 +116,13 @@ def _new_client() -> Any:
         session = botocore.session.get_session()
         # As the default, so that it also holds for the clients that fetch credentials.
         session.set_default_client_config(botocore.config.Config(retries=retries))
-        return boto3.Session(botocore_session=session).client("s3", config=config)
+        client = boto3.Session(botocore_session=session).client("s3", config=config)
     except botocore.exceptions.CredentialRetrievalError:
         raise
     except Exception as error:
         raise MisuseError(f"Cannot use a bucket: boto3's configuration is wrong: {error}") from None
+    short_lived.prepare(client)
+    return client
 
 
 def _encryption() -> dict[str, str]:
@@ -351,7 +354,13 @@ class Bucket:
             return None
 
     def delete(self, key: str) -> None:
+        """Delete an object. A delayed try may still take effect after this has returned."""
         self.call("delete_object", Key=key)
+
+    def delete_for_reuse(self, key: str) -> None:
+        """Delete an object whose key may be written again."""
+        with short_lived.deletion(self.now):
+            self.delete(key)
 
     def objects(self, prefix: str, **options: Any) -> Iterator[Object]:
         """List the objects under `prefix`. A page is fetched only when it is reached."""
@@ -439,6 +448,8 @@ def _fault_of_answer(response: Any, what: str, bucket: str) -> _Fault:
         raise MisuseError(f"{what}: {IGNORES_CONDITIONS} ({said}).") from None
     # A 409 is for two conditional writes at once, and S3 asks for another try.
     if status >= 500 or status in (408, 409, 429) or code in _TRANSIENT:
+        return _Fault(said)
+    if message == short_lived.EXPIRED:
         return _Fault(said)
     if code in _UNKNOWN_KEYS:
         return _bad_credentials(

@@ -245,7 +245,8 @@ class _LogMaintenance(Maintenance):
 class PlainFolder(_BucketFolder):
     """A folder outside any experiment, in which each file is an object that any tool can read.
 
-    A fence is checked just before a write.
+    A fence can't be part of a write here. So it is checked after the object that is to be replaced
+    has been looked at, and again after the last change.
     """
 
     def check_root(self) -> None:
@@ -303,12 +304,17 @@ class PlainFolder(_BucketFolder):
     def commit(self, changes: Sequence[Change], *fences: Fence, lock: str | None = None) -> None:
         with Protected(), self.lock(lock) if lock else nullcontext():
             for change in changes:
-                for fence in fences:
-                    self.refresh()
-                    fence.check(f"{self.label}/{change.name}")
-                self._make(change)
+                self._check(fences, f"{self.label}/{change.name}")
+                self._make(change, fences)
+            # One who took over meanwhile may have read the old file, and would undo our change.
+            self._check(fences, self.label)
 
-    def _replace(self, key: str, data: io.BytesIO) -> None:
+    def _check(self, fences: Sequence[Fence], what: str) -> None:
+        for fence in fences:
+            self.refresh()
+            fence.check(what)
+
+    def _replace(self, fences: Sequence[Fence], key: str, data: io.BytesIO) -> None:
         """Write an object only over the one that is there now.
 
         A try that the network delays past its retry then fails, and can't undo a later save. An
@@ -316,6 +322,7 @@ class PlainFolder(_BucketFolder):
         """
         while True:
             old = self._object(key)
+            self._check(fences, self._bucket.address(key))
             condition = {"IfNoneMatch": "*"} if old is None else {"IfMatch": old.etag}
             try:
                 self._bucket.put(key, data, **condition)
@@ -324,22 +331,22 @@ class PlainFolder(_BucketFolder):
                 if old is None and refusal.status != 412:
                     raise
 
-    def _make(self, change: Change) -> None:
+    def _make(self, change: Change, fences: Sequence[Fence]) -> None:
         key = self._home + change.name
         above = self.child(change.name).parent()
         if isinstance(above, LogFolder):
             raise MisuseError(f"{above.label} is in an experiment: commit through that.")
         match change:
             case Put():
-                transfers.upload(self._bucket, key, change.content, self._replace)
+                transfers.upload(self._bucket, key, change.content, partial(self._replace, fences))
             case Delete():
                 if change.must_exist and self._bucket.head(key) is None:
                     raise error_at(errno.ENOENT, f"{self.label}/{change.name}")
-                self._bucket.delete(key)
+                self._bucket.delete_for_reuse(key)
             case Move():
                 with self.open(change.name) as source:
-                    self._make(Put(change.new_name, source))
-                self._bucket.delete(key)
+                    self._make(Put(change.new_name, source), fences)
+                self._bucket.delete_for_reuse(key)
             case _:
                 raise MisuseError(f"{self.label} is in no experiment, so it holds only files.")
 
