@@ -266,6 +266,18 @@ def test_code_that_would_go_on_otherwise_is_refused_at_a_resume(function, text):
         by_hand(function)
 
 
+def test_a_lambda_that_follows_a_variable_of_the_loop_is_refused():
+    def train(pause):
+        read = None
+        for step in loop(range(3)):
+            pause()
+            read = read or (lambda: step)  # noqa: B023
+        return read()
+
+    with pytest.raises(LostStateError, match="read holds the function <lambda>"):
+        by_hand(train)
+
+
 def test_an_enumerate_whose_count_is_not_used_is_no_fault():
     def train(pause):
         for _, letter in enumerate(loop("abc")):

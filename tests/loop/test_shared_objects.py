@@ -2,7 +2,7 @@
 
 import argparse
 import random
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -45,6 +45,57 @@ def attributes_set_by_a_method():
             return self.best + self.epochs
 
     return Objective()
+
+
+@maker
+def class_variables_that_are_set_afresh():
+    class Config:
+        @classmethod
+        def reset(cls):
+            cls.epochs = 0
+
+    def objective(trial):
+        Config.reset()
+        Config.best = INF
+        model, optimizer = build(trial)
+        for epoch in trialstore.loop(range(4)):
+            Config.epochs += 1
+            Config.best = min(Config.best, one_epoch(model, optimizer))
+            trial.report(Config.best, epoch)
+        return Config.best + Config.epochs
+
+    return objective
+
+
+@maker
+def a_modules_attribute_that_is_set_afresh():
+    config = ModuleType("config")
+
+    def objective(trial):
+        build(trial)
+        config.rate = trial.params["lr"]
+        for epoch in trialstore.loop(range(4)):
+            config.rate /= 2
+            trial.report(config.rate, epoch)
+        return config.rate
+
+    return objective
+
+
+@maker
+def a_class_that_the_objective_defines():
+    def objective(trial):
+        class Totals:
+            count = 0
+
+            def add(self, loss):
+                Totals.count += 1
+                Totals.last = loss
+
+        losses_of(trial, Totals().add)
+        return Totals.count + Totals.last
+
+    return objective
 
 
 @maker
@@ -147,3 +198,18 @@ def a_user_attribute_set_before_the_loop_and_in_it():
 def test_a_pause_changes_nothing(make_objective, tmp_path):
     rates = (0.05, 0.01)
     assert paused(make_objective(), tmp_path, rates) == plain(make_objective(), rates)
+
+
+def test_a_class_variable_that_counts_over_all_trials_is_not_rolled_back(tmp_path):
+    class Totals:
+        epochs = 0
+
+    def objective(trial):
+        build(trial)
+        for epoch in trialstore.loop(range(4)):
+            Totals.epochs += 1
+            trial.report(0, epoch)
+        return 0
+
+    paused(objective, tmp_path, rates=(0.05, 0.01))
+    assert Totals.epochs == 8

@@ -11,7 +11,7 @@ import itertools
 import queue
 import random
 from array import array
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -196,14 +196,61 @@ def an_optimizer_and_a_scheduler_that_the_loop_makes(pause):
 
 
 @case
-def a_layer_that_the_loop_starts_anew(pause):
+def a_schedule_that_the_loop_makes_of_a_lambda(pause):
     model, optimizer = built()
-    for epoch in loop(range(4)):
+    decay = 0.5
+    scheduler = None
+    for epoch in loop(range(5)):
         pause()
         if epoch == 1:
-            model[2] = nn.Linear(8, 1)  # the optimizer keeps the old one's parameters
+            scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: decay**done)
         one_epoch(model, optimizer)
+        if scheduler:
+            scheduler.step()
     return score(model)
+
+
+@case
+def functions_that_share_a_closure(pause):
+    def counter(step):
+        total = 0
+
+        def add(*, times=2):
+            nonlocal total
+            total += times * step
+
+        return add, lambda: total
+
+    counters = []
+    tallies = collections.defaultdict(lambda: collections.defaultdict(lambda: 0.5))
+    for epoch in loop(range(4)):
+        pause()
+        counters.append(counter(epoch))
+        tallies[epoch % 2][epoch] += 1
+        for add, _ in counters:
+            add()
+    return [read() for _, read in counters], [dict(each) for each in tallies.values()]
+
+
+@case
+def a_method_that_a_subclass_hides_and_a_view_of_a_dict(pause):
+    class Plain:
+        def rate(self):
+            return 1
+
+    class Doubled(Plain):
+        def rate(self):
+            return 2
+
+    schedule = Doubled()
+    rates = {}
+    for epoch in loop(range(3)):
+        pause()
+        if epoch == 0:
+            rate = super(Doubled, schedule).rate
+            view = MappingProxyType(rates)
+        rates[epoch] = rate()
+    return dict(view)
 
 
 @case

@@ -248,11 +248,29 @@ def test_a_named_function_that_the_loop_put_in_place_comes_back(rebuilds):
     assert_resumes_exactly(script)
 
 
-def test_a_lambda_that_the_loop_put_in_place_is_refused_unless_it_is_rebuilt():
-    def script(run, rebuilds):
+@pytest.mark.parametrize("rebuilds", [False, True])
+def test_a_lambda_that_the_loop_put_in_place_comes_back(rebuilds):
+    def script(run):
         (layer := nn.Identity()).act = _leaky() if rebuilds and run.step >= 2 else torch.relu
         run.track(model=layer)
-        return lambda step: setattr(layer, "act", _leaky()) if step == 2 else None
+
+        def one_step(step):
+            layer.act = _leaky() if step == 2 else layer.act
+            return layer.act(torch.ones(()))
+
+        return one_step
+
+    assert_resumes_exactly(script)
+
+
+def test_a_function_whose_code_is_not_in_the_program_is_refused_unless_it_is_rebuilt():
+    def compiled():
+        return eval("lambda x: x / 2")
+
+    def script(run, rebuilds):
+        (layer := nn.Identity()).act = compiled() if rebuilds and run.step >= 2 else torch.relu
+        run.track(model=layer)
+        return lambda step: setattr(layer, "act", compiled()) if step == 2 else None
 
     assert_resumes_exactly(lambda run: script(run, rebuilds=True))
     with pytest.raises(LostStateError, match=r"model.act holds the function <lambda>.*run.step"):

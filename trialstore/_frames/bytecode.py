@@ -52,11 +52,19 @@ def _accesses(instruction: dis.Instruction) -> list[Access]:
     ]
 
 
+def _constant_text(constant: object) -> str:
+    if isinstance(constant, CodeType):
+        return read(constant).signature
+    if isinstance(constant, frozenset):  # its order differs between processes
+        return repr(sorted(map(repr, constant)))
+    return repr(constant)
+
+
 class Code:
     """The instructions of one function, class body or module. Get one from `read`."""
 
     def __init__(self, code: CodeType) -> None:
-        self._code = code
+        self.source = code
         self.name = code.co_name
         self.instructions = list(dis.get_instructions(code))
         self.accesses = [_accesses(instruction) for instruction in self.instructions]
@@ -72,13 +80,26 @@ class Code:
     @cached_property
     def lines(self) -> list[int]:
         """Each instruction's line. One that has none gets that of the instruction before."""
-        ranges = [(start, line) for start, _, line in self._code.co_lines() if line is not None]
+        ranges = [(start, line) for start, _, line in self.source.co_lines() if line is not None]
         starts = [start for start, _ in ranges]
         return [ranges[max(0, bisect_right(starts, offset) - 1)][1] for offset in self._offsets]
 
     def inner(self) -> Iterator[Code]:
         """The functions that it defines."""
-        return (read(each) for each in self._code.co_consts if isinstance(each, CodeType))
+        return (read(each) for each in self.source.co_consts if isinstance(each, CodeType))
+
+    @cached_property
+    def all_inner(self) -> list[Code]:
+        """The functions that it defines, at any depth."""
+        return [each for inner in self.inner() for each in (inner, *inner.all_inner)]
+
+    @cached_property
+    def signature(self) -> str:
+        """What tells it from other code, in any process and wherever it stands in its file."""
+        code = self.source
+        names = code.co_name, code.co_names, code.co_varnames, code.co_freevars
+        constants = [_constant_text(each) for each in code.co_consts]
+        return repr((names, constants, code.co_code))
 
     def _all_accesses(self) -> Iterator[Access]:
         return (access for accesses in self.accesses for access in accesses)
@@ -86,7 +107,7 @@ class Code:
     @cached_property
     def names(self) -> frozenset[str]:
         """The globals and attributes that it or a function inside it names."""
-        return frozenset(self._code.co_names).union(*(inner.names for inner in self.inner()))
+        return frozenset(self.source.co_names).union(*(inner.names for inner in self.inner()))
 
     @cached_property
     def globals(self) -> frozenset[str]:
@@ -107,7 +128,7 @@ class Code:
     @cached_property
     def outer_variables(self) -> frozenset[str]:
         """Its globals, and the variables that it has from the functions around it."""
-        return self.globals.union(self._code.co_freevars)
+        return self.globals.union(self.source.co_freevars)
 
     @cached_property
     def mentions(self) -> list[Mention]:
@@ -169,14 +190,24 @@ class Code:
         """The names in the code that may run after that instruction, or after the loop there."""
         instruction = self.instructions[index]
         is_loop = instruction.opname == "FOR_ITER"
-        pending = [self._offsets.index(instruction.argval) if is_loop else index + 1]
-        reached = set(pending)
+        first = self._offsets.index(instruction.argval) if is_loop else index + 1
+        values = (self.instructions[each].argval for each in self._reached_from(first))
+        return {value for value in values if isinstance(value, str)}
+
+    def assigned_after(self, index: int) -> set[str]:
+        """The variables that it or a function inside it may assign from that instruction on."""
+        later = (access for each in self._reached_from(index) for access in self.accesses[each])
+        own = {access.name for access in later if access.is_store}
+        return own.union(*(inner.assigned & inner.outer_variables for inner in self.all_inner))
+
+    def _reached_from(self, index: int) -> set[int]:
+        pending = [index]
+        reached = {index}
         while pending:
             later = self._successors[pending.pop()] - reached
             reached |= later
             pending += later
-        values = (self.instructions[each].argval for each in reached)
-        return {value for value in values if isinstance(value, str)}
+        return reached
 
     @cached_property
     def _successors(self) -> list[set[int]]:
@@ -194,7 +225,7 @@ class Code:
 
     def _handlers(self) -> Iterator[tuple[int, int, int]]:
         """The offsets of each ``try`` or ``with`` block's start, its end and its handler."""
-        for entry in getattr(dis.Bytecode(self._code), "exception_entries", ()):
+        for entry in getattr(dis.Bytecode(self.source), "exception_entries", ()):
             yield entry.start, entry.end, entry.target
         for instruction in self.instructions:  # Python 3.10 has no table
             if instruction.opname.startswith("SETUP_") and instruction.opcode in _JUMPS:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from trialstore._frames import bytecode
@@ -32,10 +32,12 @@ class Resets:
 
     Attributes:
         objects: The ids of the objects that are reset as a whole.
+        in_namespaces: Each class or module with an attribute that is started afresh, and its name.
     """
 
     def __init__(self, functions: Sequence[Variables], is_shared: Callable[[Any], bool]) -> None:
         self.objects: set[int] = set()
+        self.in_namespaces: list[tuple[Any, str]] = []
         self._is_shared = is_shared
         self._is_first_a_store: dict[tuple[int | None, str], bool] = {}
         self._positions = {each.code: each.index for each in functions}
@@ -66,6 +68,9 @@ class Resets:
             name = keys[-1] if keys else first
             if holder is not _UNKNOWN and (keys or first in code.outer_variables):
                 target = (id(holder) if keys else None, name)
+                is_first = target not in self._is_first_a_store
+                if is_first and is_store and issubclass(type(holder), type | ModuleType):
+                    self.in_namespaces.append((holder, name))
                 self._is_first_a_store.setdefault(target, is_store)
             if is_before_loop and _gets_new_attributes(code, index, previous):
                 self.objects.add(id(value))
@@ -74,6 +79,8 @@ class Resets:
             is_adding = name == "update" and not (is_before_loop and isinstance(holder, dict))
             if keys and name in RESETTING and not is_adding:
                 self.objects.add(id(holder))
+            if type(value) is classmethod and isinstance(holder, type):
+                value = value.__func__
             if isinstance(value, FunctionType) and depth and name != "__init__":
                 self._follow(value, holder, depth - 1, is_before_loop)
 

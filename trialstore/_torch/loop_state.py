@@ -128,6 +128,8 @@ class LoopState:
         for node in nodes:
             if id(node.obj) not in has_name:
                 name = survey.label_of(node) if survey else baselines.label(node.address)
+                if _has_left_its_layer(node):
+                    name += "'"  # or its parameters would have the names of its successor's
                 while name in named or name == KEY:
                     name += "'"
                 is_inside = any(each.is_member for each in list(node.ancestry())[1:])
@@ -147,6 +149,8 @@ class LoopState:
             return None if isinstance(node.obj, DataLoader) else state_of(node)
 
         survey = Survey(self.baseline, state_for_survey, self._allow_pickle, trusts_flags)
+        if survey.is_stale:
+            survey = Survey(self.baseline, state_for_survey, self._allow_pickle, trusts_flags)
         self.note_new_members()
         return survey, state_of
 
@@ -269,6 +273,12 @@ class LoopState:
         if not _READING_GRADIENTS.isdisjoint(program.names):
             return True
         return not _TRAINING.isdisjoint(program.names_after_the_loop)
+
+
+def _has_left_its_layer(member: Node) -> bool:
+    parent = member.parent
+    is_inner = parent is not None and member.kind is parent.kind is kinds.Kind.LAYER
+    return is_inner and parent is not None and not parent.is_shared
 
 
 def _is_trainable(module: nn.Module) -> bool:

@@ -119,6 +119,9 @@ class Restoration:
 
     def targets(self) -> dict[int, torch.Tensor]:
         """By a saved tensor's id, the parameter that it may be read straight into."""
+        patches = self.state[KEY].get("variables", {}).get("patches", ())
+        if any("has_new_layers" in patch for patch in patches):
+            return {}  # a key of a module's state may then mean another parameter
         return in_place.targets(self.objects, self.state)
 
     def _saved(self, run_state: dict[str, Any]) -> Iterator[resharding.Saved]:
@@ -226,11 +229,12 @@ class Restoration:
         for outer, obj in stateful.in_order({name: self.objects[name] for name in groups}):
             old_attributes = format_2.Attributes(outer, obj, self._extra(outer))
             inner = [name for name, _ in stateful.in_order(groups[outer]) if name != outer]
+            inside = [name for name in inner if self._inside(outer, name) is self.objects[name]]
             for name in outer, *inner:
                 if name in states:
                     self._load_member(loader, name, states[name])
-                if name == outer and inner:
-                    self._find_rebuilt(loader, outer, inner)
+                if name == outer and inside:
+                    self._find_rebuilt(loader, outer, inside)
             old_attributes.apply(loader.scope, rebaser)
             if outer in states:
                 loader.check(outer, obj, states[outer])
@@ -256,14 +260,17 @@ class Restoration:
         if node is not None and node.kind is Kind.LAYER:
             node.is_changed = True
 
+    def _inside(self, outer: str, name: str) -> Any:
+        """What `outer` now holds in the place where it held that member as the loop began."""
+        if name in self._nested_paths:
+            return format_2.resolve(self.objects[outer], self._nested_paths[name][1])
+        keys = self._nodes[name].address[len(self._nodes[outer].address) :]
+        return baselines.follow(self.objects[outer], keys)
+
     def _find_rebuilt(self, loader: Loader, outer: str, names: list[str]) -> None:
         """Follow the members inside `outer`, in case its ``load_state_dict`` has replaced them."""
         for name in names:
-            if name in self._nested_paths:
-                now = format_2.resolve(self.objects[outer], self._nested_paths[name][1])
-            else:
-                keys = self._nodes[name].address[len(self._nodes[outer].address) :]
-                now = baselines.follow(self.objects[outer], keys)
+            now = self._inside(outer, name)
             if type(now) is type(self.objects[name]):
                 self.objects[name] = now
         loader.scope = Scope({**loader.scope.objects, **self.objects}, loader.scope)

@@ -13,6 +13,7 @@ from trialstore._torch.graph.baseline import LOOPING, TRACKED, Root
 from trialstore._torch.graph.preexisting import Preexisting, Program
 
 _GLOBALS = "<globals>"
+_ATTRIBUTES = "<attributes>"
 
 
 def of_tracked(objects: dict[str, Any]) -> Root:
@@ -33,7 +34,7 @@ def running(frames: Sequence[FrameType], preexisting: Preexisting) -> list[Varia
 
 
 def of_functions(program: Program) -> list[Root]:
-    """A root for each of the running functions, and one for the globals that they name."""
+    """A root for each running function, and for the globals and class variables that they name."""
     functions = program.functions
     preexisting = program.preexisting
     roots: list[Root] = []
@@ -57,7 +58,10 @@ def of_functions(program: Program) -> list[Root]:
     namespaces = dict(preexisting.globals)
     for function in functions:
         namespaces.update(dict.fromkeys(function.code.globals, function.globals))
-    return [*roots, _of_globals(dict(sorted(namespaces.items())))]
+    roots.append(_of_globals(dict(sorted(namespaces.items()))))
+    if own := program.own_attributes():
+        roots.append(_of_attributes(own, program.ignore))
+    return roots
 
 
 def _of_globals(namespaces: Mapping[str, dict[str, Any]]) -> Root:
@@ -72,3 +76,28 @@ def _of_globals(namespaces: Mapping[str, dict[str, Any]]) -> Root:
 
     names = namespaces.keys()
     return Root(_GLOBALS, read, write, read, names, names, names)
+
+
+def _of_attributes(own: Sequence[tuple[Any, str]], ignore: Sequence[str]) -> Root:
+    """The attributes of classes and modules, each under a name such as ``Config.lr``."""
+    places = {
+        f"{holder.__name__}.{name}": (holder, name)
+        for holder, name in own
+        if holder.__name__ not in ignore and f"{holder.__name__}.{name}" not in ignore
+    }
+
+    def read() -> dict[str, Any]:
+        present = (key for key, (holder, name) in places.items() if name in vars(holder))
+        values = {key: vars(places[key][0])[places[key][1]] for key in sorted(present)}
+        return {key: value for key, value in values.items() if not _is_part_of_a_class(value)}
+
+    def write(values: Mapping[str, Any]) -> None:
+        for key, value in values.items():
+            setattr(*places[key], value)
+
+    return Root(_ATTRIBUTES, read, write, read, places.keys(), places.keys())
+
+
+def _is_part_of_a_class(value: Any) -> bool:
+    """Whether it is a method, a property or another descriptor, and so no state."""
+    return hasattr(type(value), "__get__")

@@ -54,7 +54,7 @@ def put(obj: Any, name: str, value: Any) -> None:
 
 def _is_registered(layer: nn.Module, name: str, value: Any) -> bool:
     tables = naming.buffers(layer), naming.parameters(layer), naming.children(layer)
-    return isinstance(value, nn.Module) or any(name in table for table in tables)
+    return isinstance(value, nn.Module | nn.Parameter) or any(name in table for table in tables)
 
 
 def remove(obj: Any, name: str) -> None:
@@ -62,6 +62,8 @@ def remove(obj: Any, name: str) -> None:
     if name in _slots(type(obj)):
         with suppress(AttributeError):
             _slots(type(obj))[name].__delete__(obj)
+    elif isinstance(obj, nn.Module) and name in naming.children(obj):
+        nn.Module.__delattr__(obj, name)
     else:
         _dict_of(obj).pop(name, None)
 

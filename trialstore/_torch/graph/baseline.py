@@ -8,15 +8,18 @@ import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import FunctionType
+from functools import cached_property
+from types import CodeType, FunctionType, MappingProxyType
 from typing import Any
 
 import torch
+import xxhash
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ChainedScheduler, SequentialLR
 
 from trialstore._errors import MisuseError
+from trialstore._frames import bytecode
 from trialstore._torch.base import naming
 from trialstore._torch.forks import rebasing
 from trialstore._torch.graph import checksums, iterators, kinds, tables
@@ -36,6 +39,7 @@ SHORTEST_SECRET = 8
 _MANY_ROWS = 1000  # in a longer container, a tuple of values counts as one value
 # A tracked model may point to the trainer that drives it, which its adapter saves.
 _DRIVERS = frozenset({"lightning.pytorch", "pytorch_lightning", "transformers", "accelerate"})
+_NO_PARTS: Mapping[str, Any] = MappingProxyType({})
 
 
 @dataclass
@@ -73,6 +77,7 @@ class Node:
         "is_ignored",
         "is_member",
         "is_shared",
+        "is_taken_in",
         "is_tracked",
         "is_watched",
         "key",
@@ -103,7 +108,9 @@ class Node:
         self.is_member = False
         self.is_tracked = False
         self.modules: tuple[Node, ...] = ()  # for a tensor, the members whose states have it
-        self.new_parts: frozenset[str] = frozenset()  # for a layer, what the loop replaced in it
+        # For a layer: the parts that a resume must put in it again, each with its predecessor.
+        self.new_parts: Mapping[str, Node | None] = _NO_PARTS
+        self.is_taken_in = False  # it is such a part, or a layer in one
 
     def ancestry(self) -> Iterator[Node]:
         """Itself, and then each object on the way back to its root."""
@@ -278,7 +285,7 @@ class Baseline:
     def _new_node(self, obj: Any, parent: Node, key: Any) -> Node:
         node = Node(obj, parent, key)
         node.is_tracked = parent is self.roots[0]
-        is_in_tracked = not node.is_tracked and self._is_in_tracked(parent)
+        is_in_tracked = not node.is_tracked and self.is_in_tracked(parent)
         if not node.is_tracked:
             node.is_ignored = id(obj) in self._ignored_ids or self.is_ignored(parent, key)
             node.is_ignored |= is_in_tracked and _is_driver(obj)
@@ -307,7 +314,8 @@ class Baseline:
         own = holder.held.attributes.values()
         return is_named or any(isinstance(value, threading.Thread) for value in own)
 
-    def _is_in_tracked(self, node: Node) -> bool:
+    def is_in_tracked(self, node: Node) -> bool:
+        """Whether it is a tracked object, or lies in one."""
         if not self.roots[0].children:
             return False
         while node.parent is not None and not node.is_shared:
@@ -396,6 +404,26 @@ class Baseline:
         self._settle(nodes)
         return nodes
 
+    def release_parts(self, layer: Node, names: Iterable[str]) -> None:
+        """Have what a layer held under those names saved apart, if it has left its module."""
+        modules = self.modules_around(layer)
+        for module in modules:
+            module.is_changed = True
+            present = set(map(id, stateful.saved_tensors(module.obj)))
+            for node in self.nodes.values():
+                if module in node.modules and id(node.obj) not in present:
+                    node.modules = tuple(each for each in node.modules if each is not module)
+                    node.is_changed = True
+        for name in names:
+            old = self.nodes.get(id(layer.value_at(name)))
+            if old is None or old.kind is not Kind.LAYER or old.is_shared or old.is_ignored:
+                continue
+            if not self.modules_around(old):
+                old.is_member = True
+                old.is_changed = True
+                self.members.append(old)
+                self._claim_tensors(old, ())
+
     def modules_around(self, layer: Node) -> list[Node]:
         """The members whose state dicts take in a layer."""
         modules = (node for node in self.members if node.kind is Kind.LAYER)
@@ -454,11 +482,28 @@ class Baseline:
         """Whether the program names a function, in its own code or in code that it has."""
         if name in self.program.names:
             return True
+        codes = [function.__code__ for function in self._functions()]
+        return any(name in code.co_names for code in (*codes, *self._preexisting.functions))
+
+    def _functions(self) -> list[FunctionType]:
+        """The functions among its objects, and the methods of their classes."""
         objects = [node.obj for node in self.nodes.values()]
         classes = {base for obj in objects for base in type(obj).__mro__}
         objects += [method for kind in classes for method in vars(kind).values()]
-        codes = [obj.__code__ for obj in objects if isinstance(obj, FunctionType)]
-        return any(name in code.co_names for code in (*codes, *self._preexisting.functions))
+        return [obj for obj in objects if isinstance(obj, FunctionType)]
+
+    @cached_property
+    def inner_functions(self) -> dict[str, tuple[CodeType, dict[str, Any]]]:
+        """The code and the globals of each function that the program can define, by `code_key`."""
+        shared = [obj for obj in self._preexisting.objects.values() if type(obj) is FunctionType]
+        outer = [(each.function, each.globals) for each in self.program.functions]
+        outer += [(each.__code__, each.__globals__) for each in (*self._functions(), *shared)]
+        found: dict[str, tuple[CodeType, dict[str, Any]]] = {}
+        for code, namespace in outer:
+            if any(isinstance(constant, CodeType) for constant in code.co_consts):
+                for inner in bytecode.read(code).all_inner:
+                    found.setdefault(code_key(inner.source, namespace), (inner.source, namespace))
+        return found
 
     def find_text(self, text: Any) -> tuple[Node, Any] | None:
         """An object that held this string as the loop began, and the key that it had."""
@@ -490,6 +535,13 @@ class Baseline:
                         if type(value) is float:
                             self._settings.setdefault(id(value), (node, key))
         return self._settings.get(id(number))
+
+
+def code_key(code: CodeType, namespace: Mapping[str, Any]) -> str:
+    """A checksum by which a resume finds a function's code in the program."""
+    module = str(namespace.get("__name__")).replace("__mp_main__", "__main__")
+    text = module + bytecode.read(code).signature
+    return xxhash.xxh3_128_hexdigest(text.encode(errors="replace"))
 
 
 def _text_key(text: Any) -> Any:

@@ -32,7 +32,7 @@ from trialstore._format import encode
 from trialstore._format.tree import FACTORIES
 from trialstore._torch.base import attributes, sharding
 from trialstore._torch.graph import checksums, kinds, tables
-from trialstore._torch.graph.baseline import SHORTEST_SECRET, Address, Baseline, Node
+from trialstore._torch.graph.baseline import SHORTEST_SECRET, Address, Baseline, Node, code_key
 from trialstore._torch.graph.kinds import Kind
 from trialstore._torch.objects import stateful
 
@@ -62,6 +62,14 @@ def find_by_name(module: str, name: str) -> Any:
     for part in name.split("."):
         found = vars(found).get(part) if hasattr(found, "__dict__") else None
     return getattr(found, "__func__", found)  # of a static method
+
+
+def methods_named(owner: Any, name: str) -> list[Any]:
+    """The functions that an object's classes have under that name, in Python's order of lookup."""
+    kind = owner if isinstance(owner, type) else type(owner)
+    found = [vars(base).get(name) for base in kind.__mro__]
+    functions = [getattr(each, "__func__", each) for each in found]  # of a class method
+    return [each for each in functions if isinstance(each, types.FunctionType)]
 
 
 def is_known(baseline: Baseline, module: str, name: str) -> bool:
@@ -298,11 +306,54 @@ class Describer:
 
     def _callable(self, obj: Any) -> dict[str, Any]:
         if isinstance(obj, types.MethodType):
-            return {"is": "method", "self": self._refer(obj.__self__), "name": obj.__name__}
+            return self._method(obj)
         if type(obj) is functools.partial:
             parts = self._items([obj.func, obj.args, obj.keywords])
             return {"is": "partial", "parts": parts}
+        if isinstance(obj, types.CellType):
+            return {"is": "cell", "attributes": self._held_by(obj)}
+        if isinstance(obj, types.MappingProxyType):
+            return {"is": "view", "of": self._held_by(obj)[kinds.INSIDE]}
+        if isinstance(obj, types.FunctionType) and self._can_define(obj):
+            return self._inner_function(obj)
         return self._named(obj)
+
+    def _method(self, method: types.MethodType) -> dict[str, Any]:
+        entry = {"is": "method", "self": self._refer(method.__self__)}
+        name = getattr(method, "__name__", "")
+        found = methods_named(method.__self__, name)
+        if method.__func__ not in found:
+            return {**entry, "function": self._refer(method.__func__)}
+        return {**entry, "name": name, "skipped": found.index(method.__func__)}
+
+    def _held_by(self, obj: Any) -> dict[str, Any]:
+        held = kinds.contents(obj, Kind.CALLABLE).attributes
+        return {name: self._attribute(value) for name, value in held.items()}
+
+    def _can_define(self, function: types.FunctionType) -> bool:
+        """Whether it is a lambda or an inner function, whose code a resume finds in the program."""
+        code = function.__code__
+        if find_by_name(function.__module__, function.__qualname__) is function:
+            return False  # a script's top level defines it, and it keeps its identity by its name
+        if code_key(code, function.__globals__) not in self._baseline.inner_functions:
+            return False
+        # A new cell would not follow the running function's variable.
+        is_old = all(id(cell) in self._baseline.nodes for cell in function.__closure__ or ())
+        return is_old or not self._baseline.program.may_assign(code)
+
+    def _inner_function(self, function: types.FunctionType) -> dict[str, Any]:
+        settings = {
+            "__defaults__": function.__defaults__,
+            "__kwdefaults__": function.__kwdefaults__,
+        }
+        own = {**vars(function), **settings}
+        return {
+            "is": "function",
+            "name": function.__name__,
+            "code": code_key(function.__code__, function.__globals__),
+            "cells": self._items(function.__closure__ or ()),
+            "attributes": {name: self._refer(value) for name, value in own.items()},
+        }
 
     def _fixed(self, obj: Any) -> dict[str, Any]:
         if isinstance(obj, enum.Enum) and obj.name in type(obj).__members__:

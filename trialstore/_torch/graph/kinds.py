@@ -6,6 +6,7 @@ import array
 import datetime
 import enum
 import functools
+import gc
 import io
 import pathlib
 import random
@@ -45,7 +46,7 @@ class Kind(Enum):
     RANDOM = auto()  # a generator of random numbers
     ITERATOR = auto()  # one that keeps its position where Python code can't see it
     OPAQUE = auto()  # an object of a compiled class
-    CALLABLE = auto()  # a function, a method, a partial, or a closure's cell
+    CALLABLE = auto()  # a function, a method, a partial, a closure's cell, or a mapping's view
     LAYER = auto()  # a torch module
     OBJECT = auto()  # a container, or an instance of a Python class
 
@@ -115,7 +116,13 @@ _FIXED = (
     types.TracebackType,
     datetime.tzinfo,
 )
-_CALLABLES = (types.FunctionType, types.MethodType, types.CellType, functools.partial)
+_CALLABLES = (
+    types.FunctionType,
+    types.MethodType,
+    types.CellType,
+    functools.partial,
+    types.MappingProxyType,
+)
 _LAYERS_OWN = frozenset(vars(nn.Module()))
 _HOOK_TABLES = tuple(name for name in vars(nn.Module()) if name.endswith("_hooks"))
 # What their state dicts have, what a scheduler adds to its optimizer, and a loader's iterator.
@@ -312,6 +319,8 @@ def _of_callable(obj: Any) -> dict[str, Any]:
         with suppress(ValueError):  # it is empty
             return {INSIDE: obj.cell_contents}
         return {}
+    if isinstance(obj, types.MappingProxyType):
+        return {INSIDE: gc.get_referents(obj)[0]}
     if isinstance(obj, types.MethodType):
         return {"__self__": obj.__self__}
     if isinstance(obj, functools.partial):

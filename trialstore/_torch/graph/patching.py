@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,7 @@ class Finder:
     def __init__(self, baseline: Baseline, known: Mapping[Address, Node] | None = None) -> None:
         self._baseline = baseline
         self._known = known
+        self.is_in_run = known is None
 
     def node_at(self, address: Address) -> Node:
         """Raises `Missing` if there is none."""
@@ -159,7 +161,7 @@ class Patcher:
             if "items" in patch and not node.is_shared:
                 self._put_items(node, patch)
         for node, patch in found:
-            self._check_parts(node, patch.get("parts", {}))
+            self._check_parts(node, patch)
 
     def _put_data(self, node: Node, patch: Patch) -> None:
         data = patch["data"]
@@ -196,6 +198,8 @@ class Patcher:
             yield key, value
 
     def _put_attributes(self, node: Node, patch: Patch) -> None:
+        if patch.get("has_new_layers") and not self._finder.is_in_run:
+            return  # the caller has built the layers, and may have an optimizer on them
         values = dict(self._values(node, patch, patch.get("attributes", {}).items()))
         if node.parent is None:
             if values:
@@ -257,9 +261,13 @@ class Patcher:
         node.is_changed = True
         put_items(node.obj, items)
 
-    def _check_parts(self, node: Node, parts: Mapping[str, str]) -> None:
-        for name, then in parts.items():
+    def _check_parts(self, node: Node, patch: Patch) -> None:
+        for name, then in patch.get("parts", {}).items():
             now = describe_part(node.obj, name) if node.kind is Kind.LAYER else "nothing"
+            if name in patch.get("replaced", ()):
+                with suppress(Missing):
+                    if self._finder.value_at(patch["replaced"][name]) is node.value_at(name):
+                        now = "the old one"
             if now != then and self._baseline.owns(node, name):
                 what = f"was changed in the loop to {then}, and is now {now}. {REBUILD}"
                 self.losses.insert(0, Loss(baselines.label((*node.address, name)), what))

@@ -201,8 +201,48 @@ class Program:
         return frozenset().union(*(function.code.uninitialized for function in self.functions))
 
     @functools.cached_property
+    def builds_by_step(self) -> bool:
+        """Whether the code before the loop reads ``run.step``."""
+        for function in self.functions:
+            values = function.read_all()
+            for index, (variable, *keys), _ in function.code.mentions:
+                is_ours = _package(type(values.get(variable)).__module__) == "trialstore"
+                if is_ours and keys == ["step"] and index < function.index:
+                    return True
+        return False
+
+    def may_assign(self, code: types.CodeType) -> bool:
+        """Whether a running function may yet assign a variable that this inner one has from it."""
+        inner = bytecode.read(code)
+        for function in self.functions:
+            if inner in function.code.all_inner:
+                borrowed = function.known.intersection(code.co_freevars)
+                if borrowed & function.code.assigned_after(function.index):
+                    return True
+        return False
+
+    @functools.cached_property
     def resets(self) -> Resets:
         return Resets(self.functions, self.preexisting.has)
+
+    def own_attributes(self) -> list[tuple[Any, str]]:
+        """The attributes of classes and modules that are the trial's own, each with its holder.
+
+        Those are the ones that the code starts afresh, and all of a class that the call defines.
+        """
+        found = [
+            (holder, name)
+            for holder, name in self.resets.in_namespaces
+            if _package(holder.__module__ if isinstance(holder, type) else holder.__name__)
+            not in _UNFOLLOWED
+        ]
+        for function in self.functions:
+            defined = {inner.name for inner in function.code.inner()}
+            for variable, value in function.read_all().items():
+                is_class = variable in defined and issubclass(type(value), type)
+                if is_class and not self.preexisting.has(value):
+                    found += [(value, name) for name in self.names if not name.startswith("__")]
+        return found
 
     def shares(self, obj: Any) -> bool:
         """Whether it is older than the run, and the code does not reset all of it."""

@@ -9,7 +9,6 @@ from __future__ import annotations
 import array
 import decimal
 import functools
-import inspect
 import io
 import logging
 import os
@@ -32,7 +31,7 @@ from trialstore._errors import LostStateError, warn
 from trialstore._torch.base import attributes
 from trialstore._torch.graph import kinds, tables
 from trialstore._torch.graph.baseline import Address, Baseline
-from trialstore._torch.graph.describe import find_by_name, is_known
+from trialstore._torch.graph.describe import find_by_name, is_known, methods_named
 from trialstore._torch.objects import stateful
 
 _NOT_YET: Any = object()
@@ -141,7 +140,7 @@ class Rebuilder:
         if self._objects[target] is _NOT_YET:
             entry = self._made[target]
             self._objects[target] = _REBUILDERS[entry["is"]](self, entry)
-            if entry["is"] in ("object", "objects"):
+            if entry["is"] in ("object", "objects", "function", "cell"):
                 self._unfilled.append(target)
         return self._objects[target]
 
@@ -241,6 +240,8 @@ class Rebuilder:
         for name, value in entry.get("attributes", {}).items():
             if isinstance(obj, nn.Module):
                 vars(obj)[name] = self._value(value)
+            elif isinstance(obj, types.FunctionType):
+                setattr(obj, name, self._value(value))
             else:
                 attributes.put(obj, name, self._value(value))
         if entry.get("has_keys_as_attributes"):
@@ -315,17 +316,26 @@ class Rebuilder:
 
     def _method(self, entry: dict[str, Any]) -> Any:
         owner = self._value(entry["self"])
-        function = inspect.getattr_static(owner, entry["name"], None)
-        function = getattr(function, "__func__", function)  # of a class method
-        if not isinstance(function, types.FunctionType):
+        if "function" in entry:
+            return types.MethodType(self._value(entry["function"]), owner)
+        found = methods_named(owner, entry["name"])[entry.get("skipped", 0) :]
+        if not found:
             raise Missing(f"the method {entry['name']} of {type(owner).__name__}")
-        return types.MethodType(function, owner)
+        return types.MethodType(found[0], owner)
 
     def _partial(self, entry: dict[str, Any]) -> Any:
         function, arguments, keywords = self._items(entry["parts"])
         made = functools.partial(function)
         made.__setstate__((function, arguments, keywords, None))  # type: ignore[attr-defined]
         return made
+
+    def _function(self, entry: dict[str, Any]) -> Any:
+        found = self._baseline.inner_functions.get(entry["code"])
+        if found is None:
+            raise Missing(f"the function {entry['name']}, whose code has changed")
+        code, namespace = found
+        cells = tuple(self._items(entry["cells"]))
+        return types.FunctionType(code, namespace, entry["name"], closure=cells)
 
     def _named(self, entry: dict[str, Any]) -> Any:
         name = entry["name"]
@@ -354,6 +364,9 @@ _REBUILDERS: dict[str, Callable[[Rebuilder, dict[str, Any]], Any]] = {
     "handle": Rebuilder._handle,
     "method": Rebuilder._method,
     "partial": Rebuilder._partial,
+    "function": Rebuilder._function,
+    "cell": lambda self, entry: types.CellType(),
+    "view": lambda self, entry: types.MappingProxyType(self._value(entry["of"])),
     "named": Rebuilder._named,
     "member": Rebuilder._member,
     "weakref": Rebuilder._weakref,

@@ -5,7 +5,9 @@ A patch is a dict with the address of an object, under "at", and what differs in
 - "attributes" and "entries" have the values that were set, and "deleted" the keys that are gone.
 - "items" has a sequence's items, with ``("kept", start, stop)`` for a stretch of the old ones.
 - "data" has all the values of a tensor, an array or the like.
-- "parts" describes the layers, parameters and hooks that were replaced in a layer.
+- "has_new_layers" says that layers or parameters are among a layer's "attributes".
+- "parts" describes the layers, parameters and hooks that the user's code must put in a layer again,
+  and "replaced" has the addresses of their predecessors that are still in use.
 - "built" has the numbers that the changed ones started from, for a fork.
 """
 
@@ -57,6 +59,7 @@ class Survey:
         doubts: What can't be saved either, but a resume may find rebuilt by the user's own code.
         loaders_in_use: The stateful loaders whose batches an iterator is passing on.
         sizes: The bytes of data in the patches, by variable.
+        is_stale: Whether it took parts into the baseline that it may have described before that.
     """
 
     def __init__(
@@ -73,6 +76,7 @@ class Survey:
         self.doubts: list[dict[str, Any]] = []
         self.loaders_in_use: set[Node] = set()
         self.sizes = Counter[str]()
+        self.is_stale = False
         self.describer = Describer(baseline, self.address_of, self._reach, allow_pickle)
         self._baseline = baseline
         self._state_of = state_of
@@ -137,7 +141,7 @@ class Survey:
             now = node.now()
             if node.is_member and node.kind is not Kind.LAYER:
                 self._note_state_slots(node, now)
-            if not _are_identical(now, node.held):
+            if node.is_taken_in or not _are_identical(now, node.held):
                 self._note_replaced(node, now)
                 self._changed.append((node, now))
                 is_unchanged = now.items is not None  # its patch may refer to its old items
@@ -312,14 +316,17 @@ class Survey:
 
     def _add_attributes(self, node: Node, now: Mapping[str, Any], patch: Patch) -> None:
         in_state = self._state_keys.get(node, set())
+        differences = _differences(node.held.attributes, now)
+        if node.is_taken_in:  # a resume may build it with other settings
+            differences += [(name, value) for name, value in now.items() if kinds.is_value(value)]
         changed = {
             name: value
-            for name, value in _differences(node.held.attributes, now)
+            for name, value in differences
             if self._baseline.owns(node, name)
             if name not in in_state or kinds.is_value(value)
         }
         if node.kind is Kind.LAYER:
-            changed = self._without_parts(node, changed)
+            changed = self._without_parts(node, changed, patch)
         elif node.modules:
             changed.pop(kinds.REQUIRES_GRAD, None)  # its module's extras have that
         for name, value in changed.items():
@@ -419,19 +426,25 @@ class Survey:
 
     # A module's structure
 
-    def _without_parts(self, node: Node, changed: dict[str, Any]) -> dict[str, Any]:
-        """Take a layer's new children, parameters and hooks into the baseline; return the rest."""
+    def _without_parts(self, node: Node, changed: dict[str, Any], patch: Patch) -> dict[str, Any]:
+        """Return those of a layer's changes that are saved as any object's attributes are.
+
+        Its other new children, parameters and hooks are taken into the baseline.
+        """
         layer = node.obj
+        parts = {name: value for name, value in changed.items() if _is_part(node, name, value)}
+        are_saved = bool(parts) and self._can_save_parts(node, parts)
+        if are_saved:
+            patch["has_new_layers"] = True
+            self._baseline.release_parts(node, parts)
+        # Layers that only trade places can be put back in any model.
+        is_rebuilt = not are_saved and not all(self._is_swap(node, *each) for each in parts.items())
         rest = {}
         for name, value in changed.items():
-            then = node.value_at(name)
-            is_hook = name.startswith(f"{HOOKS}.")
-            is_part = any(isinstance(each, nn.Module | nn.Parameter) for each in (then, value))
-            is_swapped = then is not ABSENT and id(value) in self._baseline.nodes
             if naming.is_saved_buffer(layer, name):
                 for module in self._baseline.modules_around(node):
                     module.is_changed = True
-            elif is_hook or (is_part and not is_swapped):
+            elif name in parts and is_rebuilt:
                 self._take_in_part(node, name, value)
             elif value is True and "hook" in name:
                 # Transformers adds hooks when it first needs them. It will again, without its flag.
@@ -440,18 +453,60 @@ class Survey:
                 rest[name] = value
         return rest
 
+    def _is_swap(self, node: Node, name: str, value: Any) -> bool:
+        is_old = node.value_at(name) is not ABSENT and id(value) in self._baseline.nodes
+        return is_old and not _is_hook(name)
+
+    def _can_save_parts(self, node: Node, parts: Mapping[str, Any]) -> bool:
+        """Whether a resume can put these in a layer by itself.
+
+        Not in a tracked model, nor in one that the code may build by ``run.step``, since other
+        objects are then built on the user's own layers. And not if the change is more than its
+        attributes show, as with pruning, which takes a parameter away and computes it.
+        """
+        if self._baseline.is_in_tracked(node) or self._baseline.program.builds_by_step:
+            return False
+        if node.new_parts or _was_lazy(node):
+            return False
+        for name, value in parts.items():
+            had_parameter = isinstance(node.value_at(name), nn.Parameter)
+            if _is_hook(name) or (had_parameter and not isinstance(value, nn.Parameter)):
+                return False
+        try:
+            self.describer.describe_items(value for value in parts.values() if value is not ABSENT)
+        except Unsaveable:
+            return False
+        return True
+
     def _take_in_part(self, node: Node, name: str, value: Any) -> None:
-        if not _was_lazy(node):
-            node.new_parts |= {name.partition(".")[0]}
+        is_lazy = _was_lazy(node)
+        if not is_lazy:
+            predecessor = self._baseline.nodes.get(id(node.value_at(name)))
+            key = name.partition(".")[0]
+            node.new_parts = {key: None if _is_hook(name) else predecessor, **node.new_parts}
         self._replaced.discard((node, name))
-        for new in self._baseline.replace(node, name, value)[:1]:
+        self.is_stale = True
+        new_nodes = self._baseline.replace(node, name, value)
+        for new in new_nodes:
+            new.is_taken_in = new.kind is Kind.LAYER and not is_lazy
+        for new in new_nodes[:1]:
             self._reach(new)
 
     def _add_parts(self, node: Node) -> None:
-        names = node.new_parts - {HOOKS} if self._has_dropped_flag else node.new_parts
-        if names:
-            parts = {name: describe_part(node.obj, name) for name in sorted(names)}
-            self.patches.append({"at": self.address_of(node), "parts": parts})
+        names = sorted(node.new_parts.keys() - ({HOOKS} if self._has_dropped_flag else set()))
+        if not names:
+            return
+        address = self.address_of(node)
+        patch: Patch = {"at": address, "parts": {k: describe_part(node.obj, k) for k in names}}
+        for name in names:
+            predecessor = node.new_parts[name]
+            if predecessor not in self.reached or predecessor.obj is node.value_at(name):
+                continue
+            if self.address_of(predecessor) == (*address, name):
+                what = "was replaced in the loop, which has kept the old one. Keep a deep copy"
+                self.losses.append(Loss(self.label_of(node, name), what))
+            patch.setdefault("replaced", {})[name] = self.address_of(predecessor)
+        self.patches.append(patch)
 
     # What can't be saved
 
@@ -487,7 +542,7 @@ def looks_of(value: Any) -> str:
     """What tells whether a value was rebuilt: its class, and a function's name and code."""
     name = getattr(value, "__name__", "") if callable(value) else ""
     code = getattr(value, "__code__", None)
-    body = checksums.of_opaque((code.co_code, code.co_names, repr(code.co_consts))) if code else ""
+    body = baselines.code_key(code, {}) if code else ""
     return f"{type(value).__name__} {name} {body}"
 
 
@@ -498,8 +553,29 @@ def describe_part(layer: nn.Module, name: str) -> str:
         return f"{sum(key.startswith(f'{HOOKS}.') for key in held)} hooks"
     part = held.get(name)
     if isinstance(part, nn.Module):
-        return f"{type(part).__name__}({part.extra_repr()})"
+        return _describe_layer(part)
     return "a parameter" if isinstance(part, nn.Parameter) else "nothing"
+
+
+def _describe_layer(layer: nn.Module) -> str:
+    """What a restore can't give a layer: its class, sizes such as a stride, and its children."""
+    sizes = [
+        f"{name}={value}"
+        for name, value in vars(layer).items()
+        if type(value) is tuple and set(map(type, value)) == {int}
+    ]
+    inner = ", ".join([*sizes, *map(_describe_layer, layer.children())])
+    return f"{type(layer).__name__}({inner})"
+
+
+def _is_hook(name: str) -> bool:
+    return name.startswith(f"{HOOKS}.")
+
+
+def _is_part(layer: Node, name: str, value: Any) -> bool:
+    """Whether a layer has, or had, a child, a parameter or a hook under that name."""
+    both = layer.value_at(name), value
+    return _is_hook(name) or any(isinstance(each, nn.Module | nn.Parameter) for each in both)
 
 
 def _was_lazy(node: Node) -> bool:
