@@ -13,4 +13,4 @@ if __name__ == "__main__":
     package = sys.modules["trialstore"] = types.ModuleType("trialstore")
     package.__path__ = [str(HERE.parent.parent / "trialstore")]
     options = ["-q", "--noconftest", "-c", "/dev/null", "-p", "no:cacheprovider"]
-    sys.exit(pytest.main([*options, str(HERE / "test_frames.py")]))
+    sys.exit(pytest.main([*options, str(HERE / "test_frames.py"), str(HERE / "test_sets.py")]))

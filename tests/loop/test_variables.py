@@ -211,6 +211,47 @@ def a_schedule_that_the_loop_makes_of_a_lambda(pause):
 
 
 @case
+def the_order_of_sets_of_numbers(pause):
+    labelled = set()
+    pool = set(range(0, 900, 7))
+    pairs = set()
+    orders = []
+    for epoch in loop(range(5)):
+        pause()
+        picked = random.sample(list(pool), 15)
+        pool -= set(picked)
+        labelled.update(picked, [pool.pop()])
+        pairs = pairs | {(index, epoch) for index in picked}
+        orders.append([list(labelled), list(pairs)])
+    return orders
+
+
+@case
+def a_target_that_comes_to_share_the_models_memory(pause):
+    model, optimizer = built()
+    target = copy.deepcopy(model)
+    for epoch in loop(range(4)):
+        pause()
+        one_epoch(model, optimizer)
+        if epoch == 1:
+            for own, other in zip(target.parameters(), model.parameters(), strict=True):
+                own.data = other.data
+    return score(target)
+
+
+@case
+def seeds_that_are_spawned(pause):
+    generator = np.random.default_rng(0)
+    seeds = np.random.SeedSequence(1)
+    draws = []
+    for _ in loop(range(3)):
+        pause()
+        draws.append(generator.spawn(1)[0].random())
+        draws.append(np.random.default_rng(seeds.spawn(1)[0]).random())
+    return draws
+
+
+@case
 def functions_that_share_a_closure(pause):
     def counter(step):
         total = 0

@@ -82,6 +82,7 @@ class Node:
         "is_watched",
         "key",
         "kind",
+        "memory",
         "modules",
         "new_parts",
         "number",
@@ -99,6 +100,7 @@ class Node:
         self.children: list[tuple[Any, Node]] = []
         self._entry_lists: dict[str, list[Any]] | None = None
         self.checksum: Any = None  # of data that `held` does not show
+        self.memory = memory_of(self)
         self.number: float | None = None  # for a tensor of one float, its value
         self.summary: Any = None  # its part of a fingerprint, once that has been worked out
         self.is_changed = False  # its data has been seen to change; or a module is saved whole
@@ -182,6 +184,12 @@ def label(address: Address) -> str:
     """An address as users write it in ``ignore``, such as ``agent.memory`` or ``models.0``."""
     keys = [str(key[-1] if isinstance(key, tuple) else key) for key in address[1:] if key != INSIDE]
     return ".".join(key if _WORDS.fullmatch(key) else "*" for key in keys)  # no URL or the like
+
+
+def memory_of(node: Node) -> int:
+    """The address of a plain tensor's values now. For any other object it is 0."""
+    is_plain = type(node.obj) in (torch.Tensor, nn.Parameter) and node.obj.layout is torch.strided
+    return int(node.obj.data_ptr()) if is_plain and not node.obj.is_nested else 0
 
 
 def checksum(node: Node) -> Any:

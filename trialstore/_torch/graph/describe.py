@@ -30,6 +30,7 @@ from torch.optim import Optimizer
 
 from trialstore._format import encode
 from trialstore._format.tree import FACTORIES
+from trialstore._frames import sets
 from trialstore._torch.base import attributes, sharding
 from trialstore._torch.graph import checksums, kinds, tables
 from trialstore._torch.graph.baseline import SHORTEST_SECRET, Address, Baseline, Node, code_key
@@ -44,7 +45,12 @@ NO_POSITION = (
 _SECRETS_NAME = re.compile("KEY|TOKEN|SECRET|PASS|AUTH|CREDENTIAL|UR[LI]|DSN", re.IGNORECASE)
 _MANY_FLOATS = 256  # so many are stored as an array, which is quicker than JSON
 # Their functions only compute, and torch's layers and schedulers keep them as attributes.
-_HARMLESS_MODULES = ("torch.nn.functional", "torch._C._nn", "torch.optim.swa_utils")
+_HARMLESS_MODULES = (
+    "torch.nn.functional",
+    "torch._C._nn",
+    "torch.optim.lr_scheduler",
+    "torch.optim.swa_utils",
+)
 _EMPTY_LAYER = vars(nn.Module())
 
 
@@ -219,6 +225,8 @@ class Describer:
             entry["values"] = list(map(self._attribute, held.entries.values()))
         elif held.items is not None:
             entry["items"] = self._items(held.items)
+            if layout := sets.layout_of(obj, held.items):
+                entry["layout"] = layout
         if isinstance(obj, deque):
             entry["maxlen"] = obj.maxlen
         elif isinstance(obj, defaultdict):

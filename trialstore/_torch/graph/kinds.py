@@ -235,6 +235,8 @@ def contents(obj: Any, kind: Kind) -> Contents:
         return Contents({}, items=obj.ravel().tolist())
     if kind is Kind.OPAQUE:
         return Contents(attributes.of(obj))
+    if isinstance(obj, np.random.Generator):  # its seed counts the generators that it has spawned
+        return Contents({"seed_seq": obj.bit_generator.seed_seq})
     if isinstance(obj, types.GeneratorType) and obj.gi_frame is not None:
         return Contents(variables.read(obj.gi_frame))
     return _NOTHING
@@ -328,7 +330,8 @@ def _of_callable(obj: Any) -> dict[str, Any]:
     if is_handles_module(str(obj.__globals__.get("__name__"))):  # such as torch.compile's wrapper
         return {"__wrapped__": vars(obj).get("__wrapped__")}
     cells = dict(zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True))
-    return {**vars(obj), **cells, "__defaults__": obj.__defaults__}
+    defaults = {"__defaults__": obj.__defaults__, "__kwdefaults__": obj.__kwdefaults__}
+    return {**vars(obj), **cells, **defaults}
 
 
 def standard_stream(value: Any) -> str | None:

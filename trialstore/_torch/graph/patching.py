@@ -162,6 +162,8 @@ class Patcher:
                 self._put_items(node, patch)
         for node, patch in found:
             self._check_parts(node, patch)
+            if "alias_of" in patch and self._finder.is_in_run and not node.is_shared:
+                self._put_alias(node, patch["alias_of"])
 
     def _put_data(self, node: Node, patch: Patch) -> None:
         data = patch["data"]
@@ -259,7 +261,13 @@ class Patcher:
             self.losses.append(Loss(name, f"needs {error}"))
             return
         node.is_changed = True
-        put_items(node.obj, items)
+        put_items(node.obj, items, patch.get("layout"))
+
+    def _put_alias(self, node: Node, address: Address) -> None:
+        with suppress(Missing):  # it is ignored now, or a fork is built without it
+            twin = self._finder.value_at(address)
+            if isinstance(twin, torch.Tensor) and twin.shape == node.obj.shape:
+                node.obj.data = twin.data
 
     def _check_parts(self, node: Node, patch: Patch) -> None:
         for name, then in patch.get("parts", {}).items():

@@ -28,6 +28,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trialstore._errors import LostStateError, warn
+from trialstore._frames import sets
 from trialstore._torch.base import attributes
 from trialstore._torch.graph import kinds, tables
 from trialstore._torch.graph.baseline import Address, Baseline
@@ -251,7 +252,8 @@ class Rebuilder:
         if "keys" in entry:
             pairs = zip(self._items(entry["keys"]), self._items(entry["values"]), strict=True)
             return functools.partial(put_entries, obj, list(pairs))
-        return functools.partial(put_items, obj, self._items(entry.get("items", ())))
+        items = self._items(entry.get("items", ()))
+        return functools.partial(put_items, obj, items, entry.get("layout"))
 
     def _objects_array(self, entry: dict[str, Any]) -> Any:
         return np.empty(entry["shape"], object)
@@ -388,11 +390,13 @@ def put_entries(mapping: dict[Any, Any], pairs: Sequence[tuple[Any, Any]]) -> No
         attributes.dict_base(mapping).__setitem__(mapping, key, value)
 
 
-def put_items(container: Any, items: Sequence[Any]) -> None:
+def put_items(container: Any, items: Sequence[Any], layout: Sequence[Any] | None) -> None:
     """Replace the items of a list, a deque, a set or an array of objects. Others have none."""
     if isinstance(container, np.ndarray):
         for index, item in zip(np.ndindex(container.shape), items, strict=False):
             container[index] = item
+    elif isinstance(container, set) and layout and len(sets.Layout(*layout).slots) == len(items):
+        sets.fill(container, items, layout)
     elif isinstance(container, list | deque | set):
         base: Any = kinds.native_base(type(container))
         base.clear(container)

@@ -4,6 +4,8 @@ A patch is a dict with the address of an object, under "at", and what differs in
 
 - "attributes" and "entries" have the values that were set, and "deleted" the keys that are gone.
 - "items" has a sequence's items, with ``("kept", start, stop)`` for a stretch of the old ones.
+- "layout" has where the items of a set lie in its table.
+- "alias_of" has the address of a tensor whose memory this one has too.
 - "data" has all the values of a tensor, an array or the like.
 - "has_new_layers" says that layers or parameters are among a layer's "attributes".
 - "parts" describes the layers, parameters and hooks that the user's code must put in a layer again,
@@ -27,6 +29,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim import Optimizer
 
 from trialstore._format import encode
+from trialstore._frames import sets
 from trialstore._torch.base import naming, sharding, trees
 from trialstore._torch.forks import rebasing
 from trialstore._torch.graph import baseline as baselines
@@ -103,6 +106,7 @@ class Survey:
             elif self._in_states:
                 self._pass_through(self._in_states.popleft())
         self._look_at_tensors()
+        self._add_aliases()
         for node in list(self.reached):
             if node.new_parts:
                 self._add_parts(node)
@@ -209,6 +213,22 @@ class Survey:
             is_saved = node.is_changed or any(module.is_changed for module in node.modules)
             if not (is_saved or node.is_shared):
                 self.unchanged.append(node)
+
+    def _add_aliases(self) -> None:
+        """Note the tensors that have come to be another's twin, as by ``a.data = b.data``."""
+        moved = [node for node in self._tensors if node.memory != baselines.memory_of(node)]
+        if not moved:
+            return
+        # One that has stayed where it was comes first, so that the others are made to follow it.
+        firsts: dict[Any, Node] = {}
+        has_moved = set(moved)
+        for node in sorted(self._tensors, key=has_moved.__contains__):
+            if memory := baselines.memory_of(node):
+                form = memory, node.obj.shape, node.obj.stride(), node.obj.dtype
+                first = firsts.setdefault(form, node)
+                if first is not node and node in has_moved:
+                    twin = self.address_of(first)
+                    self.patches.append({"at": self.address_of(node), "alias_of": twin})
 
     # Addresses
 
@@ -408,6 +428,8 @@ class Survey:
                 stretch if isinstance(stretch, tuple) else self.describer.describe_items(stretch)
                 for stretch in _stretches(then, now)
             ]
+            if layout := sets.layout_of(node.obj, now):
+                patch["layout"] = layout
         except Unsaveable as error:
             self._lose(node, None, f"holds {error}")
         self._count(node, None, self._new_data(first))
