@@ -70,11 +70,6 @@ def preempt():
     return run("sbatch", "--parsable", "--partition=high", "--cpus-per-task=16", "--wrap=true")
 
 
-def start_again(job):
-    """Without the two minutes that a requeued job waits."""
-    run("scontrol", "update", f"JobId={job}", "StartTime=now")
-
-
 def test_a_preempted_job_that_saves_within_its_grace_time_is_requeued():
     job = submit_idle("--array=0", SCRIPT)
     preempt()
@@ -168,7 +163,6 @@ def test_an_array_that_is_preempted_twice_finishes_with_every_trial_exact():
         assert settled(job) == {"PENDING"}
         stopped = [(trial.status, trial.step) for trial in experiment_at(".").trials()]
         assert stopped == [("interrupted", step)] * 2
-        start_again(job)
     wait_until(lambda: states(job) == {"COMPLETED"})
     assert statuses(experiment_at(".")) == {"complete": 4}
     for trial in experiment_at(".").trials():
@@ -195,6 +189,5 @@ def test_under_submitit_a_preemption_leads_to_a_requeue():
     wait_until_signalled(1)
     objective.release()
     assert settled(job.job_id) == {"PENDING"}
-    start_again(job.job_id)
     wait_until(lambda: states(job.job_id) == {"COMPLETED"})
     assert job.result() == {"complete": 2} and not objective.repeated()

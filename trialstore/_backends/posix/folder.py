@@ -159,7 +159,8 @@ class PosixFolder(Folder):
         with ExitStack() as stack:
             with suppress(OSError):  # a reader may have no right to write
                 stack.enter_context(self.lock(lock))
-            return read()
+            # Even now, the first try may get the file that a cache remembers.
+            return super().read_consistently(lock, read)
 
     def commit(self, changes: Sequence[Change], *fences: Fence, lock: str | None = None) -> None:
         batch = _PosixBatch(self, fences, lock)

@@ -200,8 +200,10 @@ def retry(path: str, call: Callable[..., T], *arguments: Any) -> T:
             if not may_be_gone(error):
                 raise
             mount = _device_of(path).mount
-            if mount.is_local or tries == MOST_REREADS:
+            if mount.is_local:
                 raise
+            if tries == MOST_REREADS:
+                raise Replaced.at(path) from error
             if tries > 1:
                 if error.errno != errno.ESTALE and not mount.is_gluster:
                     raise
