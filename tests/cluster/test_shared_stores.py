@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
+import torch
 
 import trialstore
 from tests.backends import test_contract as contract
@@ -94,6 +95,12 @@ def test_each_host_sees_the_others_last_change(views):
         elif turn % 3 == 1:
             writer.remove("x")
             assert (reader.exists("x"), reader.safe_load("x")) == (False, None)
+
+
+def test_a_state_that_is_uploaded_in_parts_is_whole(views):
+    writer, reader = map(trialstore.FileStateStorage, views)
+    writer.save("x", torch.arange(2**20))
+    assert torch.equal(reader.load("x"), torch.arange(2**20))
 
 
 def test_a_replaced_file_is_not_read_again_although_a_host_still_has_it_open(server, views):

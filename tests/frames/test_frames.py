@@ -225,6 +225,42 @@ def test_what_a_function_starts_afresh():
     assert resets.objects == {id(objective.history)}
 
 
+def test_what_is_assigned_with_a_record_of_all_trials_is_not_started_afresh():
+    class Objective:
+        def __init__(self):
+            self.model = self.calls = self.record = self.record_step = self.done = 0
+            self.best = self.best_step = self.last = self.stale = self.worst = self.worst_step = 0
+
+        def __call__(self, losses):
+            if self.done:
+                return None
+            if self.model is not None:
+                print(self.model)
+            self.model = None
+            self.calls += 1
+            self.best = 9
+            self.stale = 0
+            for step, loss in enumerate(losses):
+                self.last = loss
+                resets = Resets([variables.Variables(sys._getframe())], lambda obj: True)
+                if loss < self.best:
+                    self.best = loss
+                    self.best_step = step
+                if self.record is None or loss < self.record:
+                    self.record_step = step
+                    self.record = loss
+                if loss <= self.worst:
+                    continue
+                self.worst = loss
+                self.worst_step = step
+            self.done = True
+            return resets
+
+    resets = (objective := Objective())([1])
+    afresh = {name for name in vars(objective) if resets.has(objective, name)}
+    assert afresh == {"best", "best_step", "last", "stale"}
+
+
 def test_what_a_function_leaves_uninitialized():
     def function(np):
         garbage = np.empty(3)

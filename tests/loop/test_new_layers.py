@@ -24,12 +24,15 @@ def change(function):
 
 
 class Scale(nn.Module):
-    def __init__(self, factor):
+    def __init__(self, factor, function=torch.relu, shifts=(0.0,), mode="plain"):
         super().__init__()
         self.factor = factor
+        self.function = function
+        self.shifts = list(shifts)
+        self.mode = mode
 
     def forward(self, x):
-        return x * self.factor
+        return self.function(x * self.factor + sum(self.shifts)) / len(self.mode)
 
 
 class Kept:
@@ -84,7 +87,7 @@ def a_parameter_and_an_optimizer(kept):
 
 @change
 def a_layer_with_another_setting(kept):
-    kept.model[1] = Scale(0.5)
+    kept.model[1] = Scale(0.5, torch.tanh, [0.1, 0.2], "other mode")
 
 
 @change
@@ -153,6 +156,31 @@ def test_layers_that_are_added_at_each_step_come_back():
         return [score(each) for each in snapshots], tracker.compute_all()
 
     assert_pauses_change_nothing(train_ensemble)
+
+
+def test_the_order_of_a_modules_children_comes_back():
+    def rotate(pause):
+        layers = nn.ModuleDict({name: nn.Linear(6, 6) for name in "abc"})
+        for _ in loop(range(4)):
+            pause()
+            first = next(iter(layers))
+            layers[first] = layers.pop(first)
+        return list(layers)
+
+    assert_pauses_change_nothing(rotate)
+
+
+def test_a_restore_outside_a_run_names_a_layer_that_the_callers_model_lacks():
+    def train_model(pause):
+        model = nn.Sequential(nn.Linear(6, 1), nn.ReLU())
+        for _ in loop(range(1)):
+            model[1] = nn.Tanh()
+        return model
+
+    trial = trialstore.Store.in_memory("bytes").experiment("t", "e").trial(0)
+    by_hand(train_model, trial=trial)
+    with pytest.raises(trialstore.RestoreError, match=r"model\.1: training changed it to Tanh"):
+        trial.checkpoints()[-1].restore(model=nn.Sequential(nn.Linear(6, 1), nn.ReLU()))
 
 
 def test_a_restore_outside_a_run_fills_the_callers_own_layers():
@@ -231,6 +259,15 @@ def test_a_tracked_model_that_is_not_built_as_it_was_saved_is_refused(make_chang
 def test_a_layer_that_is_kept_outside_its_tracked_model_is_refused():
     with pytest.raises(LostStateError, match=r"model\.3 was replaced in the loop"):
         built_by_step(a_head_whose_predecessor_is_kept, True, True)
+
+
+def test_a_new_parameter_with_a_hook_is_refused():
+    def add_hooked_layer(kept):
+        kept.model.append(nn.Linear(1, 1))
+        kept.model[-1].weight.register_hook(torch.zeros_like)
+
+    with pytest.raises(LostStateError, match=r"kept\.model\.4 was changed in the loop"):
+        by_hand(lambda pause: train(add_hooked_layer, pause))
 
 
 @pytest.mark.parametrize("make_change", [pruning, weight_norm])

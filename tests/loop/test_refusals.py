@@ -274,7 +274,7 @@ def test_a_lambda_that_follows_a_variable_of_the_loop_is_refused():
             read = read or (lambda: step)  # noqa: B023
         return read()
 
-    with pytest.raises(LostStateError, match="read holds the function <lambda>"):
+    with pytest.raises(LostStateError, match=r"read holds the function <lambda>.* step=step"):
         by_hand(train)
 
 

@@ -3,6 +3,7 @@
 import argparse
 import random
 from types import ModuleType, SimpleNamespace
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -63,6 +64,42 @@ def class_variables_that_are_set_afresh():
             Config.best = min(Config.best, one_epoch(model, optimizer))
             trial.report(Config.best, epoch)
         return Config.best + Config.epochs
+
+    return objective
+
+
+@maker
+def class_variables_that_are_set_afresh_in_other_ways():
+    class Config:
+        history: ClassVar = []
+
+        @staticmethod
+        def reset():
+            Config.epochs = 0
+
+    class Counter:
+        def __init__(self):
+            Counter.calls = 0
+
+    class Settings:
+        pass
+
+    def objective(trial):
+        build(trial)
+        Config.reset()
+        Config.history.clear()
+        Config.scale = lambda rate: rate
+        Counter()
+        for name, value in trial.params.items():
+            setattr(Settings, name, value)
+        for epoch in trialstore.loop(range(4)):
+            Config.epochs += 1
+            Counter.calls += 1
+            Settings.lr /= 2
+            Config.history.append(Config.scale(Settings.lr))
+            Config.scale = lambda rate: 3 * rate
+            trial.report(Settings.lr, epoch)
+        return sum(Config.history) + Config.epochs + Counter.calls
 
     return objective
 
@@ -213,3 +250,22 @@ def test_a_class_variable_that_counts_over_all_trials_is_not_rolled_back(tmp_pat
 
     paused(objective, tmp_path, rates=(0.05, 0.01))
     assert Totals.epochs == 8
+
+
+@pytest.mark.parametrize("make_record", [SimpleNamespace, lambda: type("Record", (), {})])
+def test_a_record_of_all_trials_keeps_the_trial_that_set_it(make_record):
+    def train(trial, losses):
+        with trial.run() as run:
+            for loss in trialstore.loop(losses):
+                if loss < record.loss:
+                    record.loss = loss
+                    record.trial = trial.id
+                run.pause()
+
+    record = make_record()
+    record.loss = INF
+    experiment = trialstore.Store.in_memory().experiment("t", "e")
+    train(experiment.trial("first"), [2, 3])
+    train(experiment.trial("second"), [1, 3])
+    train(experiment.trial("first"), [2, 3])
+    assert (record.loss, record.trial) == (1, "second")

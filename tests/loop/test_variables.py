@@ -18,6 +18,7 @@ import pandas as pd
 import pytest
 import torch
 from torch import nn
+from torch.optim import swa_utils
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -240,14 +241,43 @@ def a_target_that_comes_to_share_the_models_memory(pause):
 
 
 @case
+def weights_that_stop_sharing_their_memory(pause):
+    model, _ = built()
+    first = model.state_dict()
+    for _ in loop(range(3)):
+        pause()
+        for parameter in model.parameters():
+            parameter.data = parameter.data / 2
+    return first, model.state_dict()
+
+
+@case
+def an_average_that_the_loop_starts(pause):
+    model, optimizer = built()
+    average = None
+    for epoch in loop(range(4)):
+        pause()
+        one_epoch(model, optimizer)
+        if epoch == 1:
+            update = swa_utils.get_ema_multi_avg_fn(0.5)
+            average = swa_utils.AveragedModel(model, multi_avg_fn=update)
+        if average:
+            average.update_parameters(model)
+    return score(average)
+
+
+@case
 def seeds_that_are_spawned(pause):
     generator = np.random.default_rng(0)
     seeds = np.random.SeedSequence(1)
+    heir = np.random.default_rng(2)
     draws = []
     for _ in loop(range(3)):
         pause()
         draws.append(generator.spawn(1)[0].random())
         draws.append(np.random.default_rng(seeds.spawn(1)[0]).random())
+        heir = heir.spawn(2)[1]
+        draws.append(heir.random())
     return draws
 
 

@@ -157,6 +157,37 @@ class Code:
                 chain = ()
         return found
 
+    @cached_property
+    def guarded_updates(self) -> dict[int, frozenset[int]]:
+        """The branches that assign what their condition has read, as ``if loss < best:`` does.
+
+        Each has the instructions that run only on that branch, by the instruction that reads.
+        """
+        stores: dict[tuple[str, ...], set[int]] = {}
+        for index, chain, is_store in self.mentions:
+            before = self.instructions[index - 1]
+            is_augmented = before.opname.startswith("INPLACE") or before.argrepr.endswith("=")
+            if is_store and not is_augmented:
+                stores.setdefault(chain, set()).add(index)
+        return {
+            index: branch
+            for index, chain, is_store in self.mentions
+            if chain in stores and not is_store and (chain[1:] or chain[0] in self.outer_variables)
+            for branch in self._branches_after(index)
+            if branch & stores[chain]
+        }
+
+    def _branches_after(self, index: int) -> list[frozenset[int]]:
+        """What runs on only one side of the next condition, until a loop goes round."""
+        jumps = (each for each in self.instructions[index:] if each.opcode in _JUMPS)
+        jump = next(jumps, None)
+        if jump is None or not jump.opname.startswith("POP_JUMP"):
+            return []
+        at = self._offsets.index(jump.offset)
+        sides = [at + 1, self._offsets.index(jump.argval)]
+        one, other = (self._reached_from(side, beyond=at) for side in sides)
+        return [frozenset(one - other), frozenset(other - one)]
+
     def names_in_loop(self, index: int) -> set[str]:
         """The variables in the body of the ``for`` at that instruction, or else all of them."""
         if self.instructions[index].opname != "FOR_ITER":
@@ -200,11 +231,12 @@ class Code:
         own = {access.name for access in later if access.is_store}
         return own.union(*(inner.assigned & inner.outer_variables for inner in self.all_inner))
 
-    def _reached_from(self, index: int) -> set[int]:
-        pending = [index]
-        reached = {index}
+    def _reached_from(self, index: int, beyond: int = -1) -> set[int]:
+        """The instructions that may run from that one on, without going back to `beyond`."""
+        pending = [index] if index > beyond else []
+        reached = set(pending)
         while pending:
-            later = self._successors[pending.pop()] - reached
+            later = {each for each in self._successors[pending.pop()] if each > beyond} - reached
             reached |= later
             pending += later
         return reached

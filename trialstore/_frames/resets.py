@@ -3,6 +3,8 @@
 ``self.best = inf`` and ``history.clear()`` make those the trial's own, although ``self`` and
 ``history`` outlive the trial. ``self.calls += 1`` does not. The code is read in the order in which
 it runs, into the methods and functions that it calls, and the first mention of each name decides.
+What is assigned along with a record of all trials, under ``if loss < self.best:``, is part of that
+record.
 """
 
 from __future__ import annotations
@@ -58,34 +60,47 @@ class Resets:
         is_set_up: bool,
     ) -> None:
         previous = None
+        position = self._positions.get(code, len(code.instructions))
+        in_records: set[int] = set()  # the instructions that update a record of all trials
         for index, (first, *keys), is_store in code.mentions:
-            is_before_loop = is_set_up and index < self._positions.get(code, index + 1)
-            holder: Any = None
-            value = variables.get(first, namespace.get(first, _UNKNOWN))
+            is_before_loop = is_set_up and index < position
+            path = [None, variables.get(first, namespace.get(first, _UNKNOWN))]
             for key in keys:
-                holder = value
-                value = _look_up(holder, key)
+                path.append(_look_up(path[-1], key))
+            holder, value = path[-2:]
             name = keys[-1] if keys else first
             if holder is not _UNKNOWN and (keys or first in code.outer_variables):
-                target = (id(holder) if keys else None, name)
-                is_first = target not in self._is_first_a_store
-                if is_first and is_store and issubclass(type(holder), type | ModuleType):
-                    self.in_namespaces.append((holder, name))
-                self._is_first_a_store.setdefault(target, is_store)
+                self._note_mention(holder, name, is_store and index not in in_records)
+                branch = code.guarded_updates.get(index, frozenset())
+                if position not in branch and not self.has(holder, name):
+                    in_records |= branch
+            if index in in_records:
+                continue
             if is_before_loop and _gets_new_attributes(code, index, previous):
                 self.objects.add(id(value))
+                if _is_namespace(value):
+                    self.in_namespaces += [(value, each) for each in vars(value)]
             previous = None if keys else first
             # In the loop, `update` adds to what other trials have left.
             is_adding = name == "update" and not (is_before_loop and isinstance(holder, dict))
             if keys and name in RESETTING and not is_adding:
                 self.objects.add(id(holder))
-            if type(value) is classmethod and isinstance(holder, type):
-                value = value.__func__
-            if isinstance(value, FunctionType) and depth and name != "__init__":
-                self._follow(value, holder, depth - 1, is_before_loop)
+                if _is_namespace(path[-3]):
+                    self.in_namespaces.append((path[-3], keys[-2]))
+            if depth and name != "__init__":
+                self._follow(*_called(value, holder), depth - 1, is_before_loop)
 
-    def _follow(self, function: FunctionType, owner: Any, depth: int, is_set_up: bool) -> None:
+    def _note_mention(self, holder: Any, name: str, is_store: bool) -> None:
+        target = (None if holder is None else id(holder), name)
+        if target not in self._is_first_a_store:
+            self._is_first_a_store[target] = is_store
+            if is_store and _is_namespace(holder):
+                self.in_namespaces.append((holder, name))
+
+    def _follow(self, function: Any, owner: Any, depth: int, is_set_up: bool) -> None:
         is_method = owner is not None and not inspect.ismodule(owner)
+        if type(function) is not FunctionType:
+            return
         if not self._is_shared(owner if is_method else function):
             return
         function = inspect.unwrap(function)
@@ -104,6 +119,21 @@ class Resets:
         if is_method and function.__code__.co_argcount:
             variables[function.__code__.co_varnames[0]] = owner
         self._read(code, variables, function.__globals__, depth, is_set_up)
+
+
+def _is_namespace(obj: Any) -> bool:
+    return issubclass(type(obj), type | ModuleType)
+
+
+def _called(value: Any, holder: Any) -> tuple[Any, Any]:
+    """The function that a call of `value` would run, and its first argument if that is known."""
+    if issubclass(type(value), type):
+        return _look_up(value, "__init__"), None
+    if type(value) is staticmethod:
+        return value.__func__, None
+    if type(value) is classmethod:
+        return value.__func__, holder if _is_namespace(holder) else type(holder)
+    return value, holder
 
 
 def _gets_new_attributes(code: bytecode.Code, index: int, previous: str | None) -> bool:

@@ -120,7 +120,7 @@ class Restoration:
     def targets(self) -> dict[int, torch.Tensor]:
         """By a saved tensor's id, the parameter that it may be read straight into."""
         patches = self.state[KEY].get("variables", {}).get("patches", ())
-        if any("has_new_layers" in patch or "alias_of" in patch for patch in patches):
+        if any("new_layers" in patch or "alias_of" in patch for patch in patches):
             return {}  # a key of a module's state may then lead to other memory
         return in_place.targets(self.objects, self.state)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 from trialstore._frames import variables
@@ -99,5 +99,5 @@ def _of_attributes(own: Sequence[tuple[Any, str]], ignore: Sequence[str]) -> Roo
 
 
 def _is_part_of_a_class(value: Any) -> bool:
-    """Whether it is a method, a property or another descriptor, and so no state."""
-    return hasattr(type(value), "__get__")
+    """Whether it is a property or the like, and so no state."""
+    return hasattr(type(value), "__get__") and type(value) is not FunctionType

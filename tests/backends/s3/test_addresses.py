@@ -127,6 +127,27 @@ def test_a_deletion_that_arrives_late_does_not_remove_a_later_save(address, prox
     assert storage.load("a") == 2
 
 
+def test_a_large_save_that_has_failed_does_not_undo_a_later_one(address, proxy):
+    def rule(request):
+        if request.command == "DELETE":  # which would abort the upload
+            request.refuse(403, "AccessDenied")
+        elif request.command == "POST" and "uploadId" in request.path:
+            proxy.delayed.append(request.forward)
+            request.refuse(403, "AccessDenied")
+        else:
+            proxies.pass_on(request)
+
+    file = f"{address}/a.state"
+    proxy.rule = rule
+    with pytest.raises(PermissionError):
+        trialstore.save(torch.zeros(2**21), file)
+    proxy.rule = proxies.pass_on
+    trialstore.save(torch.ones(2**21), file)
+    assert proxy.delayed
+    proxy.deliver_delayed()
+    assert trialstore.load(file).all()
+
+
 def test_a_load_of_a_folder_says_what_it_is(address):
     trialstore.save(1, f"{address}/model/a.state")
     with pytest.raises(IsADirectoryError, match=r"such as s3://.*/model/a\.state"):

@@ -356,3 +356,29 @@ def test_a_frozen_editor_outside_an_experiment_undoes_no_later_edit(address, pro
         may_wake.set()
         assert finish(editor) == 0
     assert meta.load() == {"first": True, "later": True}
+
+
+def _rename_through(endpoint, folder):
+    os.environ["AWS_ENDPOINT_URL"] = endpoint
+    with pytest.raises(trialstore.OwnershipLostError):
+        trialstore.FileStateStorage(folder).rename("a", "b")
+
+
+def test_a_frozen_renaming_outside_an_experiment_deletes_no_later_save(address, proxy):
+    def rule(request):
+        if request.command == "PUT" and request.path.endswith("/b.state"):
+            os.kill(renamer.pid, signal.SIGSTOP)
+            is_frozen.set()
+        proxies.pass_on(request)
+
+    is_frozen = threading.Event()
+    trialstore.Store(address, lease=1)
+    storage = trialstore.FileStateStorage(f"{address}/models")
+    storage.save("a", 1)
+    proxy.rule = rule
+    with child(_rename_through, proxy.endpoint, f"{address}/models") as renamer:
+        wait_until(is_frozen.is_set)
+        storage.save("a", 2)
+        os.kill(renamer.pid, signal.SIGCONT)
+        assert finish(renamer) == 0
+    assert (storage.load("a"), storage.load("b")) == (2, 1)

@@ -357,11 +357,6 @@ class Bucket:
         """Delete an object. A delayed try may still take effect after this has returned."""
         self.call("delete_object", Key=key)
 
-    def delete_for_reuse(self, key: str) -> None:
-        """Delete an object whose key may be written again."""
-        with short_lived.deletion(self.now):
-            self.delete(key)
-
     def objects(self, prefix: str, **options: Any) -> Iterator[Object]:
         """List the objects under `prefix`. A page is fetched only when it is reached."""
         while True:

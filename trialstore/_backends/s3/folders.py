@@ -30,7 +30,7 @@ from trialstore._backends.base import (
     Stat,
     error_at,
 )
-from trialstore._backends.s3 import transfers
+from trialstore._backends.s3 import short_lived, transfers
 from trialstore._backends.s3.client import Bucket, Object, Refusal
 from trialstore._backends.s3.commit import Batch, opened
 from trialstore._backends.s3.state import File
@@ -302,10 +302,10 @@ class PlainFolder(_BucketFolder):
         return data[offset:] if offset <= len(data) else None
 
     def commit(self, changes: Sequence[Change], *fences: Fence, lock: str | None = None) -> None:
-        with Protected(), self.lock(lock) if lock else nullcontext():
+        with Protected(), self.lock(lock) if lock else nullcontext(Fence()) as own_lock:
             for change in changes:
                 self._check(fences, f"{self.label}/{change.name}")
-                self._make(change, fences)
+                self._make(change, fences, own_lock)
             # One who took over meanwhile may have read the old file, and would undo our change.
             self._check(fences, self.label)
 
@@ -317,8 +317,7 @@ class PlainFolder(_BucketFolder):
     def _replace(self, fences: Sequence[Fence], key: str, data: io.BytesIO) -> None:
         """Write an object only over the one that is there now.
 
-        A try that the network delays past its retry then fails, and can't undo a later save. An
-        upload in parts needs no such care, as it can be completed only once.
+        A try that the network delays past its retry then fails, and can't undo a later save.
         """
         while True:
             old = self._object(key)
@@ -331,22 +330,33 @@ class PlainFolder(_BucketFolder):
                 if old is None and refusal.status != 412:
                     raise
 
-    def _make(self, change: Change, fences: Sequence[Fence]) -> None:
+    def _expiring(self, fences: Sequence[Fence], key: str) -> AbstractContextManager[None]:
+        check = partial(self._check, fences, self._bucket.address(key))
+        return short_lived.request(self._bucket.now, check)
+
+    def _delete(self, fences: Sequence[Fence], key: str) -> None:
+        with self._expiring(fences, key):
+            self._bucket.delete(key)
+
+    def _make(self, change: Change, fences: Sequence[Fence], lock: Fence) -> None:
+        """Make one change. Only a deletion minds the loss of `lock`: it could take a later save."""
         key = self._home + change.name
         above = self.child(change.name).parent()
         if isinstance(above, LogFolder):
             raise MisuseError(f"{above.label} is in an experiment: commit through that.")
         match change:
             case Put():
-                transfers.upload(self._bucket, key, change.content, partial(self._replace, fences))
+                put_whole = partial(self._replace, fences)
+                completing = self._expiring(fences, key)
+                transfers.upload(self._bucket, key, change.content, put_whole, completing)
             case Delete():
                 if change.must_exist and self._bucket.head(key) is None:
                     raise error_at(errno.ENOENT, f"{self.label}/{change.name}")
-                self._bucket.delete_for_reuse(key)
+                self._delete([*fences, lock], key)
             case Move():
                 with self.open(change.name) as source:
-                    self._make(Put(change.new_name, source), fences)
-                self._bucket.delete_for_reuse(key)
+                    self._make(Put(change.new_name, source), fences, lock)
+                self._delete([*fences, lock], key)
             case _:
                 raise MisuseError(f"{self.label} is in no experiment, so it holds only files.")
 

@@ -8,7 +8,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -41,11 +41,16 @@ def _slots(pid: int) -> threading.Semaphore:
 
 
 def upload(
-    bucket: Bucket, key: str, content: Content, put_whole: PutWhole | None = None
+    bucket: Bucket,
+    key: str,
+    content: Content,
+    put_whole: PutWhole | None = None,
+    completing: AbstractContextManager[None] | None = None,
 ) -> tuple[int, bytes]:
     """Write an object. Returns its size, and its first bytes if it is a state.
 
-    `put_whole` writes one that needs no parts, in place of ``bucket.put``.
+    `put_whole` writes one that needs no parts, in place of ``bucket.put``. `completing` wraps the
+    last request of one that does.
     """
     if isinstance(content, Snapshot):
         about = content.nbytes
@@ -54,7 +59,7 @@ def upload(
     parts = _Upload(bucket, key, max(PART, about // _MOST_PARTS + 1))
     try:
         write_content(content, parts.put)
-        parts.finish(put_whole or bucket.put)
+        parts.finish(put_whole or bucket.put, completing or nullcontext())
     except BaseException:
         parts.abort()
         raise
@@ -117,7 +122,7 @@ class _Upload:
         reply = self._bucket.call("upload_part", PartNumber=number, Body=buffer, **self._upload)
         return {"PartNumber": number, "ETag": reply["ETag"]}
 
-    def finish(self, put_whole: PutWhole) -> None:
+    def finish(self, put_whole: PutWhole, completing: AbstractContextManager[None]) -> None:
         if not self._upload:
             put_whole(self._key, self._filling[0][0] if self._filling else io.BytesIO())
             return
@@ -126,9 +131,10 @@ class _Upload:
         parts = [*self._sent, *(part.result() for part in self._sending)]
         parts.sort(key=lambda part: part["PartNumber"])
         try:
-            self._bucket.call(
-                "complete_multipart_upload", MultipartUpload={"Parts": parts}, **self._upload
-            )
+            with completing:
+                self._bucket.call(
+                    "complete_multipart_upload", MultipartUpload={"Parts": parts}, **self._upload
+                )
         except Refusal:  # the upload is no more, which is so too if a lost reply said it was done
             found = self._bucket.call("head_object", Key=self._key)
             if found["Metadata"].get(_UPLOAD_ID) != self._id:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import queue
 import re
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -39,6 +40,8 @@ SHORTEST_SECRET = 8
 _MANY_ROWS = 1000  # in a longer container, a tuple of values counts as one value
 # A tracked model may point to the trainer that drives it, which its adapter saves.
 _DRIVERS = frozenset({"lightning.pytorch", "pytorch_lightning", "transformers", "accelerate"})
+# The modules of the functions that make an EMA's update, and that `torch.no_grad()` wraps with.
+_TORCHS_FACTORIES = ("torch.optim.swa_utils", "torch.utils._contextlib")
 _NO_PARTS: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -265,6 +268,8 @@ class Baseline:
         attributes, entries, items = node.now()
         if type(node.obj) is list and _are_many_numbers(node.obj):
             return
+        if node.is_taken_in:
+            attributes = {k: v for k, v in attributes.items() if not _is_setting(k, v)}
         node.held = Contents(
             dict(attributes),
             None if entries is None else dict(entries),
@@ -293,6 +298,7 @@ class Baseline:
     def _new_node(self, obj: Any, parent: Node, key: Any) -> Node:
         node = Node(obj, parent, key)
         node.is_tracked = parent is self.roots[0]
+        node.is_taken_in = parent.is_taken_in and node.kind is Kind.LAYER
         is_in_tracked = not node.is_tracked and self.is_in_tracked(parent)
         if not node.is_tracked:
             node.is_ignored = id(obj) in self._ignored_ids or self.is_ignored(parent, key)
@@ -395,8 +401,11 @@ class Baseline:
         if node.kind is Kind.LAYER:
             self._claim_tensors(node, ())
 
-    def replace(self, parent: Node, name: str, value: Any) -> list[Node]:
-        """Go on as if `parent` had held `value` from the start. Returns the new nodes."""
+    def replace(self, parent: Node, name: str, value: Any, takes_in: bool = False) -> list[Node]:
+        """Go on as if `parent` had held `value` from the start. Returns the new nodes.
+
+        With `takes_in`, a layer's settings count as changes, since a resume may build it otherwise.
+        """
         attributes = {**parent.held.attributes, name: value}
         if value is ABSENT:
             del attributes[name]
@@ -405,6 +414,8 @@ class Baseline:
         if value is ABSENT or kinds.is_value(value):
             return []
         child = self._link(parent, name, value)
+        if child is not None:
+            child.is_taken_in = takes_in and child.kind is Kind.LAYER
         nodes = self._walk([child] if child else [])
         for member in self.modules_around(parent):
             member.is_changed = True
@@ -412,25 +423,32 @@ class Baseline:
         self._settle(nodes)
         return nodes
 
-    def release_parts(self, layer: Node, names: Iterable[str]) -> None:
-        """Have what a layer held under those names saved apart, if it has left its module."""
-        modules = self.modules_around(layer)
-        for module in modules:
-            module.is_changed = True
-            present = set(map(id, stateful.saved_tensors(module.obj)))
-            for node in self.nodes.values():
-                if module in node.modules and id(node.obj) not in present:
-                    node.modules = tuple(each for each in node.modules if each is not module)
-                    node.is_changed = True
-        for name in names:
+    def release_parts(self, replaced: Collection[tuple[Node, str]]) -> None:
+        """Have what each layer held under that name saved apart, if it has left its module."""
+        modules = [node for node in self.members if node.kind is Kind.LAYER]
+        layers_of = {module: set(map(id, module.obj.modules())) for module in modules}
+        for module, layers in layers_of.items():
+            if any(id(layer.obj) in layers for layer, _ in replaced):
+                self._release_tensors(module)
+        in_a_module = set().union(*layers_of.values())
+        for layer, name in replaced:
             old = self.nodes.get(id(layer.value_at(name)))
             if old is None or old.kind is not Kind.LAYER or old.is_shared or old.is_ignored:
                 continue
-            if not self.modules_around(old):
+            if not (old.is_member or id(old.obj) in in_a_module):
                 old.is_member = True
                 old.is_changed = True
                 self.members.append(old)
                 self._claim_tensors(old, ())
+
+    def _release_tensors(self, module: Node) -> None:
+        """Tell the tensors that have left a module that its state no longer has them."""
+        module.is_changed = True
+        present = set(map(id, stateful.saved_tensors(module.obj)))
+        for node in self.nodes.values():
+            if module in node.modules and id(node.obj) not in present:
+                node.modules = tuple(each for each in node.modules if each is not module)
+                node.is_changed = True
 
     def modules_around(self, layer: Node) -> list[Node]:
         """The members whose state dicts take in a layer."""
@@ -505,7 +523,11 @@ class Baseline:
         """The code and the globals of each function that the program can define, by `code_key`."""
         shared = [obj for obj in self._preexisting.objects.values() if type(obj) is FunctionType]
         outer = [(each.function, each.globals) for each in self.program.functions]
-        outer += [(each.__code__, each.__globals__) for each in (*self._functions(), *shared)]
+        modules = [sys.modules[name] for name in _TORCHS_FACTORIES if name in sys.modules]
+        helpers = [obj for module in modules for obj in vars(module).values()]
+        helpers = [obj for obj in helpers if type(obj) is FunctionType]
+        functions = [*self._functions(), *shared, *helpers]
+        outer += [(each.__code__, each.__globals__) for each in functions]
         found: dict[str, tuple[CodeType, dict[str, Any]]] = {}
         for code, namespace in outer:
             if any(isinstance(constant, CodeType) for constant in code.co_consts):
@@ -555,6 +577,12 @@ def code_key(code: CodeType, namespace: Mapping[str, Any]) -> str:
 def _text_key(text: Any) -> Any:
     """A short word may equal another by chance, so it must be the very same object."""
     return id(text) if isinstance(text, str) and len(text) < SHORTEST_SECRET else text
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    """Whether a layer's attribute is a setting other than a number, such as a mode or a stride."""
+    is_part = kinds.kind_of(value) in (Kind.LAYER, Kind.TENSOR, Kind.CONSTANT)
+    return not (is_part or name.startswith(("_", f"{kinds.HOOKS}.")))
 
 
 def _are_values(items: Iterable[Any]) -> bool:

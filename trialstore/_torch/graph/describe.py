@@ -249,6 +249,12 @@ class Describer:
         if not (is_usual or sharding.is_dtensor(tensor)):
             raise Unsaveable(f"a new {type(tensor).__name__}, whose values can't be stored")
         entry: dict[str, Any] = {"is": "tensor"}
+        own = dict(kinds.contents(tensor, Kind.TENSOR).attributes)
+        own.pop(kinds.REQUIRES_GRAD, None)
+        if own.pop(kinds.HOOKS, 0) and tensor.is_leaf:
+            raise Unsaveable("a new tensor with a hook, and hooks are never stored")
+        if own and isinstance(tensor, nn.Parameter):
+            entry["attributes"] = {name: self._attribute(value) for name, value in own.items()}
         if isinstance(tensor, nn.Parameter):
             entry["is_parameter"] = True
         if tensor.requires_grad:
@@ -304,7 +310,9 @@ class Describer:
         state = stateful.state_of(generator)
         device = str(getattr(generator, "device", "cpu"))
         name = class_name(type(generator))
-        return {"is": "random", "class": name, "state": state, "device": device}
+        entry = {"is": "random", "class": name, "state": state, "device": device}
+        seeds = kinds.contents(generator, Kind.RANDOM).attributes.get("seed_seq")
+        return {**entry, "seeds": seeds.state} if type(seeds) is np.random.SeedSequence else entry
 
     def _handle(self, handle: Any) -> dict[str, Any]:
         if isinstance(handle, logging.Logger):
@@ -322,8 +330,10 @@ class Describer:
             return {"is": "cell", "attributes": self._held_by(obj)}
         if isinstance(obj, types.MappingProxyType):
             return {"is": "view", "of": self._held_by(obj)[kinds.INSIDE]}
-        if isinstance(obj, types.FunctionType) and self._can_define(obj):
-            return self._inner_function(obj)
+        if isinstance(obj, types.FunctionType):
+            key = code_key(obj.__code__, obj.__globals__)
+            if key in self._baseline.inner_functions:
+                return self._inner_function(obj, key)
         return self._named(obj)
 
     def _method(self, method: types.MethodType) -> dict[str, Any]:
@@ -338,18 +348,18 @@ class Describer:
         held = kinds.contents(obj, Kind.CALLABLE).attributes
         return {name: self._attribute(value) for name, value in held.items()}
 
-    def _can_define(self, function: types.FunctionType) -> bool:
-        """Whether it is a lambda or an inner function, whose code a resume finds in the program."""
-        code = function.__code__
-        if find_by_name(function.__module__, function.__qualname__) is function:
-            return False  # a script's top level defines it, and it keeps its identity by its name
-        if code_key(code, function.__globals__) not in self._baseline.inner_functions:
-            return False
-        # A new cell would not follow the running function's variable.
-        is_old = all(id(cell) in self._baseline.nodes for cell in function.__closure__ or ())
-        return is_old or not self._baseline.program.may_assign(code)
-
-    def _inner_function(self, function: types.FunctionType) -> dict[str, Any]:
+    def _inner_function(self, function: types.FunctionType, key: str) -> dict[str, Any]:
+        """A lambda or an inner function, whose code a resume finds in the program by `key`."""
+        changing = self._baseline.program.changing_variables(function.__code__)
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            # A new cell would not follow the running function's variable.
+            if name in changing and id(cell) not in self._baseline.nodes:
+                raise Unsaveable(
+                    f"the function {function.__name__}, which uses the changing variable {name}. "
+                    f"Give it a parameter {name}={name}, or define it before the loop"
+                )
         settings = {
             "__defaults__": function.__defaults__,
             "__kwdefaults__": function.__kwdefaults__,
@@ -358,7 +368,7 @@ class Describer:
         return {
             "is": "function",
             "name": function.__name__,
-            "code": code_key(function.__code__, function.__globals__),
+            "code": key,
             "cells": self._items(function.__closure__ or ()),
             "attributes": {name: self._refer(value) for name, value in own.items()},
         }

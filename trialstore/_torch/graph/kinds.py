@@ -143,7 +143,8 @@ def is_in(module: str, packages: frozenset[str]) -> bool:
 
 
 def is_handles_module(module: str) -> bool:
-    return is_in(module, _HANDLE_MODULES)
+    # `torch.no_grad` is plain, and a function that it decorates holds one.
+    return is_in(module, _HANDLE_MODULES) and module != "torch.autograd.grad_mode"
 
 
 def native_base(kind: type) -> type:

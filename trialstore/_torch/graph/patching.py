@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
-from trialstore._torch.base import attributes, references
+from trialstore._errors import RestoreError
+from trialstore._torch.base import attributes, naming, references
 from trialstore._torch.forks.rebasing import Rebaser, number_in
 from trialstore._torch.graph import baseline as baselines
 from trialstore._torch.graph import iterators, kinds
@@ -150,6 +151,11 @@ class Patcher:
     def apply(self) -> None:
         """Apply the patches. This comes before the members load their own states."""
         found = list(self._found("patches"))
+        for node, patch in found:
+            if not self._finder.is_in_run:
+                self._check_callers_layers(node, patch)
+            elif "alias_of" in patch and node.kind is Kind.TENSOR and not node.is_shared:
+                node.obj.data = node.obj.data.clone()  # it has left the memory that it was built in
         # Views and tables are rebuilt from old objects, which must have their data by then.
         for node, patch in found:
             if "data" in patch and not node.is_shared:
@@ -162,7 +168,7 @@ class Patcher:
                 self._put_items(node, patch)
         for node, patch in found:
             self._check_parts(node, patch)
-            if "alias_of" in patch and self._finder.is_in_run and not node.is_shared:
+            if patch.get("alias_of") and self._finder.is_in_run and not node.is_shared:
                 self._put_alias(node, patch["alias_of"])
 
     def _put_data(self, node: Node, patch: Patch) -> None:
@@ -200,9 +206,10 @@ class Patcher:
             yield key, value
 
     def _put_attributes(self, node: Node, patch: Patch) -> None:
-        if patch.get("has_new_layers") and not self._finder.is_in_run:
-            return  # the caller has built the layers, and may have an optimizer on them
-        values = dict(self._values(node, patch, patch.get("attributes", {}).items()))
+        # Outside a run, the caller has built the layers, and may have an optimizer on them.
+        built = () if self._finder.is_in_run else patch.get("new_layers", ())
+        pairs = [pair for pair in patch.get("attributes", {}).items() if pair[0] not in built]
+        values = dict(self._values(node, patch, pairs))
         if node.parent is None:
             if values:
                 node.obj.write({name: values[name] for name in values if name in node.obj.known})
@@ -221,6 +228,8 @@ class Patcher:
         for name in patch.get("deleted", ()):
             if isinstance(name, str) and self._baseline.owns(node, name):
                 attributes.remove(node.obj, name)
+        if "children" in patch and node.kind is Kind.LAYER:
+            _put_in_order(naming.children(node.obj), patch["children"])
         for name, numbers in patch.get("caches", {}).items():
             if self._rebaser:
                 self._rebaser.watch_cache(baselines.label(patch["at"]), node.obj, name, numbers)
@@ -262,6 +271,15 @@ class Patcher:
             return
         node.is_changed = True
         put_items(node.obj, items, patch.get("layout"))
+
+    def _check_callers_layers(self, node: Node, patch: Patch) -> None:
+        for name, saved in patch.get("new_layers", {}).items():
+            now = describe_part(node.obj, name) if node.kind is Kind.LAYER else "nothing"
+            if now != saved:
+                raise RestoreError(
+                    f"Cannot restore {baselines.label((*patch['at'], name))}: training changed it "
+                    f"to {saved}, and the given model has {now}. Make the same change first."
+                )
 
     def _put_alias(self, node: Node, address: Address) -> None:
         with suppress(Missing):  # it is ignored now, or a fork is built without it
@@ -319,6 +337,12 @@ def _has_no_closure(function: Any) -> bool:
 def _is_attribute(node: Node) -> bool:
     """Whether a fork treats the numbers in it as a model's attributes, and not as variables."""
     return any(each.is_tracked or each.kind is Kind.LAYER for each in node.ancestry())
+
+
+def _put_in_order(children: Any, names: Sequence[str]) -> None:
+    for name in names:
+        if name in children:
+            children[name] = children.pop(name)
 
 
 def _put_in_state(state: Any, path: Address, value: Any) -> None:

@@ -211,15 +211,15 @@ class Program:
                     return True
         return False
 
-    def may_assign(self, code: types.CodeType) -> bool:
-        """Whether a running function may yet assign a variable that this inner one has from it."""
+    def changing_variables(self, code: types.CodeType) -> set[str]:
+        """The variables that the running functions around an inner one may yet assign."""
         inner = bytecode.read(code)
-        for function in self.functions:
-            if inner in function.code.all_inner:
-                borrowed = function.known.intersection(code.co_freevars)
-                if borrowed & function.code.assigned_after(function.index):
-                    return True
-        return False
+        around = [each for each in self.functions if inner in each.code.all_inner]
+        return {
+            name
+            for function in around
+            for name in function.code.assigned_after(function.index) & function.known
+        }
 
     @functools.cached_property
     def resets(self) -> Resets:
@@ -235,14 +235,15 @@ class Program:
             for holder, name in self.resets.in_namespaces
             if _package(holder.__module__ if isinstance(holder, type) else holder.__name__)
             not in _UNFOLLOWED
+            and name in self.names
         ]
         for function in self.functions:
             defined = {inner.name for inner in function.code.inner()}
             for variable, value in function.read_all().items():
                 is_class = variable in defined and issubclass(type(value), type)
                 if is_class and not self.preexisting.has(value):
-                    found += [(value, name) for name in self.names if not name.startswith("__")]
-        return found
+                    found += [(value, name) for name in self.names]
+        return [(holder, name) for holder, name in found if not name.startswith("__")]
 
     def shares(self, obj: Any) -> bool:
         """Whether it is older than the run, and the code does not reset all of it."""

@@ -141,7 +141,7 @@ class Rebuilder:
         if self._objects[target] is _NOT_YET:
             entry = self._made[target]
             self._objects[target] = _REBUILDERS[entry["is"]](self, entry)
-            if entry["is"] in ("object", "objects", "function", "cell"):
+            if entry["is"] in ("object", "objects") or "attributes" in entry:
                 self._unfilled.append(target)
         return self._objects[target]
 
@@ -306,8 +306,9 @@ class Rebuilder:
             bits = vars(np.random).get(state["bit_generator"])
             if not (isinstance(bits, type) and issubclass(bits, np.random.BitGenerator)):
                 raise Missing(f"the bit generator {state['bit_generator']}")
+            seeds = np.random.SeedSequence(**entry.get("seeds", {"entropy": 0}))
             is_legacy = issubclass(kind, np.random.RandomState)
-            generator = (np.random.RandomState if is_legacy else np.random.Generator)(bits(0))
+            generator = (np.random.RandomState if is_legacy else np.random.Generator)(bits(seeds))
         stateful.set_random_state(generator, state)
         return generator
 

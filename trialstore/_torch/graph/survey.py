@@ -5,9 +5,11 @@ A patch is a dict with the address of an object, under "at", and what differs in
 - "attributes" and "entries" have the values that were set, and "deleted" the keys that are gone.
 - "items" has a sequence's items, with ``("kept", start, stop)`` for a stretch of the old ones.
 - "layout" has where the items of a set lie in its table.
-- "alias_of" has the address of a tensor whose memory this one has too.
+- "alias_of" has the address of a tensor whose memory this one has too, or None if it has
+  stopped sharing its memory.
 - "data" has all the values of a tensor, an array or the like.
-- "has_new_layers" says that layers or parameters are among a layer's "attributes".
+- "new_layers" describes the layers and parameters that are among a layer's "attributes".
+- "children" has the names of a layer's children, if their order has changed.
 - "parts" describes the layers, parameters and hooks that the user's code must put in a layer again,
   and "replaced" has the addresses of their predecessors that are still in use.
 - "built" has the numbers that the changed ones started from, for a fork.
@@ -92,6 +94,7 @@ class Survey:
         self._state_slots: list[tuple[Node, str, Any]] = []
         self._state_keys: dict[Node, set[str]] = {}
         self._tensors: list[Node] = []
+        self._replaced_parts: list[tuple[Node, str]] = []
         self._has_dropped_flag = False
         self._is_first_walk = True
         self._run()
@@ -105,6 +108,8 @@ class Survey:
                 self._add_patch(*self._changed.popleft())
             elif self._in_states:
                 self._pass_through(self._in_states.popleft())
+        if self._replaced_parts:
+            self._baseline.release_parts(self._replaced_parts)
         self._look_at_tensors()
         self._add_aliases()
         for node in list(self.reached):
@@ -215,13 +220,17 @@ class Survey:
                 self.unchanged.append(node)
 
     def _add_aliases(self) -> None:
-        """Note the tensors that have come to be another's twin, as by ``a.data = b.data``."""
+        """Note the tensors that have come to be another's twin, or have stopped being one.
+
+        Both come of assigning to ``.data``.
+        """
         moved = [node for node in self._tensors if node.memory != baselines.memory_of(node)]
         if not moved:
             return
         # One that has stayed where it was comes first, so that the others are made to follow it.
         firsts: dict[Any, Node] = {}
         has_moved = set(moved)
+        users_at_start = Counter(node.memory for node in self._baseline.nodes.values())
         for node in sorted(self._tensors, key=has_moved.__contains__):
             if memory := baselines.memory_of(node):
                 form = memory, node.obj.shape, node.obj.stride(), node.obj.dtype
@@ -229,6 +238,8 @@ class Survey:
                 if first is not node and node in has_moved:
                     twin = self.address_of(first)
                     self.patches.append({"at": self.address_of(node), "alias_of": twin})
+                elif node in has_moved and node.memory and users_at_start[node.memory] > 1:
+                    self.patches.append({"at": self.address_of(node), "alias_of": None})
 
     # Addresses
 
@@ -347,6 +358,7 @@ class Survey:
         }
         if node.kind is Kind.LAYER:
             changed = self._without_parts(node, changed, patch)
+            self._add_order(node, patch)
         elif node.modules:
             changed.pop(kinds.REQUIRES_GRAD, None)  # its module's extras have that
         for name, value in changed.items():
@@ -413,7 +425,7 @@ class Survey:
         is_unset = node.value_at(key) is ABSENT
         if node.parent is None:
             return is_unset or key not in node.obj.needed
-        if node.kind is Kind.CALLABLE:
+        if node.kind is Kind.CALLABLE or node.is_taken_in:
             return is_unset
         declared = getattr(type(node.obj), key, None) if isinstance(key, str) else None
         return isinstance(declared, functools.cached_property)
@@ -457,8 +469,8 @@ class Survey:
         parts = {name: value for name, value in changed.items() if _is_part(node, name, value)}
         are_saved = bool(parts) and self._can_save_parts(node, parts)
         if are_saved:
-            patch["has_new_layers"] = True
-            self._baseline.release_parts(node, parts)
+            patch["new_layers"] = {name: describe_part(layer, name) for name in parts}
+            self._replaced_parts += [(node, name) for name in parts]
         # Layers that only trade places can be put back in any model.
         is_rebuilt = not are_saved and not all(self._is_swap(node, *each) for each in parts.items())
         rest = {}
@@ -474,6 +486,14 @@ class Survey:
             elif not (value is ABSENT and _was_lazy(node)):
                 rest[name] = value
         return rest
+
+    def _add_order(self, layer: Node, patch: Patch) -> None:
+        children = dict(naming.children(layer.obj).items())
+        then = layer.held.attributes
+        expected = [name for name in then if name in children]
+        expected += [name for name in children if name not in then]
+        if expected != list(children):
+            patch["children"] = list(children)
 
     def _is_swap(self, node: Node, name: str, value: Any) -> bool:
         is_old = node.value_at(name) is not ABSENT and id(value) in self._baseline.nodes
@@ -508,10 +528,7 @@ class Survey:
             node.new_parts = {key: None if _is_hook(name) else predecessor, **node.new_parts}
         self._replaced.discard((node, name))
         self.is_stale = True
-        new_nodes = self._baseline.replace(node, name, value)
-        for new in new_nodes:
-            new.is_taken_in = new.kind is Kind.LAYER and not is_lazy
-        for new in new_nodes[:1]:
+        for new in self._baseline.replace(node, name, value, takes_in=not is_lazy)[:1]:
             self._reach(new)
 
     def _add_parts(self, node: Node) -> None:
@@ -580,13 +597,8 @@ def describe_part(layer: nn.Module, name: str) -> str:
 
 
 def _describe_layer(layer: nn.Module) -> str:
-    """What a restore can't give a layer: its class, sizes such as a stride, and its children."""
-    sizes = [
-        f"{name}={value}"
-        for name, value in vars(layer).items()
-        if type(value) is tuple and set(map(type, value)) == {int}
-    ]
-    inner = ", ".join([*sizes, *map(_describe_layer, layer.children())])
+    """Its class, and those of the layers in it. Their settings and weights are restored."""
+    inner = ", ".join(map(_describe_layer, layer.children()))
     return f"{type(layer).__name__}({inner})"
 
 
