@@ -3,8 +3,8 @@
 import pytest
 
 from tests.helpers import buckets
-from tests.helpers.processes import child
-from tests.torture import mounting
+from tests.helpers.processes import call, child
+from tests.torture import freezes, harness, mounting
 from tests.torture.__main__ import TRIALS, main
 
 SCALES = {
@@ -27,3 +27,12 @@ def test_nothing_is_lost_under_fire(trial):
     with child(main, [trial, f"--scale={SCALES.get(trial, 0.05)}", "--seed=1"]) as process:
         process.join()
         assert process.exitcode == 0
+
+
+def _freeze_at_a_parameter(folder):
+    harness.prepare()
+    freezes.freeze_at_a_parameter(folder)
+
+
+def test_a_worker_that_wakes_late_does_not_change_a_paused_trials_parameter(tmp_path):
+    assert call(_freeze_at_a_parameter, tmp_path) == 0

@@ -130,12 +130,11 @@ def freeze_a_search(root, other_root, position):
         trialstore.Store(other_root, lease=600)
         SEARCH.work(other_root, subjects.new_acks())
         experiment = SEARCH.experiment(other_root)
-        before, links = contents(experiment), trialstore.open_study(experiment).trials
+        before = contents(experiment)
+        rows = trialstore.open_study(experiment).trials
         wake()
     _require_unchanged(experiment, before)
-    # An append can't be fenced, so one record may land late, and add a link that never runs.
-    after = trialstore.open_study(experiment).trials
-    require(after[: len(links)] == links and len(after) <= len(links) + 1, "it changed the study")
+    require(trialstore.open_study(experiment).trials == rows, "it changed the study")
     SEARCH.check_finished(other_root)
 
 
@@ -144,6 +143,15 @@ def _calls(work, root):
     trialstore.Store(root, locks="soft")
     work(root, lambda name, path: name in CHANGING and calls.append((name, path)))
     return calls
+
+
+def freeze_at_a_parameter(folder):
+    """Freeze a worker at each call that gives the study its second trial's parameter."""
+    calls = _calls(_first_worker, folder / "calls")
+    end = max(at for at, (_, path) in enumerate(calls) if path.endswith("/params"))
+    at_the_journal = [at for at, (_, path) in enumerate(calls[:end]) if "/study." in path]
+    for position in at_the_journal[-5:]:
+        freeze_a_search(folder / str(position), folder / str(position), position)
 
 
 def run(folder, scale, seed):

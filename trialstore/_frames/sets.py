@@ -15,7 +15,7 @@ _SMALLEST = 8  # slots
 _FILLER = 1 << 60  # plus a slot's number, it is an int that goes into that slot
 
 
-class Layout(NamedTuple):
+class SetLayout(NamedTuple):
     """Where the items of a set lie in its table. It is stored as a tuple."""
 
     size: int
@@ -54,7 +54,7 @@ def _has_fixed_hash(item: Any) -> bool:
 
 
 def layout_of(container: Any, items: Sequence[Any]) -> tuple[Any, ...] | None:
-    """The `Layout` of a set of those items, or None if another process could not have it."""
+    """The `SetLayout` of a set of those items, or None if another process could not have it."""
     if not isinstance(container, set) or not all(map(_has_fixed_hash, items)):
         return None
     fields = _fields_of(container)
@@ -67,12 +67,12 @@ def layout_of(container: Any, items: Sequence[Any]) -> tuple[Any, ...] | None:
     slots = [slot_of[id(item)] for item in items]
     taken = set(slots)
     vacated = [slot for slot, key in enumerate(keys) if key and slot not in taken]
-    return tuple(Layout(size, slots, vacated, fields.finger))
+    return tuple(SetLayout(size, slots, vacated, fields.finger))
 
 
 def fill(container: set[Any], items: Sequence[Any], saved: Sequence[Any]) -> None:
-    """Make `items` the set's own, each in the slot that the saved `Layout` has for it."""
-    layout = Layout(*saved)
+    """Make `items` the set's own, each in the slot that the saved `SetLayout` has for it."""
+    layout = SetLayout(*saved)
     set.clear(container)
     _reserve(container, layout)
     # With every other slot on its way taken, an item can only go where its filler was.
@@ -85,7 +85,7 @@ def fill(container: set[Any], items: Sequence[Any], saved: Sequence[Any]) -> Non
         fields.finger = layout.finger
 
 
-def _reserve(container: set[Any], layout: Layout) -> None:
+def _reserve(container: set[Any], layout: SetLayout) -> None:
     """Give an empty set a table of the layout's size, with a filler in each slot that is in use."""
     fillers = [_FILLER + slot for slot in (*layout.slots, *layout.vacated)]
     if layout.size > _SMALLEST:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -45,6 +46,9 @@ from trialstore._format.header import FileSource, Source
 from trialstore._signals import Protected
 
 T = TypeVar("T")
+
+_PAUSES = 60  # for which a reader waits for a replaced file
+_PAUSE = 0.25  # seconds
 
 _SLOW_TO_FREE = 1024 * 1024
 
@@ -159,8 +163,12 @@ class PosixFolder(Folder):
         with ExitStack() as stack:
             with suppress(OSError):  # a reader may have no right to write
                 stack.enter_context(self.lock(lock))
-            # Even now, the first try may get the file that a cache remembers.
-            return super().read_consistently(lock, read)
+            # Even now, GlusterFS may go on offering the replaced file for some seconds.
+            for _ in range(_PAUSES):
+                with suppress(Replaced):
+                    return read()
+                time.sleep(_PAUSE)
+            return read()
 
     def commit(self, changes: Sequence[Change], *fences: Fence, lock: str | None = None) -> None:
         batch = _PosixBatch(self, fences, lock)

@@ -23,7 +23,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 from trialstore._backends import tokens
-from trialstore._backends.base import Lease
+from trialstore._backends.base import Lease, Replaced
 from trialstore._backends.posix import atomic, liveness, mounts
 from trialstore._checks import OURS
 from trialstore._errors import LockTimeoutError
@@ -96,25 +96,32 @@ def revoke_lease(path: str) -> None:
     _revoke(path, path.removesuffix(_REVOKED) + _REVOKED)
 
 
-def _revoke(fence: str, new_path: str) -> None:
-    """Take a fence's folder away in one step, by renaming it, and then delete it."""
+def _revoke(fence: str, new_path: str) -> bool:
+    """Take a fence's folder away in one step, by renaming it. Say if there was one."""
+    was_there = True
     try:
         if fence != new_path:
             mounts.retry(fence, os.rename, fence, new_path)
     except OSError as error:
         if not mounts.is_missing(error):
             raise
+        was_there = False
     atomic.discard(new_path)
+    return was_there
 
 
 # Locks of either kind
 
 
 class HeldLock(atomic.FolderFence):
-    """A lock that this thread holds. What enters `after_release` is closed once it is free."""
+    """A lock that this thread holds. What enters `after_release` is closed once it is free.
+
+    `is_takeover` says that its last holder never released it, and may yet wake.
+    """
 
     def __init__(self, folder: str | None, release: Callable[[], None]) -> None:
         super().__init__(folder)
+        self.is_takeover = False
         self.release = release
         self.after_release = ExitStack()
 
@@ -138,12 +145,26 @@ def locked(path: str, lease: float) -> Iterator[HeldLock]:
     try:
         check_held_locks(path)
         _held_locks[key] = held
+        if held.is_takeover:
+            _renew_journal(path, held)
         yield held
     finally:
         _held_locks.pop(key, None)
         if os.getpid() == pid:
             held.release()
             held.after_release.close()
+
+
+def _renew_journal(lock: str, held: HeldLock) -> None:
+    """Replace the journal that a lock guards by a copy, so that a late append goes to the old file.
+
+    An append can't go through a fence. The journal of ``study.lock`` is ``study.journal``.
+    """
+    journal = lock.removesuffix(".lock") + ".journal"
+    with suppress(OSError):  # it guards none, or the disk is full
+        data = mounts.read_from(journal, 0) or b""
+        with atomic.publishing(journal, held.folder) as fd:
+            atomic.sink(fd)(memoryview(data), 0)
 
 
 def check_held_locks(path: str) -> None:
@@ -243,14 +264,23 @@ def _close_lock_file(file: liveness.Descriptor) -> None:
 
 def _take_native(path: str, file: liveness.Descriptor, status: os.stat_result) -> HeldLock:
     """With the flock in hand: fence the last holder, and sign the lock's file."""
-    folder, name = os.path.split(path)
+    folder = os.path.dirname(path)
     # Also on a local disk, since this host may be the file server.
     last_token = os.pread(file.fd, _TOKEN_ROOM, 0).decode(errors="replace").strip()
     last_holder = tokens.holder_of(last_token)
+    is_takeover = False
     if last_holder is not None and last_holder.lease:
-        _revoke(atomic.staging_path_of(folder, last_token), atomic.staging_path(folder, 0))
-    if mounts.is_remote(path, status):
-        return _fence_native(folder, file)
+        last_fence = atomic.staging_path_of(folder, last_token)
+        is_takeover = _revoke(last_fence, atomic.staging_path(folder, 0))
+    is_remote = mounts.is_remote(path, status)
+    held = _fence_native(folder, file) if is_remote else _hold_local(path, file)
+    held.is_takeover = is_takeover
+    return held
+
+
+def _hold_local(path: str, file: liveness.Descriptor) -> HeldLock:
+    """Keep a native lock on a local disk, where it can't be lost and so needs no fence."""
+    name = os.path.basename(path)
     with suppress(OSError):  # only for the timeout's message, so a full disk is no failure
         _sign(file, tokens.new_token(0))
 
@@ -319,7 +349,9 @@ def _try_soft(path: str, lease: float) -> HeldLock | None:
             if holders or spares:
                 for left in mounts.listdir(mine):
                     atomic.discard(f"{mine}/{left}")
-            return HeldLock(mine, partial(_release_soft, mine))
+            held = HeldLock(mine, partial(_release_soft, mine))
+            held.is_takeover = bool(holders)
+            return held
     except BaseException:
         _release_soft(mine)
         raise
@@ -328,9 +360,15 @@ def _try_soft(path: str, lease: float) -> HeldLock | None:
 
 
 def _take_baton(baton: str, mine: str) -> bool:
+    is_touched = False
     try:
-        mounts.retry(baton, os.utime, baton)
+        # GlusterFS can lose track of a renamed folder that it lists, until it is renamed again.
+        with suppress(Replaced):
+            mounts.retry(baton, os.utime, baton)
+            is_touched = True
         os.rename(baton, mine)
+        if not is_touched:
+            os.utime(mine)
     except OSError as error:
         if not mounts.may_be_gone(error):
             raise

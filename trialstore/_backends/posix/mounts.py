@@ -311,7 +311,10 @@ def _bypass_page_cache(fd: int) -> None:
     try:
         fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
         os.pread(fd, 1, 1)
-    except OSError:  # it passes the flag on to a disk that wants reads aligned
+    except OSError as error:
+        if may_be_gone(error):  # GlusterFS has opened a replaced file, without asking the server
+            raise
+        # It passes the flag on to a disk that wants reads aligned.
         with suppress(OSError):
             fcntl.fcntl(fd, fcntl.F_SETFL, 0)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 import optuna
@@ -18,6 +19,7 @@ from optuna.storages import BaseStorage
 from trialstore._errors import SearchSpaceError, warn
 from trialstore._search.study import optuna_private
 from trialstore._search.study.params import stand_in
+from trialstore._store.logs.journal_file import appending_only_after
 
 DRAW_ANOTHER = object()  # in place of a queued value that is left to the sampler
 
@@ -56,9 +58,14 @@ class FencedStorage:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # as when it is copied, and has no storage yet
             raise AttributeError(name)
-        if name.startswith("set_trial_"):
-            self._check()
-        return getattr(self._storage, name)
+        found = getattr(self._storage, name)
+        return partial(self._write, found) if name.startswith("set_trial_") else found
+
+    def _write(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        self._check()
+        # A worker can also freeze after that check, while it waits for the journal's lock.
+        with appending_only_after(self._check):
+            return method(*arguments, **options)
 
 
 class ObjectiveTrial(optuna.Trial):

@@ -10,7 +10,9 @@ one grows, so a reader who had got past it finds its position gone, and looks fo
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from trialstore._backends.base import Append, Fence, Folder, Put
@@ -33,6 +35,19 @@ _PRUNED = 2
 _LOCK = "study.lock"
 _WITHDRAWN = "trialstore_withdrawn"
 _ENDING = 18  # the bytes at the end of a line that hold its checksum
+
+
+_writers_check: ContextVar[Callable[[], None]] = ContextVar("check", default=lambda: None)
+
+
+@contextmanager
+def appending_only_after(check: Callable[[], None]) -> Iterator[None]:
+    """In this block, each append calls `check` once it has the journal's lock."""
+    token = _writers_check.set(check)
+    try:
+        yield
+    finally:
+        _writers_check.reset(token)
 
 
 class _Completion(NamedTuple):
@@ -154,6 +169,7 @@ class JournalFile:
         data = b"".join(map(documents.format_line, lines))
 
         def write(lock: Fence) -> None:
+            _writers_check.get()()
             self._lines_from(len(self._ends) - 1)
             self.folder.commit([Append(JOURNAL, data, self._ends[-1][0], durable=True)])
 

@@ -396,7 +396,7 @@ def put_items(container: Any, items: Sequence[Any], layout: Sequence[Any] | None
     if isinstance(container, np.ndarray):
         for index, item in zip(np.ndindex(container.shape), items, strict=False):
             container[index] = item
-    elif isinstance(container, set) and layout and len(sets.Layout(*layout).slots) == len(items):
+    elif isinstance(container, set) and layout and len(sets.SetLayout(*layout).slots) == len(items):
         sets.fill(container, items, layout)
     elif isinstance(container, list | deque | set):
         base: Any = kinds.native_base(type(container))
