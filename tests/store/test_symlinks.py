@@ -9,7 +9,7 @@ import torch
 
 import trialstore
 from tests.helpers.searching import assert_agree, bowl, experiment_at, search
-from tests.helpers.stocked import cli, cli_json, du, kept, train
+from tests.helpers.stocked import cli, cli_json, contents, du, kept, train
 from tests.helpers.training import flip_last_byte
 
 
@@ -109,3 +109,74 @@ def test_a_moved_trial_trains_on_only_within_its_file_system(experiment, large_d
         with pytest.raises(trialstore.MisuseError, match=r"another file system\. Move its folder"):
             train(experiment.trial("winner"), [2, 1, 0])
         assert experiment.trial("winner").status == "complete"
+
+
+def move(folder, to):
+    shutil.move(folder, to)
+    folder.symlink_to(to)
+
+
+def delete(experiment, name, by_command):
+    if by_command:
+        cli("rm", experiment.path / name, "--force")
+    else:
+        experiment.trial(name).delete()
+
+
+@pytest.mark.parametrize("moved", ["winner", ""], ids=["trial", "experiment"])
+@pytest.mark.parametrize("target", ["../search/winner", "../search/winner/", "../search/best"])
+@pytest.mark.parametrize("by_command", [False, True])
+def test_a_link_to_what_was_moved_is_a_second_name(experiment, tmp_path, moved, target, by_command):
+    (experiment.path / "best").symlink_to("winner")
+    move(experiment.path / moved, tmp_path / "disk")
+    other = trialstore.Store(tmp_path / "root").experiment("task", "other")
+    (other.path / "baseline").symlink_to(target)
+    assert listed(other) == []
+    assert other.trial("baseline").path == experiment.path / "winner"
+    delete(other, "baseline", by_command)
+    assert not (other.path / "baseline").is_symlink()
+    assert kept(experiment) == {"a": [1, 2], "winner": [1, 2]}
+
+
+@pytest.mark.parametrize("by_command", [False, True])
+def test_deleting_a_link_into_another_store_leaves_the_trial(experiment, tmp_path, by_command):
+    (experiment.path / "best").symlink_to(experiment.path / "winner")
+    shutil.copytree(tmp_path / "root", tmp_path / "copy" / "root", symlinks=True)
+    copy = experiment_at(tmp_path / "copy")
+    assert listed(copy) == ["a", "winner"]
+    delete(copy, "best", by_command)
+    assert kept(experiment) == kept(copy) == {"a": [1, 2], "winner": [1, 2]}
+
+
+def test_a_moved_folder_stays_while_another_experiment_links_to_it(experiment, tmp_path):
+    move(experiment.path / "winner", tmp_path / "disk")
+    (experiment.path / "twin").symlink_to(tmp_path / "disk")
+    other = trialstore.Store(tmp_path / "root").experiment("task", "other")
+    (other.path / "baseline").symlink_to(tmp_path / "disk")
+    other.trial("baseline").delete()
+    assert kept(experiment)["winner"] == [1, 2]
+    experiment.trial("winner").delete()
+    assert listed(experiment) == ["a"]
+    assert not (tmp_path / "disk").exists()
+
+
+@pytest.mark.parametrize("meta", ['{"classes": 10}', '{"trialstore": "0.2"}', "[1, 2]", "no JSON"])
+def test_a_link_to_the_users_own_folder_is_no_trial(experiment, tmp_path, meta):
+    data = tmp_path / "data"
+    data.mkdir()
+    (data / "meta.json").write_text(meta)
+    torch.save({}, data / "step-000001.state")
+    trialstore.save({"a": 1}, data / "step-000002.state")
+    (experiment.path / "data").symlink_to(data)
+    before = contents(data)
+    assert listed(experiment) == ["a", "winner"]
+    for command in ("rm", "enqueue"):
+        assert "no such trial" in cli(command, experiment.path / "data", code=2).err
+    with pytest.raises(trialstore.StateNotFoundError, match="no such trial"):
+        experiment.trial("data").delete()
+    assert contents(data) == before
+
+
+def test_a_moved_trial_that_has_lost_its_record_is_still_a_trial(experiment, large_disk):
+    (large_disk / "kept" / "meta.json").unlink()
+    assert [trial.id for trial in experiment.trials()] == ["a", "winner"]

@@ -315,6 +315,10 @@ class Folder(ABC):
         """Return this folder by its real address, if it was reached through an alias."""
         return self
 
+    def link_target(self) -> Folder | None:
+        """Return the entry that this symlink names, which may be a symlink too. Otherwise None."""
+        return None
+
     def check_root(self) -> None:  # noqa: B027
         """Raise MisuseError unless this process can safely work in this root."""
 

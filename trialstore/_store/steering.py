@@ -31,7 +31,14 @@ from trialstore._store.history import Progress
 from trialstore._store.logs import change_log
 from trialstore._store.logs.journal_file import JournalFile
 from trialstore._store.record import EVERY_RUNG, Cause, Outcome, Record, SearchState, Status
-from trialstore._store.trial_dir import TrialDir, is_trial, original_of, possible_trials
+from trialstore._store.trial_dir import (
+    TrialDir,
+    has_trial,
+    is_linked_from,
+    original_of,
+    possible_trials,
+    symlinks_in,
+)
 
 DELETED = "deleted"  # in the bookkeeping: what a search still counts of each deleted trial
 _STOP = "stop"
@@ -42,7 +49,7 @@ _good_trials: WeakKeyDictionary[ExperimentDir, str] = WeakKeyDictionary()
 
 def _settled(trial: TrialDir, verb: str) -> Record:
     """Under the guard: the record of a trial that exists, with any dead owner fenced."""
-    if not is_trial(trial.folder.names()):
+    if not has_trial(trial.experiment, trial.id):
         raise StateNotFoundError(f"Cannot {verb} {trial.folder.label}: there is no such trial.")
     return trial.settle()
 
@@ -148,7 +155,12 @@ def delete(trial: TrialDir) -> None:
             changes.append(_tombstone_write(trial, record))
         found = trial.folder.stat()
         moved_to = trial.folder.resolve() if found and not found.is_folder else None
-        if moved_to is None:
+        if moved_to is not None:
+            # A second link straight to the folder would otherwise become the trial.
+            for name, original in symlinks_in(experiment).aliases.items():
+                if original.label == trial.folder.label:
+                    changes.append(Delete(name))
+        else:
             # Out of the search first, so that no worker takes up what a crash leaves of it.
             emptied = Record(Status.PRUNED, reason="its deletion was cut short")
             changes.append(Put(trial.at(meta.FILE), documents.to_bytes({KEY: emptied.to_json()})))
@@ -159,7 +171,8 @@ def delete(trial: TrialDir) -> None:
 
     with closing(experiment.leases.lease()) as lease:
         deleted, moved_to = experiment.transact(write)
-    if moved_to is not None:  # a lease fences only what is on its own disk
+    if moved_to is not None and not is_linked_from(experiment.root, moved_to):
+        # A lease fences only what is on its own disk.
         with closing(moved_to.parent().lease()) as lease:
             moved_to.parent().commit([Delete(moved_to.name, durable=True)], lease)
     # A withdrawal rewrites the whole journal. So it waits for our next reader of the study, unless

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from trialstore._backends import shared
+from trialstore._backends import addresses, shared
 from trialstore._backends.base import Change, Delete, Fence, Folder, Lease, NewFolder, Put
 from trialstore._checks import is_name, natural
 from trialstore._errors import (
@@ -29,7 +29,12 @@ from trialstore._format import documents, records
 from trialstore._format.header import KEY
 from trialstore._storage import background, meta, states
 from trialstore._store import history, ranking
-from trialstore._store.experiment_dir import ExperimentDir, is_experiment, subfolders
+from trialstore._store.experiment_dir import (
+    ExperimentDir,
+    experiment_folders,
+    is_experiment,
+    subfolders,
+)
 from trialstore._store.history import Progress
 from trialstore._store.logs import change_log
 from trialstore._store.record import OWNER_DIED, Cause, Outcome, Record, SearchState, Status
@@ -42,6 +47,7 @@ LEASE_TRIAL = "trial"
 LEASE_PREEMPTED = "preempted"
 LEASE_PARAMS = "params"
 _LEASE_FAILURE = "failure"
+_MOST_HOPS = 40  # Linux follows no more symlinks in one path
 
 
 def pin_file(step: int) -> str:
@@ -70,30 +76,71 @@ class Symlinks(NamedTuple):
 
 
 def symlinks_in(experiment: ExperimentDir, names: Iterable[str] | None = None) -> Symlinks:
-    """Tell what each symlink is. `names` may leave out the entries that are known to be folders."""
+    """Tell what each symlink is. `names` may leave out the entries that are known to be folders.
+
+    A symlink that leads through an entry of any experiment, in any store, is a second name for
+    that entry. One that leads straight out of the experiments is a moved trial, if we wrote what
+    it leads to.
+    """
     folder = experiment.folder
-    names_by_target: dict[str, list[str]] = {}
+    homes: dict[str, Folder] = {}
+    moved_by_target: dict[str, list[str]] = {}
     for name in folder.names() if names is None else names:
-        found = folder.stat(name)
-        if is_name(name) and found is not None and not found.is_folder:
-            target = folder.child(name).resolve()
-            with unless_unreadable(OSError):  # such as a symlink that loops
-                if is_trial(target.names()):
-                    names_by_target.setdefault(target.label, []).append(name)
+        if not is_name(name) or not _is_link(folder, name):
+            continue
+        target = folder.child(name).resolve()
+        with unless_unreadable(OSError):  # such as a symlink that loops
+            if not is_trial(target.names()):
+                continue
+            home = _last_entry_of_an_experiment(folder.child(name))
+            if home is not None:
+                homes[name] = home
+            elif _was_written_by_us(target):
+                moved_by_target.setdefault(target.label, []).append(name)
     links = Symlinks(set(), {})
-    for twins in names_by_target.values():
-        original = folder.child(twins[0]).resolve()
-        if original.parent().label == folder.resolve().label:
-            original = folder.child(original.name)
-        elif not _is_in_an_experiment(original, experiment.root):
-            original = folder.child(_own_name(original, twins))
-            links.moved.add(original.name)
-        links.aliases.update({name: original for name in twins if name not in links.moved})
+    for twins in moved_by_target.values():
+        own_name = _own_name(folder.child(twins[0]), twins)
+        links.moved.add(own_name)
+        links.aliases.update({name: folder.child(own_name) for name in twins if name != own_name})
+    for name, home in homes.items():
+        if home.parent().label == folder.resolve().label:
+            links.aliases[name] = links.aliases.get(home.name, folder.child(home.name))
+        else:
+            links.aliases[name] = home
     return links
 
 
-def _is_in_an_experiment(trial: Folder, root: Folder) -> bool:
-    return is_experiment(trial.parent()) and trial.label.startswith(f"{root.resolve().label}/")
+def _is_link(parent: Folder, name: str) -> bool:
+    """Whether the entry exists and is no folder. A plain file counts, and leads to no trial."""
+    found = parent.stat(name)
+    return found is not None and not found.is_folder
+
+
+def _last_entry_of_an_experiment(link: Folder) -> Folder | None:
+    """Follow a symlink hop by hop, and return the last hop that lands in an experiment."""
+    last = None
+    entry = link
+    for _ in range(_MOST_HOPS):
+        target = entry.link_target()
+        if target is None:
+            break
+        if is_experiment(target.parent()):
+            last = target
+        entry = target
+    return last
+
+
+def _was_written_by_us(folder: Folder) -> bool:
+    """Whether a folder has a record or a checkpoint. A user's own files may have the same names."""
+    with suppress(CorruptStateError):
+        record = meta.read(folder).get(KEY)
+        if isinstance(record, dict) and "status" in record:
+            return True
+    for step in states.steps_in(folder.names()):
+        with suppress(CorruptStateError, FileNotFoundError, IsADirectoryError):
+            if states.describe(folder, states.step_file(step)).info.get("step") == step:
+                return True
+    return False
 
 
 def _own_name(trial: Folder, names: list[str]) -> str:
@@ -108,10 +155,33 @@ def _own_name(trial: Folder, names: list[str]) -> str:
 
 def original_of(experiment: ExperimentDir, name: str) -> Folder | None:
     """The trial for which that entry is only a second name, if it is."""
-    found = experiment.folder.stat(name)
-    if found is None or found.is_folder:
+    if not _is_link(experiment.folder, name):
         return None
-    return symlinks_in(experiment).aliases.get(name)
+    original = symlinks_in(experiment).aliases.get(name)
+    if original is None or original.parent().label == experiment.folder.label:
+        return original
+    # The trial must be opened with the locks of its own store.
+    for sibling in experiment_folders(experiment.root):
+        if sibling.resolve().label == original.parent().label:
+            return sibling.child(original.name)
+    root = addresses.root_of(original.parent())
+    return original if root is None else addresses.within(root, original)
+
+
+def has_trial(experiment: ExperimentDir, name: str) -> bool:
+    """Whether that entry is one of the experiment's trials: a folder, or a moved trial's link."""
+    if _is_link(experiment.folder, name):
+        return name in symlinks_in(experiment).moved
+    return is_trial(experiment.folder.child(name).names())
+
+
+def is_linked_from(root: Folder, moved: Folder) -> bool:
+    """Whether any experiment of a store has the folder `moved` as a moved trial."""
+    for folder in experiment_folders(root):
+        for name in symlinks_in(ExperimentDir(folder)).moved:
+            if folder.child(name).resolve().label == moved.label:
+                return True
+    return False
 
 
 def possible_trials(experiment: ExperimentDir) -> list[str]:

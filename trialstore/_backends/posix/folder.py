@@ -92,6 +92,14 @@ class PosixFolder(Folder):
     def resolve(self) -> PosixFolder:
         return PosixFolder(os.path.realpath(self.label), self._lease)
 
+    def link_target(self) -> PosixFolder | None:
+        if not os.path.islink(self.label):
+            return None
+        target = Path(self.label).parent / os.readlink(self.label)
+        if target.name == os.pardir:
+            return self.resolve()
+        return PosixFolder(os.path.realpath(target.parent), self._lease).child(target.name)
+
     def check_root(self) -> None:
         marker.check_mount(self.label, marker.read(self))
 

@@ -121,6 +121,8 @@ class CopyPlan:
                     self._followed.add(prefix)
             if found is None:
                 why = "a symlink to nothing or to what is copied anyway"
+                if name in aliases:
+                    why = f"a symlink that is a second name for {aliases[name].label}"
                 self.left_out.append(f"{folder.label}/{name}, {why}")
             else:
                 yield name, found
