@@ -2,6 +2,7 @@
 
 import io
 
+import optuna
 import pytest
 
 import trialstore
@@ -86,3 +87,49 @@ def test_without_reports_the_best_goes_by_what_was_returned(tmp_path):
     experiment.gc(ttl=0)
     best = experiment.best()
     assert (best.trial, best.step, best.value) == (experiment.trial(study.best_trial), 2, 1)
+
+
+def early_and_late(trial):
+    width = trial.suggest_int("width", 1, 100)
+    trial.set_constraint("early", -1)
+    for step in trialstore.loop(range(3)):
+        trial.report(-width, step)
+        if width > 80:
+            raise optuna.TrialPruned
+    trial.set_constraint("late", width - 50)
+    return -width
+
+
+@pytest.mark.skipif(not hasattr(optuna.Trial, "set_constraint"), reason="needs Optuna 5")
+def test_a_trial_that_lacks_a_late_constraint_does_not_beat_a_feasible_one(tmp_path):
+    experiment = experiment_at(tmp_path)
+    study = trialstore.open_study(experiment)
+    for width in (40, 90, 60):
+        study.enqueue_trial({"width": width})
+    search(early_and_late, experiment, n_trials=3, study=study)
+    assert [trial.params["width"] for trial in experiment.top(3)] == [40, 90, 60]
+    assert trialstore.summary_study(experiment).best_params == {"width": 40}
+    experiment.gc(ttl=0)
+    assert experiment.best().trial.params == {"width": 40}
+
+
+@pytest.mark.parametrize(
+    ("names", "is_known"),
+    [
+        (["size"], False),
+        (["size", "heads"], False),
+        (["size", "heads", "latency"], True),
+        (["size", "kernel", "latency"], True),
+        (["size", "kernel", "latency", "new"], True),
+    ],
+)
+def test_an_unfinished_trial_needs_only_the_constraints_of_its_own_branch(
+    tmp_path, names, is_known
+):
+    experiment = experiment_at(tmp_path)
+    for branch in ("heads", "kernel"):
+        constraints = {"size": 0, branch: 0, "latency": 0}
+        amend(train(experiment.trial(branch), [2]), constraints=constraints)
+    amend(train(experiment.trial("returned-early"), [3]), constraints={"size": 0})
+    amend(train(experiment.trial("paused"), [1], "paused"), constraints=dict.fromkeys(names, 0))
+    assert (experiment.best().trial.id == "paused") == is_known

@@ -113,7 +113,10 @@ class Gauge:
             return False
         if any(item.kind not in (ItemKind.OTHER, ItemKind.NAMED) for item in trial.items):
             return False
-        kind = (record.status is Status.COMPLETE, record.is_feasible, bool(record.constraints))
+        # The ranking learns from the complete trials which constraints the objective sets.
+        names = frozenset(record.constraints) if record.counts_as_complete else None
+        is_complete = record.status is Status.COMPLETE
+        kind = (is_complete, record.is_feasible, bool(record.constraints), names)
         return self._examples.setdefault(kind, trial.dir.id) != trial.dir.id
 
     def doubt(self, names: Iterable[str]) -> None:

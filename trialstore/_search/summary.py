@@ -62,7 +62,9 @@ def summary_study(experiment: Experiment, *, step: int | None = None) -> optuna.
     for trial, record in records.items():
         summary = _summary(record, spaces, _values(record, step), len(directions))
         about = {"status": record.status.value, "step": record.progress.step}
-        constraints = _UNKNOWN if ranking.tier(record) is Tier.UNKNOWN else record.constraints
+        constraints = record.constraints
+        if ranking.tier(record) is Tier.UNKNOWN:
+            constraints = {**constraints, **_UNKNOWN}
         summary.system_attrs = constraint_attrs(constraints, has_function=False)
         summary.user_attrs = {**link_attrs(settings.uid, trial), **about}
         study.add_trial(summary)

@@ -7,8 +7,9 @@ checkpoints, since Optuna keeps one value for each.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import IntEnum
+from itertools import groupby
 from typing import NamedTuple
 
 from trialstore._store.record import RESUMABLE, Record, Status
@@ -29,29 +30,55 @@ class Tier(IntEnum):
     """How a trial stands with its constraints. A lower tier beats any value in a higher one."""
 
     FEASIBLE = 0
-    UNKNOWN = 1  # it has not come to where the objective sets its constraints
+    UNKNOWN = 1  # it has not come to where the objective sets its last constraint
     INFEASIBLE = 2
+
+
+def _full_sets_of_constraints(records: Iterable[Record]) -> set[frozenset[str]]:
+    """The sets of constraints' names that complete trials have, without any that another contains.
+
+    There are several if the parameters decide which constraints the objective sets.
+    """
+    sets = {frozenset(each.constraints) for each in records if each.counts_as_complete}
+    sets.discard(frozenset())
+    full_sets: set[frozenset[str]] = set()
+    # Sets of one size can't contain each other, so each is compared only with the larger ones.
+    for _, of_one_size in groupby(sorted(sets, key=len, reverse=True), key=len):
+        full_sets |= {each for each in of_one_size if not any(each < full for full in full_sets)}
+    return full_sets
 
 
 class Ranking:
     """The order of one experiment's trials.
 
     Args:
-        records: All of the experiment's, which show whether it has constraints.
+        records: All of the experiment's, which show what constraints it has.
         directions: The experiment's. Reported values go by the first.
     """
 
-    def __init__(self, records: Iterable[Record], directions: Sequence[str]) -> None:
+    def __init__(self, records: Collection[Record], directions: Sequence[str]) -> None:
         self.sign = sign_of(directions[0] if directions else None)
         self._has_feasible = any(each.constraints and each.is_feasible for each in records)
+        self._full_sets = _full_sets_of_constraints(records)
 
     def tier(self, record: Record) -> Tier:
-        """As in Optuna, a complete trial that has set no constraint is feasible."""
+        """A trial's tier. As in Optuna, a complete trial that has set no constraint is feasible."""
         if not record.is_feasible:
             return Tier.INFEASIBLE
-        if self._has_feasible and not record.constraints and not record.counts_as_complete:
+        if self._has_feasible and self._may_set_more(record):
             return Tier.UNKNOWN
         return Tier.FEASIBLE
+
+    def _may_set_more(self, record: Record) -> bool:
+        """Whether a trial is unfinished, and has yet to set some of its constraints."""
+        if record.counts_as_complete:
+            return False
+        if not self._full_sets:
+            return not record.constraints
+        names = frozenset(record.constraints)
+        if names in self._full_sets:
+            return False
+        return not any(names > full_set for full_set in self._full_sets)
 
     def key(self, record: Record, value: float | None) -> tuple[Tier, float]:
         """A sort key for one of a trial's values. Lower is better."""
