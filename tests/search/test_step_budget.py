@@ -230,3 +230,69 @@ def test_after_a_second_loop_a_scheduler_goes_by_a_complete_trials_total(experim
 
     search(two_phases, experiment, n_trials=2, scheduler=Watching())
     assert lengths == [[2], [None], [9, 9], [9, 9]]
+
+
+def with_last_loop(make_items, has_warm_up=False):
+    def objective(trial):
+        if has_warm_up:
+            for _ in trialstore.loop(range(1)):
+                pass
+        for step in trialstore.loop(make_items()):
+            value = 1 / (step + 1) - trial.number
+            trial.report(value, step)
+        return value
+
+    return objective
+
+
+@pytest.mark.parametrize(("n_trials", "has_warm_up"), [(3, True), (1, True), (1, False)])
+def test_an_enqueued_winner_waits_until_the_budget_reaches_its_last_loops_end(
+    experiment, n_trials, has_warm_up
+):
+    def search_to(length, **options):
+        objective = with_last_loop(lambda: range(length), has_warm_up)
+        return search(objective, experiment, n_trials=n_trials, **options)
+
+    best = search_to(3).best_trial
+    winner = experiment.trial(best)
+    before = spent(experiment)
+    winner.enqueue()
+    for spare in (6, 16):
+        with pytest.warns(trialstore.TrialStoreWarning, match="too few steps left"):
+            study = search_to(20, step_budget=before + spare)
+        assert (study.best_value, spent(experiment)) == (best.value, before)
+    assert search_to(20, step_budget=before + 17).best_value < best.value
+    assert winner.status == "complete"
+
+
+def test_a_trial_that_is_enqueued_again_is_measured_again(experiment):
+    search(bowl, experiment, n_trials=1)
+    experiment.trial(0).enqueue()
+    with pytest.warns(trialstore.TrialStoreWarning, match="too few steps left"):
+        search(functools.partial(bowl, steps=100), experiment, n_trials=1, step_budget=12)
+    experiment.trial(0).enqueue()
+    search(functools.partial(bowl, steps=12), experiment, n_trials=1, step_budget=12)
+    assert statuses(experiment) == {"complete": 1}
+
+
+def test_of_two_enqueued_trials_neither_is_trained_part_of_the_way(experiment):
+    search(with_last_loop(lambda: range(3)), experiment, n_trials=2)
+    for trial in experiment.trials():
+        trial.enqueue()
+    for spare in (2, 12):
+        with pytest.warns(trialstore.TrialStoreWarning, match="too few steps left"):
+            search(with_last_loop(lambda: range(10)), experiment, n_trials=2, step_budget=6 + spare)
+    assert [trial.step for trial in experiment.trials()] == [3, 10]
+
+
+def test_optimize_says_when_the_budget_stops_an_enqueued_trial_of_unknown_length(experiment):
+    def search_to(length, **options):
+        objective = with_last_loop(lambda: (step for step in range(length)))
+        return search(objective, experiment, n_trials=2, **options)
+
+    winner = experiment.trial(search_to(3).best_trial)
+    winner.enqueue()
+    with pytest.warns(trialstore.TrialStoreWarning, match="before trial 1 was complete again"):
+        search_to(20, step_budget=12)
+    search_to(20, step_budget=30)
+    assert (winner.status, winner.step) == ("complete", 20)

@@ -38,7 +38,7 @@ class Hooks:
     Attributes:
         seed: Seeds the RNGs at a trial's first entry.
         ranks: The ranks of a distributed search, for this run.
-        last_step: The trial's expected length, if its loop has one and is its only loop.
+        last_step: The trial's expected length, if its loop has one and is taken to be its last.
         gives_notice: Whether the run says that a stop signal has come.
         spares_idle_trials: Whether a run that trains nothing leaves the trial as it was. A search
             must conclude what it takes up, or it would take that up again.

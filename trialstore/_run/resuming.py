@@ -56,6 +56,10 @@ class Resumer:
         has_concluded = not is_own or self._past.concluded >= saved.info["step"]
         return has_concluded and self._past.loops <= index + 1
 
+    def is_known_to_be_last(self, loop: Loop) -> bool:
+        """Whether the trial was complete and then enqueued, and had no loop after this one."""
+        return self._past.extended > 0 and self._past.loops <= loop.index + 1
+
     def restore(self, loop: Loop) -> None:
         """Once the tracker has started the loop."""
         saved = self._checkpointer.saved_loop(loop.index)

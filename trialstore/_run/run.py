@@ -336,8 +336,9 @@ class ActiveRun:
         self.tracker.start(frames, names, untouched, is_later_loop=loop.index > 0)
 
     def _tell_length(self) -> None:
-        is_known = not self._has_several_loops
-        self._hooks.last_step = self._present_loop().last_step if is_known else None
+        loop = self._present_loop()
+        is_known = not self._has_several_loops or self._resumer.is_known_to_be_last(loop)
+        self._hooks.last_step = loop.last_step if is_known else None
 
     def _settle_last_loop(self) -> None:
         """As another loop starts: save the step in which the last was left, and keep its end."""

@@ -328,13 +328,22 @@ class _Call:
             )
 
     def _say_what_was_not_trained(self, before: Mapping[str, Record]) -> None:
+        halfway = self._coordinator.left_halfway()
+        if halfway:
+            warn(
+                f"The step budget ran out before trial {', '.join(halfway)} was complete again. "
+                "It has trained on since it was enqueued, so it has no result until it ends. Raise "
+                "step_budget, and call optimize again."
+            )
         waiting = self._coordinator.left_waiting()
         if waiting:
             warn(
                 f"The step budget has too few steps left for trial {', '.join(waiting)}, which "
                 "stays enqueued. Raise step_budget, and call optimize again."
             )
-        elif before and _standings(before) == _standings(self._coordinator.records()):
+        elif (
+            before and not halfway and _standings(before) == _standings(self._coordinator.records())
+        ):
             say(
                 "this search was already finished, so nothing was trained. To go on, raise "
                 "n_trials or step_budget. To start afresh, use a new experiment."

@@ -162,6 +162,16 @@ class Coordinator:
         is_ending = self._budget.is_ending()
         return sorted((t for t in enqueued if is_ending or self._budget.falls_short(t)), key=age)
 
+    def left_halfway(self) -> list[str]:
+        """The once complete trials that have trained on, until the step budget stopped them."""
+        halfway = []
+        for trial in sorted(self._index.ready, key=age):
+            record = self._index.records[trial]
+            has_trained_on = record.search_state.extended and not record.counts_as_complete
+            if has_trained_on and record.cause is Cause.BUDGET:
+                halfway.append(trial)
+        return halfway
+
     def has_news(self) -> bool:
         """Whether `take_up` may find what it last did not."""
         if self._index.is_outdated():

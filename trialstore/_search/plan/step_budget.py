@@ -10,7 +10,7 @@ import math
 
 from trialstore._search.plan.lengths import Lengths
 from trialstore._store.ranking import age, score
-from trialstore._store.record import EVERY_RUNG, Record, Status
+from trialstore._store.record import EVERY_RUNG, Cause, Record, Status
 
 
 def steps_trained(record: Record) -> int:
@@ -22,6 +22,11 @@ def _promised(record: Record) -> int:
     """The steps that a running trial has been allowed, and is not yet known to have trained."""
     allowed = record.search_state.allowed if record.status is Status.RUNNING else 0
     return max(0, allowed - record.progress.step)
+
+
+def _new_end(record: Record) -> int | None:
+    """For a trial that was complete and then enqueued, the step at which its last loop now ends."""
+    return record.last_step if record.search_state.extended else None
 
 
 class StepBudget:
@@ -70,10 +75,12 @@ class StepBudget:
 
     def _needs(self, record: Record) -> int:
         """The steps that would complete a trial. While no length is known, half the budget."""
+        if record.counts_as_complete and record.cause is Cause.ENQUEUED:
+            return 0  # its loop has yet to say how long it is now
         step = record.progress.step + _promised(record)
         # If every loop is longer than the budget, only one that ends early can complete a trial.
         is_exact = self._longest_fitting and not self._lengths.has_several_loops
-        last = record.last_step if is_exact else None
+        last = record.last_step if is_exact else _new_end(record)
         needs = (last or self._longest or self._total // 2) - step
         if needs <= 0 and not last:
             return max(0, self._left)  # it has outlasted the guess
@@ -120,7 +127,10 @@ class StepBudget:
     def falls_short(self, trial: str) -> bool:
         """Whether a trial that was complete would give up its result, and not reach a new one."""
         record = self._records[trial]
-        return record.counts_as_complete and self._needs(record) > self._left
+        if not record.counts_as_complete:
+            return False
+        needs = self._needs(record)
+        return self._spare(needs, trial) < needs
 
     def has_used_up(self, record: Record) -> bool:
         """Whether a running trial has trained every step that it was allowed."""
@@ -130,7 +140,7 @@ class StepBudget:
         """The step up to which a trial may now train, on its way to `rung`."""
         record = self._records[trial]
         step = record.progress.step
-        last = self._lengths.of(record) or self._longest
+        last = _new_end(record) or self._lengths.of(record) or self._longest
         if not in_loop and (not last or record.counts_as_complete):
             return step  # its loop will say how long it is, and so what to keep for a finalist
         if self.falls_short(trial):
