@@ -2,7 +2,10 @@
 
 import functools
 import operator
+import subprocess
+import sys
 import textwrap
+from pathlib import Path
 
 import optuna
 import pytest
@@ -111,6 +114,102 @@ def test_optimize_says_when_the_objective_has_changed(experiment, capsys, old, n
     said = capsys.readouterr().err.count("trialstore: the objective has changed since 2 of")
     assert said == has_changed
     assert experiment.dataframe().objective_checksum.nunique() == 1 + has_changed
+
+
+ROUNDABOUT = """
+import dataclasses, functools, torch
+
+class Base:
+    def inherited(self): return 101
+
+class Net(Base):
+    @property
+    def width(self): return 102
+    @functools.cached_property
+    def depth(self): return 103
+    def activate(self, name="relu", sizes=(1, 2)): return 0
+
+class Helper:
+    def help(self): return 104
+
+@dataclasses.dataclass
+class Config:
+    rate: int = 105
+    tags: list = dataclasses.field(default_factory=list)
+
+def in_a_dict(): return 106
+def in_a_set(): return 107
+def as_a_default(): return 108
+def in_a_partial(): return 109
+
+@functools.cache
+def cached(): return 110
+
+@torch.no_grad()
+def evaluate(): return 111
+
+def scaled(function):
+    @functools.wraps(function)
+    def wrapper(trial): return function(trial) * 112
+    return wrapper
+
+TABLE = {"a": [in_a_dict], "b": {in_a_set, lambda: 1, lambda: 2}}
+BOUND = functools.partial(map, in_a_partial)
+HELPER = Helper()
+MADE = []
+
+@scaled
+def objective(trial, fallback=as_a_default):
+    class Inner:
+        pass
+    MADE.append((Net(), Config(), TABLE, BOUND, HELPER, dict(first=1)))
+    value = cached() + evaluate() + (trial.number in {"a", "b", "c"})
+    if trial.number > 5:
+        value += 1
+        value += 2
+    try:
+        value += 3
+        value += 4
+    except ValueError:
+        raise
+    return value
+"""
+EDITS = [
+    *((str(number), "0") for number in range(101, 113)),
+    ('"relu"', '"gelu"'),
+    ("(1, 2)", "(1, 3)"),
+    ("first=1", "second=1"),
+    ("        value += 2", "    value += 2"),
+    ("    try:\n        value += 3", "    value += 3\n    try:"),
+]
+
+
+def checksum_of(objective):
+    experiment = trialstore.Store.in_memory().experiment("t", "e")
+    search(objective, experiment, n_trials=1)
+    return experiment.dataframe().objective_checksum[0]
+
+
+def checksum_of_source(source):
+    return checksum_of(objective_in(source))
+
+
+@pytest.mark.parametrize(("old", "new"), EDITS)
+def test_an_edit_is_noticed_however_the_objective_reaches_it(old, new):
+    assert checksum_of_source(ROUNDABOUT.replace(old, new)) != checksum_of_source(ROUNDABOUT)
+
+
+def test_the_checksum_is_the_same_after_a_run_a_move_and_in_another_process(monkeypatch):
+    objective = objective_in(ROUNDABOUT)
+    checksum = checksum_of(objective)
+    assert checksum_of(objective) == checksum
+    moved = ROUNDABOUT.replace("\n", "\n\n# A comment.\n").replace("pass", '"A docstring."')
+    assert checksum_of_source(moved) == checksum
+    monkeypatch.setenv("PYTHONHASHSEED", "1")
+    script = "from tests.search.test_objective import *; print(checksum_of_source(ROUNDABOUT))"
+    root = Path(__file__).parents[2]
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True)
+    assert printed.strip() == checksum
 
 
 def test_optimize_says_when_the_search_was_already_finished(experiment, capsys):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
-from collections import deque
-from collections.abc import Callable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable
 from contextlib import suppress
 from inspect import Parameter
 from types import CodeType, FunctionType, MethodType
@@ -21,6 +21,14 @@ from trialstore._handles.trial import Run
 Objective = Callable[..., Any]  # objective(trial), or objective(trial, run)
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+
+_Instruction = tuple[str, Any]  # an operation's name, and its argument
+_SET_BY_LAYOUT = ("__doc__", "__firstlineno__")  # in the body of a class
+_SCALARS = (type(None), bool, int, float, complex, str, bytes)
+_CONTAINERS: tuple[Any, ...] = (dict, list, tuple, set, frozenset)
+# A larger or deeper container is taken for data, and is not searched for functions.
+_LARGEST_CONTAINER = 100
+_DEEPEST_CONTAINER = 2
 
 
 def takes_run(objective: Objective) -> bool:
@@ -94,42 +102,27 @@ class ObjectiveCode(NamedTuple):
 
 
 def code_of(objective: Objective) -> ObjectiveCode:
-    """Sum up the objective's code, with that of the functions of its own file that it names.
+    """Sum up the objective's code, with that of the functions of its own file that it can reach.
 
     It goes by the bytecode that runs, so comments, layout and a later edit of the file don't
     count. Nor does data, such as a global number or an argument of ``functools.partial``.
     """
-    first = _functions_in(objective)
+    first = _first_functions(objective)
     if not first:
         return ObjectiveCode(None, None)
-    files = {function.__code__.co_filename for function in first}
-    modules = {function.__module__ for function in first}
-    digest = xxhash.xxh3_64()
-    waiting = deque(first)
-    seen = set(first)
-    while waiting:
-        function = waiting.popleft()
-        instructions = list(_instructions(function.__code__))
-        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        numbers = [value for value in defaults if isinstance(value, int | float)]
-        digest.update(ascii((instructions, numbers)).encode())
-        for value in _named_by(function, instructions):
-            for found in _functions_in(value):
-                # Each cell of a notebook is a file of its own, in one module.
-                is_own = found.__code__.co_filename in files or found.__module__ in modules
-                if is_own and found not in seen:
-                    seen.add(found)
-                    waiting.append(found)
-    return ObjectiveCode(digest.hexdigest(), first[0].__code__.co_filename)
+    descriptions = _OwnCode(first).reached_from(objective)
+    # Sorted, since the order in which a set gives its functions differs between processes.
+    checksum = xxhash.xxh3_64_hexdigest("\n".join(sorted(descriptions)).encode())
+    return ObjectiveCode(checksum, first[0].__code__.co_filename)
 
 
-def _functions_in(value: Any) -> list[FunctionType]:
+def _first_functions(value: Any) -> list[FunctionType]:
     """The Python functions that a call of `value` runs first. For a class, all of its own."""
     kind = type(value)  # isinstance would ask a lazy proxy for its __class__
     if issubclass(kind, functools.partial):
-        return _functions_in(value.func)
+        return _first_functions(value.func)
     if kind in (MethodType, staticmethod, classmethod):
-        return _functions_in(value.__func__)
+        return _first_functions(value.__func__)
     if kind is FunctionType:
         inner = inspect.unwrap(value)
         return [inner if type(inner) is FunctionType else value]
@@ -137,29 +130,158 @@ def _functions_in(value: Any) -> list[FunctionType]:
         return []
     owner = value if issubclass(kind, type) else kind
     members = [inspect.getattr_static(owner, "__call__", None), *vars(owner).values()]
-    kinds = (FunctionType, staticmethod, classmethod)
-    return [each for member in members if type(member) in kinds for each in _functions_in(member)]
+    methods = [each for each in members if type(each) in (FunctionType, staticmethod, classmethod)]
+    return [each for method in methods for each in _first_functions(method)]
 
 
-def _instructions(code: CodeType) -> Iterator[tuple[str, str]]:
-    """What the code does, without what depends on its lines, its docstring or its process."""
-    for instruction in dis.get_instructions(code):
-        argument = instruction.argval
-        if isinstance(argument, CodeType):
-            yield from _instructions(argument)
-        elif isinstance(argument, frozenset):
-            yield instruction.opname, ascii(sorted(map(ascii, argument)))
-        elif instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs:
-            yield instruction.opname, ""
-        elif instruction.opname not in ("NOP", "EXTENDED_ARG"):
-            yield instruction.opname, argument if isinstance(argument, str) else ascii(argument)
+class _OwnCode:
+    """The code of the files and modules in which an objective's `first` functions are written."""
+
+    def __init__(self, first: list[FunctionType]) -> None:
+        self._first = first
+        self._files = {function.__code__.co_filename for function in first}
+        self._modules = {function.__globals__.get("__name__") for function in first}
+
+    def reached_from(self, objective: Objective) -> set[str]:
+        """Describe each function of this code that the objective can reach."""
+        descriptions = set()
+        seen: dict[int, Any] = {}  # it holds the values, so that no id is used again
+        waiting: list[Any] = [objective]
+        while waiting:
+            value = waiting.pop()
+            if id(value) in seen:
+                continue
+            seen[id(value)] = value
+            if self._is_own_function(value):
+                instructions = _instructions(value.__code__)
+                descriptions.add(self._describe(value, instructions))
+                parts = _used_by(value, instructions)
+            elif issubclass(type(value), type):
+                parts = self._own_members(value)
+            else:
+                parts = _code_behind(value)
+            for part in parts:
+                waiting += _unpacked(part, _DEEPEST_CONTAINER)
+        return descriptions
+
+    def _is_own_function(self, value: Any) -> bool:
+        if type(value) is not FunctionType:
+            return False
+        # Each cell of a notebook is a file of its own, in one module. The function's __module__
+        # won't do, since functools.wraps copies it to a library's wrapper.
+        module = value.__globals__.get("__name__")
+        return value.__code__.co_filename in self._files or module in self._modules
+
+    def _own_members(self, kind: type) -> list[Any]:
+        """The attributes of a class and of its bases, without those of a library's classes."""
+        members: list[Any] = []
+        for base in kind.__mro__:
+            values = list(vars(base).values())
+            if base.__module__ in self._modules or any(map(self._is_own_function, values)):
+                members += values
+        return members
+
+    def _describe(self, function: FunctionType, instructions: list[_Instruction]) -> str:
+        name = None if function in self._first else function.__code__.co_name
+        defaults = [value if _is_literal(value) else ... for value in _defaults(function)]
+        return ascii((name, instructions, defaults))
 
 
-def _named_by(function: FunctionType, instructions: list[tuple[str, str]]) -> Iterator[Any]:
-    """The globals that a function reads, and what it has closed over."""
-    for operation, name in instructions:
-        if operation == "LOAD_GLOBAL" and name in function.__globals__:
-            yield function.__globals__[name]
+def _defaults(function: FunctionType) -> list[Any]:
+    return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+
+
+def _is_literal(value: Any) -> bool:
+    """Whether a value can't change, and is written the same way in every process."""
+    if type(value) is tuple:
+        return all(map(_is_literal, value))
+    return issubclass(type(value), _SCALARS)
+
+
+def _closed_over(function: FunctionType) -> list[Any]:
+    values = []
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # it is empty
-            yield cell.cell_contents
+            values.append(cell.cell_contents)
+    return values
+
+
+def _used_by(function: FunctionType, instructions: list[_Instruction]) -> list[Any]:
+    """The globals that a function reads, its defaults, and what it has closed over or wraps."""
+    names = [name for operation, name in instructions if operation in ("LOAD_GLOBAL", "LOAD_NAME")]
+    named = [function.__globals__.get(name) for name in names]
+    wrapped = vars(function).get("__wrapped__")
+    return [*named, *_defaults(function), *_closed_over(function), wrapped]
+
+
+def _code_behind(value: Any) -> list[Any]:
+    """An object's class, and what the object calls if it is a wrapper."""
+    kind = type(value)
+    parts: list[Any] = [kind]
+    if issubclass(kind, functools.partial | functools.partialmethod):
+        parts += [value.func, *value.args, *value.keywords.values()]
+    elif issubclass(kind, functools.cached_property):
+        parts.append(value.func)
+    elif issubclass(kind, property):
+        parts += [value.fget, value.fset, value.fdel]
+    elif kind is MethodType:
+        parts += [value.__func__, value.__self__]
+    elif issubclass(kind, staticmethod | classmethod):
+        parts.append(value.__func__)
+    elif callable(value):
+        parts.append(inspect.getattr_static(value, "__wrapped__", None))
+    if kind is FunctionType:  # a library's decorator need not use functools.wraps
+        parts += [each for each in _closed_over(value) if type(each) is FunctionType]
+    return parts
+
+
+def _unpacked(value: Any, depth: int) -> list[Any]:
+    """The value, or for a small container its items, as far as they may lead to code."""
+    kind = type(value)
+    if kind in _SCALARS:
+        return []
+    base = next((each for each in _CONTAINERS if issubclass(kind, each)), None)
+    if base is None:
+        return [value]
+    found: list[Any] = [kind]
+    # The base's methods, so that none of a subclass's code runs.
+    if depth > 0 and base.__len__(value) <= _LARGEST_CONTAINER:
+        for item in list(dict.values(value) if base is dict else base.__iter__(value)):
+            found += _unpacked(item, depth - 1)
+    return found
+
+
+def _instructions(code: CodeType) -> list[_Instruction]:
+    """What the code does, without what depends on its lines, its docstring or its process."""
+    bytecode = dis.Bytecode(code)
+    kept: list[dis.Instruction] = []
+    for instruction in bytecode:
+        if instruction.opname == "STORE_NAME" and instruction.argval in _SET_BY_LAYOUT:
+            kept.pop()  # the constant that it stores
+        elif instruction.opname not in ("NOP", "EXTENDED_ARG"):
+            kept.append(instruction)
+    offsets = [instruction.offset for instruction in kept]
+
+    def position(offset: int) -> int:
+        """An offset in bytes would also count the instructions that are left out."""
+        return bisect_left(offsets, offset)
+
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    described: list[_Instruction] = [("parameters", parameters)]
+    for instruction in kept:
+        argument = instruction.argval
+        if instruction.opcode in dis.hasconst and instruction.arg is not None:
+            argument = code.co_consts[instruction.arg]  # Python 3.11 leaves out keywords' names
+        if isinstance(argument, CodeType):
+            described += _instructions(argument)
+        elif isinstance(argument, frozenset):
+            described.append((instruction.opname, sorted(map(ascii, argument))))
+        elif instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs:
+            described.append((instruction.opname, position(argument)))
+        else:
+            described.append((instruction.opname, argument))
+    # Since Python 3.11, only this table says which statements a `try` or a `with` covers.
+    for entry in getattr(bytecode, "exception_entries", ()):
+        covered = (position(entry.start), position(entry.end), position(entry.target))
+        described.append(("handler", covered))
+    return described
