@@ -25,6 +25,12 @@ ADDRESSES = [
     "redis://:hunter2@db:6379",
     "gs://me:a/b@hunter2@bucket/runs",
     "https://files/runs?X-Amz-Signature=hunter2&a=1",
+    "oracle+cx_oracle://me:hunter2@db/optuna",
+    "mysql://me:a hunter2@db/optuna",
+    "https://hunter2@files/runs.git",
+    "https://hunter2:x-oauth-basic@files/runs.git",
+    "https://files/runs?pass=hunter2",
+    "https://files/runs?a=1&api_key=hunter2",
 ]
 
 
@@ -50,3 +56,46 @@ def test_no_log_or_record_shows_a_password_and_a_traceback_has_a_limit(tmp_path,
     assert "postgresql+psycopg2://me:***@db/optuna" in trial.reason
     stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert b"hunter2" not in stored and "hunter2" not in caplog.text
+
+
+def stored_reason(message):
+    trial = trialstore.Store.in_memory().experiment("t", "e").trial(0)
+    with pytest.raises(ConnectionError), trial.run():
+        raise ConnectionError(message)
+    return trial.reason.removeprefix("ConnectionError: ")
+
+
+@pytest.mark.parametrize(
+    ("form", "password"),
+    [
+        ("host=db user=me password={} dbname=x", "hun&ter;2"),
+        ("password = {} dbname=x", r"'a \' hunter2'"),
+        ("PGPASSWORD={} psql", "hunter2"),
+        ("DRIVER=x;PWD={};SERVER=db", "a hunter2"),
+        ("DRIVER=x;PWD={}", "{a;hunter2}"),
+        ("me:{}@tcp(db)/x", "hunter2"),
+        ("jdbc:oracle:thin:me/{}@db", "hunter2"),
+        ("https://files/?password={}&a=1", "hunter2"),
+    ],
+)
+def test_a_record_hides_only_the_password_of_a_connection_string(form, password):
+    assert stored_reason(form.format(password)) == form.format("***")
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "http://db:8080/x is down, so write to me@example.org",
+        "s3://bucket: access is denied to me@example.org",
+        "Tokenizer(pad_token='<pad>', key=3) needs a password",
+    ],
+)
+def test_a_record_keeps_text_that_has_no_password(message):
+    assert stored_reason(message) == message
+
+
+@pytest.mark.parametrize("before", [[], ["ls", "runs"]])
+def test_no_usage_error_shows_a_password(before):
+    said = cli(*before, ADDRESSES[0], code=2).err
+    assert "***" in said
+    assert "hunter2" not in said

@@ -11,18 +11,50 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-# A Path has dropped one of an address's slashes. The limits keep the search linear.
-_USER_PASSWORD = re.compile(r"(?<=[A-Za-z0-9])(:/{1,2}[^\s/:]{0,256}:)\S{1,512}@")
-_QUERY_SECRET = re.compile(
-    r"([?&;][\w-]{0,40}(?:password|pwd|secret|token|signature|sig)=)[^\s&;'\"]+", re.IGNORECASE
+# In each pattern, the group stays and the rest of the match is the secret. The limits on lengths
+# keep the search linear.
+_SCHEME = r"(?<=[A-Za-z0-9]):/{1,2}"  # a Path has dropped one of an address's slashes
+_SECRETS_BEFORE_A_HOST = [
+    # https://TOKEN@host
+    re.compile(rf"({_SCHEME})[^\s/:@]{{1,512}}(?=(?::|:x-oauth-basic)?@)"),
+    # mysql://user:PASSWORD@host
+    re.compile(rf"({_SCHEME}[^\s/:]{{0,256}}:)\S{{1,512}}(?=@)"),
+    # mysql://user:PASS WORD@host, but not "http://host:80 is down, so write to me@example.org"
+    re.compile(
+        rf"({_SCHEME}[^\s/:\[]{{0,256}}:)(?!\d{{1,5}}[\s/,.:;)'\"]|\s)"
+        r"(?:(?!:/)[^@\n]){1,128}(?=@)"
+    ),
+    # Go's user:PASSWORD@tcp(host), and Oracle's jdbc:oracle:thin:user/PASSWORD@host
+    re.compile(r"(:)[^\s:]{1,128}(?=@(?:tcp|unix)\()"),
+    re.compile(r"(:oracle:\w{1,8}:[^\s/]{1,128}/)\S{1,512}(?=@)"),
+]
+_SECRET_NAME = (
+    r"password|passwd|passphrase|pwd|secret|(?:api|access|secret)[_-]?key|(?:access|auth)[_-]?token"
 )
+# Outside a query, these are more often harmless, as a tokenizer's pad_token is.
+_SECRET_NAME_IN_A_QUERY = rf"{_SECRET_NAME}|pass|token|key|auth|signature|sig"
+_QUOTED = r"""'(?:\\.|[^'\\\n]){0,512}'|"(?:\\.|[^"\\\n]){0,512}"|\{[^}\n]{0,512}\}"""
+_NAMED_SECRETS = [
+    # ODBC's ;PWD=PASS WORD;
+    re.compile(rf"(;(?:password|pwd)=)(?:{_QUOTED}|[^;\n]{{1,128}}(?=;))", re.IGNORECASE),
+    # ?api_key=KEY&
+    re.compile(rf"([?&;][\w-]{{0,40}}(?:{_SECRET_NAME_IN_A_QUERY})=)[^\s&;'\"]+", re.IGNORECASE),
+    # libpq's password=PASSWORD and password = 'PASS WORD'. What is hidden above ends at its stars.
+    re.compile(
+        rf"((?:{_SECRET_NAME}) ?= ?)(?!=|\*\*\*)(?:{_QUOTED}|\S{{0,512}}[^\s'\",)])", re.IGNORECASE
+    ),
+]
 
 
 def hide_passwords(text: str) -> str:
-    """Return `text` with *** for the password of each address, and for a secret in a query."""
+    """Return `text` with *** for each secret in an address, a query or a connection string."""
     if "@" in text:
-        text = _USER_PASSWORD.sub(r"\1***@", text)
-    return _QUERY_SECRET.sub(r"\1***", text)
+        for pattern in _SECRETS_BEFORE_A_HOST:
+            text = pattern.sub(r"\1***", text)
+    if "=" in text:
+        for pattern in _NAMED_SECRETS:
+            text = pattern.sub(r"\1***", text)
+    return text
 
 
 class TrialStoreError(Exception):

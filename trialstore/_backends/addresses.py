@@ -12,7 +12,7 @@ from trialstore._units import Duration
 
 Address = str | os.PathLike[str]
 
-_SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]+):/", re.IGNORECASE)  # a Path has dropped one slash
+_SCHEME = re.compile(r"\s*([a-z][a-z0-9+._-]+):/", re.IGNORECASE)  # a Path has dropped one slash
 
 
 def absolute(path: Address) -> str:

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import trialstore
 from trialstore._backends.addresses import absolute
 from trialstore._cli import listing, output
 from trialstore._cli.paths import Location, alias_at, locate, worth_keeping
-from trialstore._errors import MisuseError
+from trialstore._errors import MisuseError, hide_passwords
 from trialstore._gc import collect, usage
 from trialstore._gc.policy import Policy
 from trialstore._gc.scan import ExperimentScan
@@ -20,7 +21,23 @@ from trialstore._storage import states
 from trialstore._store import steering
 from trialstore._units import format_size
 
+
+class _Commands(TyperGroup):
+    """The group of all commands. It hides the passwords that a usage error would quote."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            # The class of a usage error is Click's or Typer's own, depending on Typer's version.
+            message = vars(error).get("message")
+            if isinstance(message, str):
+                vars(error)["message"] = hide_passwords(message)
+            raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
