@@ -138,9 +138,10 @@ def test_a_failed_export_leaves_the_old_file_and_nothing_else(trial, out, monkey
 
 
 @pytest.mark.parametrize("out", LOADERS)
-def test_an_export_replaces_no_file_unasked(trial, out):
+@pytest.mark.parametrize("detour", ["", "./missing/../"])
+def test_an_export_replaces_no_file_unasked(trial, out, detour):
     pathlib.Path(out).write_text("mine")
-    assert "--force" in cli("export", "runs", out, code=2).err
+    assert "--force" in cli("export", "runs", detour + out, code=2).err
     assert pathlib.Path(out).read_text() == "mine"
 
 

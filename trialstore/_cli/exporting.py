@@ -73,7 +73,13 @@ def _load(choice: ChosenFile, key: str | None, allow_pickle: bool) -> Any:
 
 def refuse_to_replace(paths: Iterable[str | os.PathLike[str]]) -> None:
     """Raise if any of the files that an export would write exists."""
-    if existing := [str(path) for path in paths if os.path.lexists(path)]:
+    # A write goes to the real path, which exists for "gone/../a.pt" though the typed one does not.
+    existing = [
+        str(path)
+        for path in paths
+        if os.path.lexists(path) or os.path.lexists(os.path.realpath(path))
+    ]
+    if existing:
         raise MisuseError(
             f"The export would replace {', '.join(existing)}, so nothing was written. "
             "Choose another OUT, or use --force."
