@@ -88,3 +88,26 @@ def test_deleting_a_beaten_trial_rewrites_no_journal_until_the_study_is_read(exp
     assert journal.read_bytes() == before
     assert_agree(experiment, study)
     assert journal.read_bytes().count(b"trialstore_withdrawn") == 2
+
+
+@pytest.mark.filterwarnings("ignore:The step budget has too few steps")
+@pytest.mark.parametrize("was_taken_up", [False, True])
+def test_an_enqueued_trial_is_complete_again_if_it_is_collected(experiment, was_taken_up):
+    search(returning(0.5, steps=2), experiment, n_trials=2)
+    trial = experiment.trial(1)
+    trial.enqueue()
+    if was_taken_up:
+        search(returning(0.1, steps=9), experiment, n_trials=2, step_budget=5)
+    experiment.gc(ttl=0, include_paused=True)
+    assert (trial.status, trial.value, trial.checkpoints()) == ("complete", 0.5, [])
+    assert_agree(experiment, search(returning(0.1, steps=9), experiment, n_trials=2))
+
+
+def test_an_enqueued_trial_whose_set_up_fails_stays_the_best_of_both_studies(experiment):
+    def failing(trial):
+        raise FileNotFoundError("the data set")
+
+    search(returning(0.5, steps=2), experiment, n_trials=1)
+    experiment.trial(0).enqueue()
+    study = search(failing, experiment, n_trials=1, catch=FileNotFoundError)
+    assert study.best_value == trialstore.summary_study(experiment).best_value == 0.5

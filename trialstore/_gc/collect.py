@@ -22,7 +22,7 @@ from trialstore._gc.scan import ExperimentScan, Item, ItemKind, Protection, Tria
 from trialstore._gc.usage import unique_bytes
 from trialstore._storage import states
 from trialstore._store.experiment_dir import ExperimentDir
-from trialstore._store.record import RESUMABLE, Cause, Outcome, Status
+from trialstore._store.record import RESUMABLE, Cause, Outcome, Record, Status
 from trialstore._store.trial_dir import TrialDir, trial_of_lease
 from trialstore._tables import table
 from trialstore._units import format_size
@@ -253,11 +253,16 @@ def _take_from_trial(item: Item, scanned: TrialScan, limit: Limit | None, guard:
 def _evict(trial: TrialDir, step: int, limit: Limit, guard: Fence) -> None:
     """Take a resume point. The status changes first, unless there is no room to write it."""
     reason = f"collection took its resume point: {limit.value}"
-    pruned = Outcome(Status.PRUNED, Cause.COLLECTION, reason)
-    prune = partial(trial.update, lambda record: record.become(pruned))
+
+    def conclude(record: Record) -> None:
+        if record.counts_as_complete:  # it is enqueued, which takes away no result
+            record.become(Outcome(Status.COMPLETE))
+        else:
+            record.become(Outcome(Status.PRUNED, Cause.COLLECTION, reason))
+
     record = None
     with _despite_a_full_disk():
-        record = prune()
+        record = trial.update(conclude)
     trial.delete_checkpoint(step, guard)
-    if record is None and trial.stored().status is not Status.PRUNED:
-        prune()
+    if record is None and trial.stored().status in RESUMABLE:
+        trial.update(conclude)

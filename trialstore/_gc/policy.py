@@ -142,7 +142,7 @@ def _candidates(experiment: ExperimentScan, policy: Policy) -> Iterable[Candidat
                 yield Candidate((_Worth.GIVEN_UP, rank, 0), "a post-mortem state", item, trial)
             elif item.step not in (trial.steps[-1], own_best[trial]):
                 yield Candidate((_Worth.SUPERSEDED, rank, item.step), "superseded", item, trial)
-            elif status in (Status.FAILED, Status.PRUNED):
+            elif status in (Status.FAILED, Status.PRUNED) and not trial.record.counts_as_complete:
                 worth = f"of a {status} trial"
                 yield Candidate((_Worth.GIVEN_UP, rank, item.step), worth, item, trial)
             else:

@@ -82,7 +82,8 @@ def _summary(
     record: Record, spaces: dict[str, BaseDistribution], values: list[float], objectives: int
 ) -> FrozenTrial:
     state = TrialState.COMPLETE if len(values) == objectives else TrialState.PRUNED
-    if record.status is Status.FAILED or any(map(math.isnan, values)):
+    has_failed = record.status is Status.FAILED and not record.counts_as_complete
+    if has_failed or any(map(math.isnan, values)):
         state = TrialState.FAIL
     params = {k: v for k, v in record.params.items() if k in spaces and contains(spaces[k], v)}
     summary = optuna.trial.create_trial(

@@ -53,12 +53,13 @@ class Status(str, Enum):
 
 TRANSITIONS: Mapping[Status, frozenset[Status]] = {
     # NEW and INTERRUPTED become COMPLETE when the study remembers what a lost record said.
+    # An enqueued trial becomes COMPLETE again if it is collected before it has trained on.
     # Any trial that has no owner becomes PAUSED when it is enqueued.
     Status.NEW: frozenset({Status.RUNNING, Status.PAUSED, Status.COMPLETE}),
     Status.RUNNING: frozenset(
         {Status.PAUSED, Status.INTERRUPTED, Status.COMPLETE, Status.PRUNED, Status.FAILED}
     ),
-    Status.PAUSED: frozenset({Status.RUNNING, Status.PAUSED, Status.PRUNED}),
+    Status.PAUSED: frozenset({Status.RUNNING, Status.PAUSED, Status.COMPLETE, Status.PRUNED}),
     Status.INTERRUPTED: frozenset(
         {Status.RUNNING, Status.PAUSED, Status.COMPLETE, Status.PRUNED, Status.FAILED}
     ),
