@@ -62,7 +62,9 @@ def summary_study(experiment: Experiment, *, step: int | None = None) -> optuna.
     for trial, record in records.items():
         summary = _summary(record, spaces, _values(record, step), len(directions))
         about = {"status": record.status.value, "step": record.progress.step}
-        constraints = _UNKNOWN if ranking.tier(record) is Tier.UNKNOWN else record.constraints
+        constraints = record.constraints
+        if ranking.tier(record) is Tier.UNKNOWN:
+            constraints = {**constraints, **_UNKNOWN}
         summary.system_attrs = constraint_attrs(constraints, has_function=False)
         summary.user_attrs = {**link_attrs(settings.uid, trial), **about}
         study.add_trial(summary)
@@ -80,7 +82,8 @@ def _summary(
     record: Record, spaces: dict[str, BaseDistribution], values: list[float], objectives: int
 ) -> FrozenTrial:
     state = TrialState.COMPLETE if len(values) == objectives else TrialState.PRUNED
-    if record.status is Status.FAILED or any(map(math.isnan, values)):
+    has_failed = record.status is Status.FAILED and not record.counts_as_complete
+    if has_failed or any(map(math.isnan, values)):
         state = TrialState.FAIL
     params = {k: v for k, v in record.params.items() if k in spaces and contains(spaces[k], v)}
     summary = optuna.trial.create_trial(
