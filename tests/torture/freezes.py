@@ -148,7 +148,7 @@ def _calls(work, root):
 def freeze_at_a_parameter(folder):
     """Freeze a worker at each call that gives the study its second trial's parameter."""
     calls = _calls(_first_worker, folder / "calls")
-    end = max(at for at, (_, path) in enumerate(calls) if path.endswith("/params"))
+    end = min(at for at, (_, path) in enumerate(calls) if path.endswith("/params"))
     at_the_journal = [at for at, (_, path) in enumerate(calls[:end]) if "/study." in path]
     for position in at_the_journal[-5:]:
         freeze_a_search(folder / str(position), folder / str(position), position)
