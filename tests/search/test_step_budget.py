@@ -265,6 +265,23 @@ def test_an_enqueued_winner_waits_until_the_budget_reaches_its_last_loops_end(
     assert winner.status == "complete"
 
 
+def test_an_enqueued_trial_that_stops_early_needs_no_budget_for_its_whole_loop(experiment):
+    def stopping_at(last):
+        def objective(trial):
+            for step in trialstore.loop(range(1, 1000)):
+                trial.report(1 / step, step)
+                if step >= last:
+                    break
+            return 1 / step
+
+        return objective
+
+    search(stopping_at(3), experiment, n_trials=2, step_budget=30)
+    experiment.trial(0).enqueue()
+    search(stopping_at(8), experiment, n_trials=2, step_budget=30)
+    assert (experiment.trial(0).status, experiment.trial(0).step) == ("complete", 8)
+
+
 def test_a_trial_that_is_enqueued_again_is_measured_again(experiment):
     search(bowl, experiment, n_trials=1)
     experiment.trial(0).enqueue()

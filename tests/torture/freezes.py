@@ -131,10 +131,12 @@ def freeze_a_search(root, other_root, position):
         SEARCH.work(other_root, subjects.new_acks())
         experiment = SEARCH.experiment(other_root)
         before = contents(experiment)
-        rows = trialstore.open_study(experiment).trials
+        trialstore.open_study(experiment)
+        (journal,) = experiment.path.rglob("study.journal")
+        lines = _read(journal)
         wake()
     _require_unchanged(experiment, before)
-    require(trialstore.open_study(experiment).trials == rows, "it changed the study")
+    require(_read(journal) == lines, "it changed the study")
     SEARCH.check_finished(other_root)
 
 

@@ -24,11 +24,6 @@ def _promised(record: Record) -> int:
     return max(0, allowed - record.progress.step)
 
 
-def _new_end(record: Record) -> int | None:
-    """For a trial that was complete and then enqueued, the step at which its last loop now ends."""
-    return record.last_step if record.search_state.extended else None
-
-
 class StepBudget:
     """The steps that a search has left, and which trial may have them.
 
@@ -73,6 +68,13 @@ class StepBudget:
             return self._lengths.longest_complete
         return max(self._longest_fitting, self._lengths.longest_complete)
 
+    def _new_end(self, record: Record) -> int | None:
+        """For a trial that was complete and then enqueued, the step at which it will now end."""
+        if not record.search_state.extended:
+            return None
+        is_only_a_cap = self._lengths.stops_early and (record.last_step or 0) > self._total
+        return None if is_only_a_cap else record.last_step
+
     def _needs(self, record: Record) -> int:
         """The steps that would complete a trial. While no length is known, half the budget."""
         if record.counts_as_complete and record.cause is Cause.ENQUEUED:
@@ -80,7 +82,7 @@ class StepBudget:
         step = record.progress.step + _promised(record)
         # If every loop is longer than the budget, only one that ends early can complete a trial.
         is_exact = self._longest_fitting and not self._lengths.has_several_loops
-        last = record.last_step if is_exact else _new_end(record)
+        last = record.last_step if is_exact else self._new_end(record)
         needs = (last or self._longest or self._total // 2) - step
         if needs <= 0 and not last:
             return max(0, self._left)  # it has outlasted the guess
@@ -140,7 +142,7 @@ class StepBudget:
         """The step up to which a trial may now train, on its way to `rung`."""
         record = self._records[trial]
         step = record.progress.step
-        last = _new_end(record) or self._lengths.of(record) or self._longest
+        last = self._new_end(record) or self._lengths.of(record) or self._longest
         if not in_loop and (not last or record.counts_as_complete):
             return step  # its loop will say how long it is, and so what to keep for a finalist
         if self.falls_short(trial):
