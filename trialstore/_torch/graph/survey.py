@@ -511,8 +511,11 @@ class Survey:
         if node.new_parts or _was_lazy(node):
             return False
         for name, value in parts.items():
-            had_parameter = isinstance(node.value_at(name), nn.Parameter)
-            if _is_hook(name) or (had_parameter and not isinstance(value, nn.Parameter)):
+            then = node.value_at(name)
+            is_taken_away = isinstance(then, nn.Parameter) and not isinstance(value, nn.Parameter)
+            if _is_hook(name) or is_taken_away:
+                return False
+            if sharding.is_dtensor(then):  # FSDP puts the whole in a shard's place, and back again
                 return False
         try:
             self.describer.describe_items(value for value in parts.values() if value is not ABSENT)
