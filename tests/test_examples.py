@@ -8,6 +8,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import optuna
 import pytest
 
 import trialstore
@@ -31,6 +32,8 @@ def _run(script, folder):
 
 
 def _run_blocks(blocks, folder):
+    if not hasattr(optuna.Trial, "set_constraint"):  # before Optuna 5
+        blocks = [block for block in blocks if "set_constraint" not in block]
     script = folder / "search.py"
     script.write_text("\n".join(blocks))
     assert call(_run, script, folder) == 0

@@ -55,8 +55,11 @@ def states(job):
 
 
 def settled(job):
-    wait_until(lambda: not states(job) & {"RUNNING", "COMPLETING"}, "the job to stop")
-    return states(job)
+    def states_once_stopped():
+        found = states(job)
+        return None if found & {"RUNNING", "COMPLETING"} else found
+
+    return wait_until(states_once_stopped, "the job to stop")
 
 
 def submit_idle(*arguments):

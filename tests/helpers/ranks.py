@@ -30,7 +30,8 @@ def _store(meeting, rank):
     host = {"is_master": True, "master_listen_fd": os.dup(meeting.fileno())} if not rank else {}
     address = meeting.getsockname()
     meeting.close()
-    return dist.TCPStore(*address, wait_for_workers=False, **host)
+    use_libuv = torch.__version__ >= "2.8"  # before that, it may refuse a socket that is open
+    return dist.TCPStore(*address, wait_for_workers=False, use_libuv=use_libuv, **host)
 
 
 def _rank(rank, size, meeting, timeout, work, args):

@@ -5,10 +5,16 @@ import signal
 from collections import Counter
 from pathlib import Path
 
+import optuna
+import pytest
 from optuna.trial import TrialState
 
 import trialstore
 from tests.helpers.processes import wait_until
+
+needs_optuna_5 = pytest.mark.skipif(
+    not hasattr(optuna.Trial, "set_constraint"), reason="needs Optuna 5"
+)
 
 
 def experiment_at(folder, **settings):

@@ -4,7 +4,7 @@ import optuna
 import pytest
 
 import trialstore
-from tests.helpers.searching import assert_agree, search
+from tests.helpers.searching import assert_agree, needs_optuna_5, search
 from trialstore import ASHA, PBT, FreezeThaw
 
 pytestmark = pytest.mark.filterwarnings(
@@ -51,7 +51,9 @@ def constrained_search(experiment, source, **options):
 
 
 @pytest.mark.parametrize("options", SEARCHES.values(), ids=SEARCHES)
-@pytest.mark.parametrize("source", ["before the loop", "constraints_func"])
+@pytest.mark.parametrize(
+    "source", [pytest.param("before the loop", marks=needs_optuna_5), "constraints_func"]
+)
 def test_every_best_is_the_best_feasible_trial(experiment, source, options):
     study = constrained_search(experiment, source, **options)
     bests = [
@@ -64,17 +66,20 @@ def test_every_best_is_the_best_feasible_trial(experiment, source, options):
     assert_agree(experiment, study)
 
 
+@needs_optuna_5
 def test_asha_trains_no_infeasible_trial_in_place_of_a_feasible_one(experiment):
     constrained_search(experiment, "before the loop", scheduler=ASHA())
     assert [trial.step for trial in experiment.trials()] == [1, 1, 5, 1]
 
 
 @pytest.mark.parametrize("scheduler", [ASHA(), FreezeThaw()])
+@needs_optuna_5
 def test_trials_are_completed_until_one_turns_out_feasible(experiment, scheduler):
     study = constrained_search(experiment, "after the loop", scheduler=scheduler)
     assert study.best_params["x"] == experiment.best().trial.params["x"] == 0.6
 
 
+@needs_optuna_5
 def test_a_trial_that_has_yet_to_set_its_constraint_beats_no_feasible_one(experiment):
     def objective(trial, run):
         for _ in run.steps(2):
@@ -89,11 +94,13 @@ def test_a_trial_that_has_yet_to_set_its_constraint_beats_no_feasible_one(experi
     assert experiment.trial(summary.best_trial) == experiment.top(1)[0] == experiment.trial(0)
 
 
+@needs_optuna_5
 def test_the_summary_line_names_the_checkpoint_that_best_gives(experiment, capsys):
     constrained_search(experiment, "before the loop", progress=True)
     assert "best 0.6 (trial 2, step 1)" in capsys.readouterr().err
 
 
+@needs_optuna_5
 def test_a_trial_that_is_trained_longer_has_its_new_constraint(experiment):
     def objective(trial, run):
         for step in run.steps(length):
@@ -110,6 +117,7 @@ def test_a_trial_that_is_trained_longer_has_its_new_constraint(experiment):
     assert list(experiment.dataframe().feasible) == [True]
 
 
+@needs_optuna_5
 def test_a_study_that_was_lost_gets_the_constraints_back(experiment):
     constrained_search(experiment, "before the loop")
     study = search(lambda trial: 0, experiment, n_trials=4, study=optuna.create_study())
@@ -117,6 +125,7 @@ def test_a_study_that_was_lost_gets_the_constraints_back(experiment):
 
 
 @pytest.mark.parametrize(("value", "error"), [(float("nan"), ValueError), ("big", TypeError)])
+@needs_optuna_5
 def test_a_bad_constraint_gets_optunas_error(experiment, value, error):
     with pytest.raises(error):
         search(lambda trial: trial.set_constraint("size", value), experiment, n_trials=1)

@@ -13,7 +13,7 @@ from optuna import pruners
 
 import trialstore
 from tests.helpers.processes import call
-from tests.helpers.searching import assert_agree, bowl, experiment_at, search
+from tests.helpers.searching import assert_agree, bowl, experiment_at, needs_optuna_5, search
 from trialstore import ASHA, PBT
 
 pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
@@ -148,6 +148,7 @@ STEPS = {
 
 @pytest.mark.filterwarnings("ignore:The (reported|constraint) value is ignored")
 @pytest.mark.parametrize("steps", STEPS.values(), ids=STEPS)
+@needs_optuna_5
 def test_a_row_holds_what_it_would_under_plain_optuna(experiment, steps):
     def tell(trial, step):
         for own_step in steps[step - 1]:
@@ -173,6 +174,7 @@ def test_a_row_holds_what_it_would_under_plain_optuna(experiment, steps):
 
 
 @nothing_is_ignored
+@needs_optuna_5
 def test_code_before_the_loop_tells_the_same_again_without_a_warning(experiment):
     def objective(trial, run):
         trial.report(9, 0)
@@ -191,6 +193,7 @@ def test_code_before_the_loop_tells_the_same_again_without_a_warning(experiment)
 @pytest.mark.parametrize("reporter", ["trial", "run"])
 @pytest.mark.parametrize("loss", ["unsaved steps", "a damaged checkpoint"])
 @nothing_is_ignored
+@needs_optuna_5
 def test_what_a_lost_step_told_is_overwritten(tmp_path, reporter, loss):
     last_steps = []
 

@@ -177,7 +177,9 @@ def test_tpe_draws_as_if_each_stretch_of_training_had_been_a_pruned_trial(experi
             assert trial.suggest_float("x", -1, 1) == plain.ask().suggest_float("x", -1, 1)
         return bowl(trial, run)
 
-    sampler = samplers.TPESampler(seed=2, n_startup_trials=3, gamma=lambda n: n // 2)
+    sampler = samplers.TPESampler(
+        seed=2, n_startup_trials=3, gamma=lambda n: n // 2, constant_liar=True
+    )
     options = {"n_trials": 16, "scheduler": ASHA(), "callbacks": [note_stretch]}
     with_sampler(sampler, objective, experiment, **options)
     assert list(stretches) != sorted(stretches)

@@ -22,6 +22,7 @@ from tests.helpers.searching import (
     bowl,
     experiment_at,
     is_gone,
+    needs_optuna_5,
     search,
     state_of,
     statuses,
@@ -346,7 +347,7 @@ def lose_leases(experiment, note):
         lambda trial: trial.suggest_float("x", -1, 1),
         lambda trial: trial.set_user_attr("note", "stale"),
         lambda trial: trial.report(99, 0),
-        lambda trial: trial.set_constraint("size", 99),
+        pytest.param(lambda trial: trial.set_constraint("size", 99), marks=needs_optuna_5),
     ],
     ids=["parameter", "attribute", "value", "constraint"],
 )

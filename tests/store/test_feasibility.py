@@ -6,7 +6,7 @@ import optuna
 import pytest
 
 import trialstore
-from tests.helpers.searching import experiment_at, search
+from tests.helpers.searching import experiment_at, needs_optuna_5, search
 from tests.helpers.stocked import Model, amend, cli, cli_json, kept, train
 
 
@@ -100,7 +100,7 @@ def early_and_late(trial):
     return -width
 
 
-@pytest.mark.skipif(not hasattr(optuna.Trial, "set_constraint"), reason="needs Optuna 5")
+@needs_optuna_5
 def test_a_trial_that_lacks_a_late_constraint_does_not_beat_a_feasible_one(tmp_path):
     experiment = experiment_at(tmp_path)
     study = trialstore.open_study(experiment)
