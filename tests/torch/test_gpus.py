@@ -83,6 +83,7 @@ class Stream:
 def _pretend_to_have_a_gpu():
     """Returns the function that starts CUDA and draws from it."""
     stream = Stream()
+    torch.cuda._queued_calls.clear()  # in a CUDA build, they ask about the real device
     torch.cuda._cudart, torch.cuda.default_generators = object(), (stream,)
     torch._C._cuda_init, torch._C._cuda_getDeviceCount = lambda: None, lambda: 1
     for module in torch.cuda, torch.cuda.random:
