@@ -161,8 +161,8 @@ def _go_on_with_two_ranks(roots):
 
 
 def test_runs_of_two_ranks_load_whole_and_go_on_with_each_ranks_own_state(tmp_path):
-    def check_sharded(steps):
-        for root, kind in itertools.product(roots[1:], make_ranks.KINDS):
+    def check_sharded(steps, kinds=make_ranks.KINDS):
+        for root, kind in itertools.product(roots[1:], kinds):
             state = trialstore.Store(root).experiment("task", "sharded").trial(kind).load()
             assert torch.equal(state["model"]["weight"], make_ranks.weight(steps))
             moments = [
@@ -174,7 +174,8 @@ def test_runs_of_two_ranks_load_whole_and_go_on_with_each_ranks_own_state(tmp_pa
     roots = [shutil.copytree(FIXTURES / name, tmp_path / name) for name in names]
     check_sharded(2)
     assert ranks.launch(2, tmp_path, _go_on_with_two_ranks, roots) == [0, 0]
-    check_sharded(3)
+    # On CPUs, the FSDP2 of torch 2.6 sums the ranks' gradients, where later releases average them.
+    check_sharded(3, make_ranks.KINDS if torch.__version__ >= "2.7" else ["zero"])
     for root in roots:
         assert cli_json("verify", root)["ok"]
         trial = trialstore.Store(root).experiment("task", "ranks").trial(0)
