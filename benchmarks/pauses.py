@@ -39,7 +39,7 @@ def main():
                 ours.append(time.perf_counter() - step_ended)
                 theirs.append(timed(save_and_load, states.state_of(model, optimizer), path))
                 path.unlink()
-            optimizer.step()
+            states.train_a_step(model, optimizer)
             run.report(loss)
             step_ended = time.perf_counter()
         step_ended = None  # a trial that completes is no pause

@@ -55,6 +55,7 @@ def frozen_backbone(folder):
             steps = iter(run.steps(STEPS))
             next(steps)
             for _ in range(STEPS):
+                optimizer.zero_grad()
                 head(torch.randn(8, 768)).square().mean().backward()
                 optimizer.step()
                 unique |= sizes_by_content(states.state_of(head, optimizer))
@@ -103,7 +104,7 @@ def wholly_changing(size, folder):
 
     def train():
         harness.rest(states.mebibytes(states.state_of(model, optimizer)))
-        optimizer.step()
+        states.train_a_step(model, optimizer)
 
     with experiment.trial(0).run() as run:
         run.track(model=model, optimizer=optimizer)

@@ -21,11 +21,16 @@ def transformer(size, device="cpu"):
     """A model and its AdamW, one step into training."""
     model = layers(*TRANSFORMERS[size]).to(device)
     optimizer = torch.optim.AdamW(model.parameters())
+    train_a_step(model, optimizer)
+    return model, optimizer
+
+
+def train_a_step(model, optimizer):
+    """Change every tensor of both."""
     for parameter in model.parameters():
         parameter.grad = torch.randn_like(parameter)
     optimizer.step()
     optimizer.zero_grad()  # or a checkpoint would hold the gradients too
-    return model, optimizer
 
 
 def state_of(model, optimizer):
