@@ -35,6 +35,7 @@ class Save(Future[bool]):
         self.set_running_or_notify_cancel()
         self.label = label
         self.written = threading.Event()  # before the callback, which may itself save or load
+        self.is_over = False  # true before any waiter goes on, which the future's `done` is not
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
@@ -162,6 +163,7 @@ class Writer:
         save = Save(folder.label)
         if folder.in_memory:  # the copy is all the work there is
             write(snapshot)
+            save.is_over = True
             save.succeed(callback)
             return save
 
@@ -175,6 +177,7 @@ class Writer:
             except BaseException as error:
                 failure = error
             self._give_back(buffer)
+            save.is_over = True
             _pending.remove(save)
             save.written.set()
             if called_before is not None:

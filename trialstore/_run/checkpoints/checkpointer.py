@@ -218,7 +218,7 @@ class Checkpointer(ABC):
         """Raise the failure of a background save. With `wait`, none is under way afterwards."""
         if wait:
             background.wait_for(self._trial.folder)
-        while self._saves and (wait or self._saves[0].done()):
+        while self._saves and (wait or self._saves[0].is_over):
             self._saves.popleft().result()
 
     def drain(self) -> None:
