@@ -276,9 +276,11 @@ class LoopState:
 
 
 def _has_left_its_layer(member: Node) -> bool:
+    """Whether a member is a layer that began inside another, and so has since been replaced."""
     parent = member.parent
-    is_inner = parent is not None and member.kind is parent.kind is kinds.Kind.LAYER
-    return is_inner and parent is not None and not parent.is_shared
+    if parent is None or parent.is_shared:
+        return False
+    return member.kind is parent.kind is kinds.Kind.LAYER
 
 
 def _is_trainable(module: nn.Module) -> bool:

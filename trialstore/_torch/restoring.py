@@ -57,7 +57,6 @@ class Restoration:
         self.is_from_earlier_release = "members" not in state[KEY]
         self._baseline = baseline
         self.origin = origin
-        self._is_in_run = known is None
         self._finder = Finder(baseline, known)
         self._nodes: dict[str, Node] = {}
         self._nested_paths: dict[str, tuple[str, trees.Path]] = {}  # in format 2
@@ -75,7 +74,9 @@ class Restoration:
         for name, (tag, address) in self._references().items():
             if tag == "old":
                 self._match_member(name, address)
-            elif not self._is_in_run:  # the loop made it, and the caller has brought its like
+            elif (
+                not self._finder.is_in_run
+            ):  # the loop made it, and the caller has brought its like
                 self._match_member(name, (TRACKED, name))
         if not self.is_from_earlier_release:
             return
@@ -90,7 +91,9 @@ class Restoration:
             node = self._finder.node_at(address)
         except Missing as error:
             self.unmatched.append(name)
-            is_needed = name in self.state and self._is_in_run and not isinstance(error, Gone)
+            is_needed = (
+                name in self.state and self._finder.is_in_run and not isinstance(error, Gone)
+            )
             if is_needed:
                 self._losses.append(Loss(name, f"is not there before the loop. {REBUILD}"))
             return
@@ -182,10 +185,10 @@ class Restoration:
         )
         patcher.apply()
         lose([*patcher.losses, *self._losses])
-        if self._is_in_run:
+        if self._finder.is_in_run:
             self._add_made_members(patcher)
         self._load_members(states, rebaser)
-        if self._is_in_run:
+        if self._finder.is_in_run:
             self._load_run_state(states, run_state)
         patcher.relink(run_state)
         lose(patcher.unresolved_doubts())
@@ -240,7 +243,7 @@ class Restoration:
                 loader.check(outer, obj, states[outer])
         self.scope = loader.scope
         for name, obj in self.objects.items():
-            if isinstance(obj, nn.Module) and self._is_in_run:
+            if isinstance(obj, nn.Module) and self._finder.is_in_run:
                 modules.restore_modes(self.scope.layout(obj), self._extra(name))
 
     def _load_member(self, loader: Loader, name: str, state: Any) -> None:
@@ -252,7 +255,7 @@ class Restoration:
         except Exception as error:
             cause = str(error).strip().removesuffix(".")
             message = f"Cannot restore {name} from {self.origin}: {cause}."
-            if not self._is_in_run:
+            if not self._finder.is_in_run:
                 raise RestoreError(message) from error
             is_tracked = node is None or node.address[0] == TRACKED
             kind = RestoreError if is_tracked else LostStateError

@@ -47,7 +47,7 @@ from trialstore._signals import Protected
 
 T = TypeVar("T")
 
-_PAUSES = 60  # for which a reader waits for a replaced file
+_PAUSES = 60  # the most that a reader makes while it waits for a replaced file
 _PAUSE = 0.25  # seconds
 
 _SLOW_TO_FREE = 1024 * 1024

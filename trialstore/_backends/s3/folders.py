@@ -339,7 +339,7 @@ class PlainFolder(_BucketFolder):
             self._bucket.delete(key)
 
     def _make(self, change: Change, fences: Sequence[Fence], lock: Fence) -> None:
-        """Make one change. Only a deletion minds the loss of `lock`: it could take a later save."""
+        """Make one change. A deletion also checks `lock`, or it could remove a later save."""
         key = self._home + change.name
         above = self.child(change.name).parent()
         if isinstance(above, LogFolder):

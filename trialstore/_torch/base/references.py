@@ -201,6 +201,12 @@ def attach(
     return trees.replaced(state, changes)
 
 
+def memory_of(obj: Any) -> int:
+    """The address of a plain tensor's values now. For any other object it is 0."""
+    is_plain = type(obj) in (torch.Tensor, nn.Parameter) and obj.layout is torch.strided
+    return int(obj.data_ptr()) if is_plain and not obj.is_nested else 0
+
+
 def fill(live: Any, saved: torch.Tensor) -> bool:
     """Copy `saved` into `live`, if that is a tensor that can take it."""
     if not (

@@ -21,7 +21,7 @@ from torch.optim.lr_scheduler import ChainedScheduler, SequentialLR
 
 from trialstore._errors import MisuseError
 from trialstore._frames import bytecode
-from trialstore._torch.base import naming
+from trialstore._torch.base import naming, references
 from trialstore._torch.forks import rebasing
 from trialstore._torch.graph import checksums, iterators, kinds, tables
 from trialstore._torch.graph.kinds import ABSENT, INSIDE, Contents, Kind
@@ -103,7 +103,7 @@ class Node:
         self.children: list[tuple[Any, Node]] = []
         self._entry_lists: dict[str, list[Any]] | None = None
         self.checksum: Any = None  # of data that `held` does not show
-        self.memory = memory_of(self)
+        self.memory = references.memory_of(obj)
         self.number: float | None = None  # for a tensor of one float, its value
         self.summary: Any = None  # its part of a fingerprint, once that has been worked out
         self.is_changed = False  # its data has been seen to change; or a module is saved whole
@@ -187,12 +187,6 @@ def label(address: Address) -> str:
     """An address as users write it in ``ignore``, such as ``agent.memory`` or ``models.0``."""
     keys = [str(key[-1] if isinstance(key, tuple) else key) for key in address[1:] if key != INSIDE]
     return ".".join(key if _WORDS.fullmatch(key) else "*" for key in keys)  # no URL or the like
-
-
-def memory_of(node: Node) -> int:
-    """The address of a plain tensor's values now. For any other object it is 0."""
-    is_plain = type(node.obj) in (torch.Tensor, nn.Parameter) and node.obj.layout is torch.strided
-    return int(node.obj.data_ptr()) if is_plain and not node.obj.is_nested else 0
 
 
 def checksum(node: Node) -> Any:
@@ -424,7 +418,10 @@ class Baseline:
         return nodes
 
     def release_parts(self, replaced: Collection[tuple[Node, str]]) -> None:
-        """Have what each layer held under that name saved apart, if it has left its module."""
+        """Have the replaced layers and parameters saved by themselves, since no module has them.
+
+        `replaced` has each one's former parent, and the name that it had there.
+        """
         modules = [node for node in self.members if node.kind is Kind.LAYER]
         layers_of = {module: set(map(id, module.obj.modules())) for module in modules}
         for module, layers in layers_of.items():

@@ -274,7 +274,7 @@ class Patcher:
 
     def _check_callers_layers(self, node: Node, patch: Patch) -> None:
         for name, saved in patch.get("new_layers", {}).items():
-            now = describe_part(node.obj, name) if node.kind is Kind.LAYER else "nothing"
+            now = _describe_now(node, name)
             if now != saved:
                 raise RestoreError(
                     f"Cannot restore {baselines.label((*patch['at'], name))}: training changed it "
@@ -289,7 +289,7 @@ class Patcher:
 
     def _check_parts(self, node: Node, patch: Patch) -> None:
         for name, then in patch.get("parts", {}).items():
-            now = describe_part(node.obj, name) if node.kind is Kind.LAYER else "nothing"
+            now = _describe_now(node, name)
             if name in patch.get("replaced", ()):
                 with suppress(Missing):
                     if self._finder.value_at(patch["replaced"][name]) is node.value_at(name):
@@ -337,6 +337,11 @@ def _has_no_closure(function: Any) -> bool:
 def _is_attribute(node: Node) -> bool:
     """Whether a fork treats the numbers in it as a model's attributes, and not as variables."""
     return any(each.is_tracked or each.kind is Kind.LAYER for each in node.ancestry())
+
+
+def _describe_now(node: Node, name: str) -> str:
+    """The part that a layer has under that name, in words."""
+    return describe_part(node.obj, name) if node.kind is Kind.LAYER else "nothing"
 
 
 def _put_in_order(children: Any, names: Sequence[str]) -> None:

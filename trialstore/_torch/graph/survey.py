@@ -32,7 +32,7 @@ from torch.optim import Optimizer
 
 from trialstore._format import encode
 from trialstore._frames import sets
-from trialstore._torch.base import naming, sharding, trees
+from trialstore._torch.base import naming, references, sharding, trees
 from trialstore._torch.forks import rebasing
 from trialstore._torch.graph import baseline as baselines
 from trialstore._torch.graph import checksums, iterators, kinds, tables
@@ -64,7 +64,7 @@ class Survey:
         doubts: What can't be saved either, but a resume may find rebuilt by the user's own code.
         loaders_in_use: The stateful loaders whose batches an iterator is passing on.
         sizes: The bytes of data in the patches, by variable.
-        is_stale: Whether it took parts into the baseline that it may have described before that.
+        is_stale: Whether it has added new layers to the baseline, and so must be run again.
     """
 
     def __init__(
@@ -224,7 +224,7 @@ class Survey:
 
         Both come of assigning to ``.data``.
         """
-        moved = [node for node in self._tensors if node.memory != baselines.memory_of(node)]
+        moved = [node for node in self._tensors if node.memory != references.memory_of(node.obj)]
         if not moved:
             return
         # One that has stayed where it was comes first, so that the others are made to follow it.
@@ -232,7 +232,7 @@ class Survey:
         has_moved = set(moved)
         users_at_start = Counter(node.memory for node in self._baseline.nodes.values())
         for node in sorted(self._tensors, key=has_moved.__contains__):
-            if memory := baselines.memory_of(node):
+            if memory := references.memory_of(node.obj):
                 form = memory, node.obj.shape, node.obj.stride(), node.obj.dtype
                 first = firsts.setdefault(form, node)
                 if first is not node and node in has_moved:

@@ -89,7 +89,7 @@ class BeforeRestore:
             optimizer.param_groups = self._list
         if self._state is not None:
             loaded = {
-                key: self._keep(own, self._states[key], _address(key))
+                key: self._keep(own, self._states[key], references.memory_of(key))
                 if key in self._states
                 else own
                 for key, own in optimizer.state.items()
@@ -104,7 +104,7 @@ class BeforeRestore:
             if id(live) in self._filled:  # groups share a tensor rate
                 is_kept = live.is_meta or torch.equal(live.cpu(), loaded.cpu())
             else:
-                is_alias = 0 != parameter == _address(live)
+                is_alias = 0 != parameter == references.memory_of(live)
                 is_kept = live is loaded or (not is_alias and references.fill(live, loaded))
             self._filled.add(id(live))
             return live if is_kept else loaded.to(live.device)
@@ -117,11 +117,6 @@ class BeforeRestore:
                 loaded, {p: self._keep(t, before.get(p), parameter) for p, t in now}
             )
         return loaded
-
-
-def _address(tensor: Any) -> int:
-    is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    return int(tensor.data_ptr()) if is_dense else 0
 
 
 def restore(
